@@ -1,0 +1,72 @@
+//! Host-side helpers that every CubeCL kernel's launch code shares.
+
+use burn::tensor::DType;
+use burn_cubecl::{
+    CubeDevice,
+    ops::numeric::{empty_device_contiguous_dtype, zeros_client},
+    tensor::CubeTensor,
+};
+use cubecl::prelude::*;
+
+use super::Spec;
+
+/// An uninitialised tensor with no padding between its rows, on the device of `beside`.
+pub fn empty(beside: &CubeTensor, spec: &Spec) -> CubeTensor {
+    empty_device_contiguous_dtype(
+        beside.client.clone(),
+        beside.device.clone(),
+        spec.shape.clone(),
+        spec.dtype,
+    )
+}
+
+/// Zeros with no padding between their rows, on the device of `beside`.
+pub fn zeros(beside: &CubeTensor, spec: &Spec) -> CubeTensor {
+    let (client, device) = (beside.client.clone(), beside.device.clone());
+    let flat = zeros_client(client.clone(), device.clone(), [spec.elements()].into(), spec.dtype);
+    CubeTensor::new_contiguous(client, device, spec.shape.clone(), flat.handle, spec.dtype)
+}
+
+/// Copies a table of indices to the device of `beside`.
+pub fn upload(beside: &CubeTensor, table: &[u32]) -> CubeTensor {
+    let handle = beside.client.create_from_slice(bytemuck::cast_slice(table));
+    CubeTensor::new_contiguous(
+        beside.client.clone(),
+        beside.device.clone(),
+        [table.len()].into(),
+        handle,
+        DType::U32,
+    )
+}
+
+/// A grid of at least `cubes` cubes within the device's limit for each axis. Kernels take their
+/// index from `CUBE_POS`, and those past `cubes` do nothing.
+pub fn grid(client: &Client, cubes: usize) -> CubeCount {
+    let rows = cubes.div_ceil(client.properties().hardware.max_cube_count.0 as usize).max(1);
+    CubeCount::Static(cubes.div_ceil(rows).max(1) as u32, rows as u32, 1)
+}
+
+/// Refuses a buffer that the device cannot allocate, or that a 32-bit index cannot cover when
+/// each index stands for `elements_per_index` elements.
+pub fn check_fits(
+    device: &CubeDevice,
+    name: &str,
+    spec: &Spec,
+    elements_per_index: usize,
+) -> Result<(), String> {
+    let elements = spec.elements();
+    let most_elements = (i32::MAX as usize).saturating_mul(elements_per_index);
+    if elements > most_elements {
+        return Err(format!(
+            "{name} would have {elements} elements, but the kernels index at most {most_elements}"
+        ));
+    }
+    let (bytes, most_bytes) =
+        (elements as u64 * spec.dtype.size() as u64, device.client().properties().memory.max_page_size);
+    if bytes > most_bytes {
+        return Err(format!(
+            "{name} would take {bytes} bytes, but a buffer on this device holds at most {most_bytes}"
+        ));
+    }
+    Ok(())
+}

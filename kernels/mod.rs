@@ -1,0 +1,16 @@
+//! The native implementations of the ops. They see backend tensors, never modules or autodiff.
+
+#[cfg(feature = "gpu")]
+pub mod chunked;
+pub mod cpu;
+#[cfg(feature = "gpu")]
+pub mod cube;
+mod kernel;
+#[cfg(feature = "gpu")]
+pub mod portable;
+mod problem;
+mod sequences;
+
+pub use kernel::{Kernel, Planned, Spec};
+pub use problem::{HeadMapping, Operation, Problem};
+pub use sequences::Sequences;

@@ -1,0 +1,98 @@
+//! Joins a [`Kernel`] to Burn's dispatch, autodiff and fusion, once for every op.
+
+mod autodiff;
+#[cfg(feature = "gpu")]
+mod fusion;
+
+use std::sync::Arc;
+
+use burn::backend::{
+    Autodiff, Backend, BackendTensor, DispatchAutodiffContext, DispatchKindConversion, DispatchTensor, Flex,
+    GradientCheckpointingStrategy,
+    autodiff::checkpoint::strategy::{BalancedCheckpointing, CheckpointStrategy, NoCheckpointing},
+    flex::FlexTensor,
+    tensor::FloatTensor,
+};
+
+use crate::kernels::{Kernel, Spec};
+
+/// A kernel for one of the backends that have any.
+pub(crate) enum AnyKernel {
+    Flex(Arc<dyn Kernel<FlexTensor>>),
+    #[cfg(feature = "gpu")]
+    Cube(Arc<dyn Kernel<burn_cubecl::tensor::CubeTensor>>),
+}
+
+/// Runs `kernel` as one differentiable operation whose results are described by `outputs`.
+///
+/// The inputs must be on the kernel's backend. There may be up to eight, and the first is present.
+pub(crate) fn apply<const N: usize>(
+    kernel: AnyKernel,
+    inputs: Vec<Option<DispatchTensor>>,
+    outputs: [Spec; N],
+) -> [DispatchTensor; N] {
+    let results = match kernel {
+        AnyKernel::Flex(kernel) => apply_on::<Flex>(kernel, inputs),
+        #[cfg(feature = "gpu")]
+        AnyKernel::Cube(kernel) => {
+            let queued = fusion::Queued { kernel, outputs: outputs.to_vec() };
+            apply_on::<burn::backend::Cube>(Arc::new(queued), inputs)
+        }
+    };
+    results.try_into().unwrap_or_else(|_| panic!("the kernel does not return {outputs:?}"))
+}
+
+fn apply_on<B: Backend>(
+    kernel: Arc<dyn Kernel<FloatTensor<B>>>,
+    inputs: Vec<Option<DispatchTensor>>,
+) -> Vec<DispatchTensor>
+where
+    DispatchTensor: DispatchKindConversion<B>
+        + DispatchKindConversion<Autodiff<B, NoCheckpointing>>
+        + DispatchKindConversion<Autodiff<B, BalancedCheckpointing>>,
+{
+    let contexts = inputs.iter().flatten().map(|tensor| tensor.autodiff);
+    match contexts.fold(DispatchAutodiffContext::Disabled, DispatchAutodiffContext::merge) {
+        DispatchAutodiffContext::Disabled => {
+            let inputs = inputs.into_iter().map(|input| input.map(unwrap::<B>)).collect();
+            kernel.forward(inputs, false).into_iter().map(wrap::<B>).collect()
+        }
+        DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Disabled) => {
+            apply_tracked::<B, NoCheckpointing>(kernel, inputs)
+        }
+        DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced) => {
+            apply_tracked::<B, BalancedCheckpointing>(kernel, inputs)
+        }
+    }
+}
+
+fn apply_tracked<B: Backend, C: CheckpointStrategy>(
+    kernel: Arc<dyn Kernel<FloatTensor<B>>>,
+    inputs: Vec<Option<DispatchTensor>>,
+) -> Vec<DispatchTensor>
+where
+    DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B, C>>,
+{
+    let lift = |tensor: DispatchTensor| match tensor.autodiff {
+        DispatchAutodiffContext::Disabled => autodiff::constant::<B>(unwrap::<B>(tensor)),
+        DispatchAutodiffContext::Enabled(_) => unwrap::<Autodiff<B, C>>(tensor),
+    };
+    let inputs = inputs.into_iter().map(|input| input.map(lift)).collect();
+    autodiff::track::<B, C>(kernel, inputs).into_iter().map(wrap::<Autodiff<B, C>>).collect()
+}
+
+fn unwrap<B: Backend>(tensor: DispatchTensor) -> FloatTensor<B>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    DispatchTensor::try_into_backend(tensor)
+        .expect("the kernel was planned for these tensors' backend")
+        .float()
+}
+
+fn wrap<B: Backend>(tensor: FloatTensor<B>) -> DispatchTensor
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    DispatchTensor::from_backend(BackendTensor::Float(tensor))
+}

@@ -1,0 +1,81 @@
+use burn::{
+    backend::{DispatchTensor, TensorMetadata},
+    tensor::{DType, Tensor},
+};
+
+use super::{
+    Path, Plan,
+    arguments::Checked,
+    backend,
+    plan::{self, warn_of_fallback},
+    reference,
+};
+use crate::{Documents, Error};
+
+/// A call of the op `O` that is being put together. Its output and its state have rank `D`.
+#[derive(Clone, Debug)]
+#[must_use = "a call does nothing until it is run"]
+pub struct Call<O, const D: usize> {
+    pub(super) op: O,
+    pub(super) state: Option<Tensor<D>>,
+    pub(super) documents: Option<Documents>,
+    path: Option<Path>,
+    check: fn(&Self) -> Result<Checked, Error>,
+}
+
+impl<O, const D: usize> Call<O, D> {
+    pub(super) fn new(op: O, check: fn(&Self) -> Result<Checked, Error>) -> Self {
+        Self { op, state: None, documents: None, path: None, check }
+    }
+
+    /// Starts from this state, with one row for each sequence, in place of zeros.
+    pub fn with_state(mut self, state: impl Into<Option<Tensor<D>>>) -> Self {
+        self.state = state.into();
+        self
+    }
+
+    /// Makes each of these documents a sequence. Otherwise each row of the batch is one.
+    pub fn with_documents<'a>(mut self, documents: impl Into<Option<&'a Documents>>) -> Self {
+        self.documents = documents.into().cloned();
+        self
+    }
+
+    /// Insists on one path: the call fails where that path cannot run it.
+    pub fn with_path(mut self, path: impl Into<Option<Path>>) -> Self {
+        self.path = path.into();
+        self
+    }
+
+    /// Checks the arguments and says which path [`run`](Self::run) would take, launching nothing.
+    pub fn plan(&self) -> Result<Plan, Error> {
+        Ok(plan::choose(&(self.check)(self)?, self.path)?.0)
+    }
+
+    /// Checks the arguments and returns the output and the final state.
+    ///
+    /// If a faster path was passed over, a warning says why through the `log` crate, once.
+    pub fn run(self) -> Result<(Tensor<D>, Tensor<D>), Error> {
+        let checked = (self.check)(&self)?;
+        let (plan, kernel) = plan::choose(&checked, self.path)?;
+        warn_of_fallback(checked.op, &plan);
+
+        let Checked { problem, tensors, .. } = checked;
+        let inputs = tensors.into_iter().enumerate().map(|(index, tensor)| {
+            let is_wide = kernel.is_none() || problem.operation.is_wide(index);
+            tensor.map(|tensor| if is_wide { cast(tensor, problem.wide_dtype()) } else { tensor })
+        });
+        let inputs = inputs.collect();
+        let [output, state] = match kernel {
+            Some(kernel) => backend::apply(kernel, inputs, [problem.output(), problem.state()]),
+            None => reference::run(&problem, inputs),
+        };
+        Ok((Tensor::from_dispatch(cast(output, problem.dtype)), Tensor::from_dispatch(state)))
+    }
+}
+
+/// A differentiable cast of a tensor of any rank.
+fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
+    use burn::backend::{Dispatch, ops::FloatTensorOps};
+
+    if tensor.dtype() == dtype { tensor } else { Dispatch::float_cast(tensor, dtype.into()) }
+}

@@ -1,0 +1,44 @@
+//! The recurrences as functions of tensors.
+//!
+//! Each function starts a [`Call`], which takes a start state, packed [`Documents`](crate::Documents)
+//! and the op's options. Running it returns the output and the final state, both differentiable.
+//!
+//! ```
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use burn_recurrent::ops::{GatedDeltaInputs, gated_delta};
+//!
+//! let device = Device::flex();
+//! let random = || Tensor::<4>::random([2, 5, 3, 8], Distribution::Default, &device);
+//! let gate = |value| Tensor::<3>::full([2, 5, 3], value, &device);
+//! let inputs = GatedDeltaInputs { q: random(), k: random(), v: random(), g: gate(-0.1), beta: gate(0.5) };
+//!
+//! let (output, state) = gated_delta(inputs).with_l2_norm(1e-6).run()?;
+//! assert_eq!(output.dims(), [2, 5, 3, 8]);
+//! assert_eq!(state.dims(), [2, 3, 8, 8]);
+//! # Ok::<(), burn_recurrent::Error>(())
+//! ```
+//!
+//! # Dtypes
+//!
+//! An op's activations share one dtype, which the output has too. Gates, step sizes, states and
+//! convolution weights may have that dtype or f32. Sums and the final state are f32, or f64 beside
+//! f64 activations.
+
+mod arguments;
+pub(crate) mod backend;
+mod call;
+mod causal_conv;
+mod gated_delta;
+mod plan;
+mod reference;
+mod ssd;
+mod wkv7;
+
+pub use call::Call;
+pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
+pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
+pub use plan::{Path, Plan};
+pub use ssd::{Ssd, SsdInputs, ssd};
+pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};
+
+pub use crate::kernels::HeadMapping;

@@ -1,0 +1,134 @@
+//! Chooses how a call is computed, from its shapes, its dtype and the device's properties alone.
+
+use std::{collections::BTreeSet, fmt, sync::Mutex};
+
+use burn::{backend::DispatchDevice, tensor::DType};
+
+use super::{arguments::Checked, backend::AnyKernel};
+use crate::{
+    Error,
+    kernels::{self, Operation, Problem},
+};
+
+/// A way to compute an op. All of them compute the same function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// The equations token by token in Burn's tensor operations. Slow, and runs on any backend.
+    Reference,
+    /// Native code for the Flex backend, vectorised and threaded.
+    Cpu,
+    /// CubeCL kernels that compute in f32 on any GPU.
+    Portable,
+    /// CubeCL kernels that turn chunks of tokens into tensor-core products, for bf16 and f16 on CUDA.
+    TensorCore,
+    /// The [`TensorCore`](Self::TensorCore) kernels in f32, with plain loops for their products.
+    /// It checks them without the hardware, and is only taken on request.
+    EmulatedTensorCore,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Reference => "reference",
+            Self::Cpu => "CPU",
+            Self::Portable => "portable",
+            Self::TensorCore => "tensor-core",
+            Self::EmulatedTensorCore => "emulated tensor-core",
+        })
+    }
+}
+
+/// The path that a call takes, and why it takes no faster one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    path: Path,
+    fallback_reason: Option<String>,
+}
+
+impl Plan {
+    /// The path that the call takes.
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    /// Why the fastest path for this device and dtype was passed over, if it was.
+    pub fn fallback_reason(&self) -> Option<&str> {
+        self.fallback_reason.as_deref()
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} path", self.path)?;
+        self.fallback_reason.iter().try_for_each(|reason| write!(f, " ({reason})"))
+    }
+}
+
+/// Returns the plan and its kernel. The reference has none.
+pub(super) fn choose(call: &Checked, forced: Option<Path>) -> Result<(Plan, Option<AnyKernel>), Error> {
+    let device = call.device.as_dispatch();
+    let (candidates, mut fallback_reason) = match forced {
+        Some(path) => (vec![path], None),
+        None => candidates(&call.problem, device),
+    };
+    let mut refusal = String::new();
+    for path in candidates {
+        match kernel(path, &call.problem, device) {
+            Ok(kernel) => return Ok((Plan { path, fallback_reason }, kernel)),
+            Err(reason) => refusal = format!("the {path} path cannot run this call: {reason}"),
+        }
+        fallback_reason.get_or_insert_with(|| refusal.clone());
+    }
+    Err(Error::unsupported(call.op, refusal))
+}
+
+/// The paths to try, fastest first. A size past a kernel's limits is an error, since the reference
+/// would need far more memory still.
+fn candidates(problem: &Problem, device: &DispatchDevice) -> (Vec<Path>, Option<String>) {
+    let reference = |reason: &str| (vec![Path::Reference], Some(reason.to_owned()));
+    let is_conv = matches!(problem.operation, Operation::CausalConv { .. });
+    match (device, problem.dtype) {
+        (DispatchDevice::Flex(_), _) => (vec![Path::Cpu], None),
+        _ if !is_cube(device) => reference("this build has no kernels for this backend"),
+        (_, DType::F64) => reference("the GPU kernels do not compute in f64"),
+        (_, DType::BF16 | DType::F16) if !is_conv => (vec![Path::TensorCore, Path::Portable], None),
+        _ => (vec![Path::Portable], None),
+    }
+}
+
+fn is_cube(device: &DispatchDevice) -> bool {
+    match device {
+        #[cfg(feature = "gpu")]
+        DispatchDevice::Cube(_) => true,
+        _ => false,
+    }
+}
+
+fn kernel(path: Path, problem: &Problem, device: &DispatchDevice) -> Result<Option<AnyKernel>, String> {
+    let kernel = match (path, device) {
+        (Path::Reference, _) => return Ok(None),
+        (Path::Cpu, DispatchDevice::Flex(_)) => AnyKernel::Flex(kernels::cpu::plan(problem)?),
+        (Path::Cpu, _) => return Err("it needs the Flex device".into()),
+        #[cfg(feature = "gpu")]
+        (Path::Portable, DispatchDevice::Cube(device)) => {
+            AnyKernel::Cube(kernels::portable::plan(problem, device)?)
+        }
+        #[cfg(feature = "gpu")]
+        (Path::TensorCore | Path::EmulatedTensorCore, DispatchDevice::Cube(device)) => {
+            AnyKernel::Cube(kernels::chunked::plan(problem, device, path == Path::EmulatedTensorCore)?)
+        }
+        _ => return Err("it needs a GPU device, and the `wgpu` or `cuda` feature".into()),
+    };
+    Ok(Some(kernel))
+}
+
+pub(super) fn warn_of_fallback(op: &str, plan: &Plan) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if plan.fallback_reason.is_some() {
+        let warning = format!("{op} takes the {plan}");
+        if WARNED.lock().is_ok_and(|mut warned| warned.insert(warning.clone())) {
+            log::warn!("{warning}");
+        }
+    }
+}

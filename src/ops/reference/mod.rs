@@ -1,0 +1,114 @@
+//! The ops in Burn's tensor operations, differentiated by Burn. The kernels are tested against
+//! this, so it shares no arithmetic with them.
+
+mod equations;
+
+use burn::{backend::DispatchTensor, tensor::Tensor};
+
+use crate::kernels::{HeadMapping, Operation, Problem, Sequences};
+
+/// Returns the output and the final state. All of `inputs` have the problem's wide dtype.
+pub(super) fn run(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
+    let mut inputs = Inputs(inputs.into_iter());
+    let for_value_heads = |keys: Tensor<4>| {
+        let [batch, time, key_heads, size] = keys.dims();
+        let group = problem.value_heads / key_heads;
+        let copies: Tensor<5> = match problem.head_mapping {
+            HeadMapping::Consecutive => {
+                keys.unsqueeze_dim::<5>(3).expand([batch, time, key_heads, group, size])
+            }
+            HeadMapping::Cyclic => keys.unsqueeze_dim::<5>(2).expand([batch, time, group, key_heads, size]),
+        };
+        copies.reshape([batch, time, problem.value_heads, size])
+    };
+
+    let (output, state) = match problem.operation {
+        Operation::Wkv7 { .. } => {
+            let tokens = std::array::from_fn(|_| inputs.next());
+            each_sequence(problem, tokens, inputs.optional(), equations::wkv7)
+        }
+        Operation::GatedDelta { scale, l2_norm_epsilon } => {
+            let [q, k] = [inputs.next(), inputs.next()].map(|x| match l2_norm_epsilon {
+                Some(epsilon) => for_value_heads(equations::l2_norm(x, epsilon)),
+                None => for_value_heads(x),
+            });
+            let tokens = [q * scale, k, inputs.next(), inputs.gate(), inputs.gate()];
+            each_sequence(problem, tokens, inputs.optional(), equations::gated_delta)
+        }
+        Operation::Ssd => {
+            let per_head = |x: Tensor<1>| x.reshape([1, 1, problem.value_heads, 1]);
+            let (x, dt, a) = (inputs.next(), inputs.gate(), per_head(inputs.next()));
+            let [b, c] = [inputs.next(), inputs.next()].map(for_value_heads);
+            let skip = inputs.optional().map(per_head);
+            each_sequence(problem, [x, dt, b, c], inputs.optional(), |[x, dt, b, c], state| {
+                let (y, state) =
+                    equations::ssd([x.clone(), dt.clone(), dt * a.clone(), b, c], state.swap_dims(2, 3));
+                (skip.iter().fold(y, |y, skip| y + skip.clone() * x.clone()), state.swap_dims(2, 3))
+            })
+        }
+        Operation::CausalConv { silu, .. } => {
+            let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
+            let (output, state) = each_sequence(problem, [x], inputs.optional(), |[x], history| {
+                equations::causal_conv(x, history, &weight, bias.as_ref(), silu)
+            });
+            return [output.into_dispatch(), state.into_dispatch()];
+        }
+    };
+    [output.into_dispatch(), state.into_dispatch()]
+}
+
+/// Gives the op's inputs their ranks back, in order.
+struct Inputs(std::vec::IntoIter<Option<DispatchTensor>>);
+
+impl Inputs {
+    fn optional<const D: usize>(&mut self) -> Option<Tensor<D>> {
+        self.0.next().flatten().map(Tensor::from_dispatch)
+    }
+
+    fn next<const D: usize>(&mut self) -> Tensor<D> {
+        self.optional().expect("the op's check supplies every required input")
+    }
+
+    fn gate(&mut self) -> Tensor<4> {
+        self.next::<3>().unsqueeze_dim(3)
+    }
+}
+
+/// Runs `rows` on each sequence alone, and puts the results together with zeros for padding.
+fn each_sequence<const D: usize, const N: usize>(
+    problem: &Problem,
+    tokens: [Tensor<D>; N],
+    state: Option<Tensor<D>>,
+    rows: impl Fn([Tensor<D>; N], Tensor<D>) -> (Tensor<D>, Tensor<D>),
+) -> (Tensor<D>, Tensor<D>) {
+    let device = tokens[0].device();
+    let zeros = |shape| Tensor::<D>::zeros(shape, (&device, problem.wide_dtype()));
+    let state = state.unwrap_or_else(|| zeros(problem.state().shape));
+    let sequences @ Sequences { time, .. } = &problem.sequences;
+    if !sequences.is_packed() {
+        return rows(tokens, state);
+    }
+
+    let padding = |length: usize| {
+        let mut shape = problem.output().shape;
+        (shape[0], shape[1]) = (1, length);
+        (length > 0).then(|| zeros(shape))
+    };
+    let (mut outputs, mut states, mut end) = (Vec::new(), Vec::new(), 0);
+    for (index, span) in sequences.spans().enumerate() {
+        let start_state = state.clone().narrow(0, index, 1);
+        if span.is_empty() {
+            states.push(start_state);
+            continue;
+        }
+        let own = tokens
+            .clone()
+            .map(|x| x.narrow(0, span.start / time, 1).narrow(1, span.start % time, span.len()));
+        let (output, final_state) = rows(own, start_state);
+        outputs.extend(padding(span.start - end).into_iter().chain([output]));
+        states.push(final_state);
+        end = span.end;
+    }
+    outputs.extend(padding(sequences.tokens() - end));
+    (Tensor::cat(outputs, 1).reshape(problem.output().shape), Tensor::cat(states, 0))
+}
