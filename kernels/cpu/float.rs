@@ -1,0 +1,122 @@
+//! The two types that the kernels compute in, and arithmetic on slices of them.
+
+use std::{fmt::Debug, iter::zip};
+
+use burn::tensor::{DType, Shape, TensorData};
+use bytemuck::Pod;
+use num_traits::NumAssignOps;
+use pulp::Simd;
+
+pub trait Float: num_traits::Float + NumAssignOps + Into<f64> + Pod + Debug + Send + Sync {
+    const DTYPE: DType;
+    /// One register of the instruction set `S`.
+    type Vector<S: Simd>: Pod;
+
+    fn of(value: f64) -> Self;
+    fn data(values: Vec<Self>, shape: Shape) -> TensorData;
+    /// `exp`, with zero in place of a subnormal result.
+    fn exp_flushed(self) -> Self;
+
+    fn splat<S: Simd>(self, simd: S) -> Self::Vector<S>;
+    fn product<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    fn fma<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, c: Self::Vector<S>) -> Self::Vector<S>;
+
+    /// Zero in place of a subnormal, on which many processors take a hundred times as long.
+    #[inline(always)]
+    fn flushed(self) -> Self {
+        if self.abs() < Self::min_positive_value() { Self::zero() } else { self }
+    }
+}
+
+macro_rules! float {
+    ($float:ty, $dtype:ident, $vector:ident, $splat:ident, $product:ident, $fma:ident, $exp:expr) => {
+        impl Float for $float {
+            const DTYPE: DType = DType::$dtype;
+            type Vector<S: Simd> = S::$vector;
+
+            fn of(value: f64) -> Self {
+                value as Self
+            }
+
+            fn data(values: Vec<Self>, shape: Shape) -> TensorData {
+                TensorData::new(values, shape)
+            }
+
+            #[inline(always)]
+            fn exp_flushed(self) -> Self {
+                $exp(self).flushed()
+            }
+
+            #[inline(always)]
+            fn splat<S: Simd>(self, simd: S) -> S::$vector {
+                simd.$splat(self)
+            }
+
+            #[inline(always)]
+            fn product<S: Simd>(simd: S, a: S::$vector, b: S::$vector) -> S::$vector {
+                simd.$product(a, b)
+            }
+
+            #[inline(always)]
+            fn fma<S: Simd>(simd: S, a: S::$vector, b: S::$vector, c: S::$vector) -> S::$vector {
+                simd.$fma(a, b, c)
+            }
+        }
+    };
+}
+
+float!(f32, F32, f32s, splat_f32s, mul_f32s, mul_add_e_f32s, exp_f32);
+float!(f64, F64, f64s, splat_f64s, mul_f64s, mul_add_e_f64s, f64::exp);
+
+/// `exp(x) = 2ⁿ exp(x − n ln 2)`, with no branch or call, so that a loop over it is vectorised.
+#[inline(always)]
+fn exp_f32(x: f32) -> f32 {
+    // Adding this leaves the nearest integer, with an exponent's bias, in the last bits.
+    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+    // The first part is short enough for its product with n to be exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+
+    // At these ends 2ⁿ has the bits of zero and of infinity.
+    let x = x.clamp(-88.0, 89.0);
+    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+    let n = rounded - ROUNDER;
+    let r = x - n * LN_2[0] - n * LN_2[1];
+    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
+    let series = 1.0 + (r + r * r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    series * f32::from_bits(rounded.to_bits() << 23)
+}
+
+/// `out = scale x`
+#[inline(always)]
+pub fn set_scaled<F: Float>(out: &mut [F], scale: F, x: &[F]) {
+    for (out, &x) in zip(out, x) {
+        *out = scale * x;
+    }
+}
+
+/// `out += scale x`
+#[inline(always)]
+pub fn add_scaled<F: Float>(out: &mut [F], scale: F, x: &[F]) {
+    for (out, &x) in zip(out, x) {
+        *out += scale * x;
+    }
+}
+
+/// `out += a ⊙ b`
+#[inline(always)]
+pub fn add_product<F: Float>(out: &mut [F], a: &[F], b: &[F]) {
+    for (out, (&a, &b)) in zip(out, zip(a, b)) {
+        *out += a * b;
+    }
+}
+
+/// `a · b`, as eight interleaved sums so that it is vectorised.
+pub fn dot<F: Float>(a: &[F], b: &[F]) -> F {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sums = [F::zero(); 8];
+    for (a, b) in zip(a, b) {
+        add_product(&mut sums, a, b);
+    }
+    let rest = zip(a_rest, b_rest).map(|(&a, &b)| a * b);
+    sums.into_iter().chain(rest).fold(F::zero(), |sum, term| sum + term)
+}
