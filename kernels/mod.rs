@@ -8,6 +8,8 @@ pub mod cube;
 mod kernel;
 #[cfg(feature = "gpu")]
 pub mod portable;
+#[cfg(feature = "gpu")]
+pub mod probe;
 mod problem;
 mod sequences;
 

@@ -2,6 +2,7 @@
 //! kernels.
 #![warn(missing_docs)]
 
+pub mod device;
 mod documents;
 mod error;
 #[path = "../kernels/mod.rs"]
