@@ -1,1 +1,6 @@
-fn main() {}
+//! Every test of the crate, in one binary because each binary links all of Burn.
+//! `docs/testing.md` says what is proved and which variables narrow a run.
+
+mod fixtures;
+mod ops;
+mod support;

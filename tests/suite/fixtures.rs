@@ -1,0 +1,57 @@
+//! Expected values from other people's implementations, on every path.
+
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    ops,
+    support::{Fixture, Report},
+};
+
+/// How many cases each path has run. Checking a fixture adds an entry for every path that is meant
+/// for its kind, even one that cannot run this case.
+pub type Counts = BTreeMap<String, usize>;
+
+#[test]
+fn fixtures() {
+    let folder = env::var_os("FIXTURES").map_or("tests/fixtures".into(), PathBuf::from);
+    let files = cases_under(&folder);
+    assert!(!files.is_empty(), "there are no cases under {}", folder.display());
+
+    let (mut report, mut counts) = (Report::default(), Counts::new());
+    for file in files {
+        let read = || Fixture::read(&file).map_err(|error| error.to_string());
+        let Some(fixture) = report.attempt(file.display(), "reading", read) else { continue };
+        match fixture.kind.as_str() {
+            "wkv7" | "gated_delta" | "ssd" | "causal_conv" => {
+                ops::check_fixture(&fixture, &mut report, &mut counts);
+            }
+            // The layers' kinds go here.
+            kind => report.fail(file.display(), "reading", format!("the kind `{kind}` is unknown")),
+        }
+    }
+    for (path, count) in counts {
+        println!("{count:3} cases ran on {path}");
+        if count == 0 {
+            report.fail(folder.display(), path, "no case ran");
+        }
+    }
+}
+
+/// The `.safetensors` files at any depth, in order.
+fn cases_under(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
+    let mut files = Vec::new();
+    for path in entries.map(|entry| entry.expect("a folder's entries can be listed").path()) {
+        if path.is_dir() {
+            files.extend(cases_under(&path));
+        } else if path.extension().is_some_and(|extension| extension == "safetensors") {
+            files.push(path);
+        }
+    }
+    files.sort();
+    files
+}

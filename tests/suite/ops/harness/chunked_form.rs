@@ -1,0 +1,192 @@
+//! The recurrences in their textbook chunked form, in f64 but for the operands of matrix products,
+//! which are rounded forward and backward. Its error is what tensor cores cost any implementation,
+//! and so the yardstick for inputs that the fixed half-precision bounds are not meant for.
+
+use burn::tensor::{DType, Tensor};
+use burn_recurrent::ops::HeadMapping;
+
+use super::{Case, Op, Tensors};
+use crate::support::{Array, Arrays, Target};
+
+const CHUNK: usize = 64;
+
+/// `[batch, heads, rows, columns]`, where the rows are tokens, or the keys of a state.
+type Matrices = Tensor<4>;
+
+/// The results of a case with bf16 operands, in the dtypes that the target would return.
+pub fn rounded(case: &Case, target: &Target) -> Arrays {
+    let mut results = ChunkedForm { operands: DType::BF16 }.run(&case.rounded_for(target));
+    for (name, array) in &mut results {
+        if case.op.role(name).is_activation() {
+            *array = array.rounded(target.dtype);
+        }
+    }
+    results
+}
+
+/// Takes and returns f64 tensors on Flex.
+#[derive(Clone, Copy)]
+pub struct ChunkedForm {
+    pub operands: DType,
+}
+
+impl ChunkedForm {
+    /// A matrix product that rounds its operands, and the gradient that its backward multiplies.
+    pub fn product<const D: usize>(self, left: Tensor<D>, right: Tensor<D>) -> Tensor<D> {
+        let round = |x: Tensor<D>| x.cast(self.operands).cast(DType::F64);
+        let round_value = |x: Tensor<D>| round(x.clone().detach()) + only_gradient(x);
+        let product = round_value(left).matmul(round_value(right));
+        product.clone().detach() + round(only_gradient(product))
+    }
+
+    pub fn run(self, case: &Case) -> Arrays {
+        let results = case.run_with(&Target::oracle(), |tensors| {
+            let (y, state) = self.forward(case, tensors);
+            Ok([y.into_dispatch(), state.into_dispatch()])
+        });
+        results.expect("the chunked form runs every recurrence")
+    }
+
+    /// What `case`'s op returns for these tensors.
+    pub fn forward(self, case: &Case, tensors: &Tensors) -> (Tensor<4>, Tensor<4>) {
+        let tokens = tokens(case, tensors);
+        let device = tokens[0].device();
+        let zeros = |name| Array::full(&case.shape(name), 0.0).to_tensor::<4>(&device, DType::F64);
+        let keys_first = |state: Matrices| if case.op == Op::Ssd { state.transpose() } else { state };
+        let start = keys_first(tensors.optional("state").unwrap_or_else(|| zeros("state")));
+
+        let time = case.sizes.time;
+        let spans: Vec<_> = match &case.documents {
+            Some(documents) => documents.spans().collect(),
+            None => (0..case.sizes.batch).map(|row| row * time..(row + 1) * time).collect(),
+        };
+        let (mut y, mut states) = (zeros("y"), Vec::new());
+        for (index, span) in spans.into_iter().enumerate() {
+            let mut state = start.clone().narrow(0, index, 1);
+            for first in span.clone().step_by(CHUNK) {
+                let (row, column, length) = (first / time, first % time, CHUNK.min(span.end - first));
+                let own =
+                    |x: &Tensor<4>| x.clone().narrow(0, row, 1).narrow(1, column, length).swap_dims(1, 2);
+                let output;
+                (output, state) = self.chunk(case.op, &tokens.iter().map(own).collect::<Vec<_>>(), state);
+                y = y.slice_assign([row..row + 1, column..column + length], output.swap_dims(1, 2));
+            }
+            states.push(state);
+        }
+        (y, keys_first(Tensor::cat(states, 0)))
+    }
+
+    fn chunk(self, op: Op, tokens: &[Matrices], state: Matrices) -> (Matrices, Matrices) {
+        match (op, tokens) {
+            (Op::Wkv7, [r, w, k, v, a, b]) => self.wkv7([r, w, k, v, a, b], state),
+            (Op::GatedDelta, [q, k, v, g, beta]) => {
+                let total = g.clone().cumsum(2);
+                let overlap = self.product(k.clone(), k.clone().transpose()) * decay_between(&total);
+                let solve = self.inverse((overlap * beta.clone()).tril(-1));
+                let erased = self.product(solve.clone(), k.clone() * beta.clone() * total.clone().exp());
+                let written =
+                    self.product(solve, v.clone() * beta.clone()) - self.product(erased, state.clone());
+                self.decayed_attention([q, k, &written, &total], state)
+            }
+            (Op::Ssd, [x, dt, log_decay, b, c, skipped]) => {
+                let (written, total) = (x.clone() * dt.clone(), log_decay.clone().cumsum(2));
+                let (y, state) = self.decayed_attention([c, b, &written, &total], state);
+                (y + skipped.clone(), state)
+            }
+            _ => unreachable!("{op} has no chunked form"),
+        }
+    }
+
+    /// `M = decay M + k ⊗ v; y = Mᵀq`, where `total` is the running sum of each head's log-decay.
+    fn decayed_attention(self, [q, k, v, total]: [&Matrices; 4], state: Matrices) -> (Matrices, Matrices) {
+        let scores = self.product(q.clone(), k.clone().transpose()) * decay_between(total);
+        let y =
+            self.product(q.clone(), state.clone()) * total.clone().exp() + self.product(scores, v.clone());
+        (y, state * last(total).exp() + self.written([k, v, total]))
+    }
+
+    fn wkv7(self, [r, w, k, v, a, b]: [&Matrices; 6], state: Matrices) -> (Matrices, Matrices) {
+        let total = w.clone().cumsum(2);
+        let reads = r.clone() * total.clone().exp();
+        let erases = a.clone() * (total.clone() - w.clone()).exp();
+        let scores = |query: &Matrices, key: &Matrices, diagonal| {
+            self.product(query.clone(), (key.clone() * total.clone().neg().exp()).transpose()).tril(diagonal)
+        };
+        let seen =
+            self.product(erases.clone(), state.clone()) + self.product(scores(&erases, k, -1), v.clone());
+        let u = self.product(self.inverse(-scores(&erases, b, -1)), seen);
+        let y = self.product(reads.clone(), state.clone())
+            + self.product(scores(&reads, b, 0), u.clone())
+            + self.product(scores(&reads, k, 0), v.clone());
+        let kept = state * last(&total).exp().transpose();
+        (y, kept + self.written([b, &u, &total]) + self.written([k, v, &total]))
+    }
+
+    /// What is left of `Σ k ⊗ v` at the end of the chunk.
+    fn written(self, [k, v, total]: [&Matrices; 3]) -> Matrices {
+        self.product((k.clone() * (last(total) - total.clone()).exp()).transpose(), v.clone())
+    }
+
+    /// `(I + lower)⁻¹` by exact substitution. Its backward is two rounded products.
+    fn inverse(self, lower: Matrices) -> Matrices {
+        let size = lower.dims()[3];
+        let mut exact = Array::from_tensor(lower.clone());
+        for matrix in exact.values.chunks_mut(size * size) {
+            for row in 0..size {
+                for column in 0..row {
+                    let terms = (column..row).map(|j| matrix[row * size + j] * matrix[j * size + column]);
+                    matrix[row * size + column] = -terms.sum::<f64>();
+                }
+                matrix[row * size + row] = 1.0;
+            }
+        }
+        let exact: Matrices = exact.to_tensor(&lower.device(), DType::F64);
+        exact.clone() - self.product(self.product(exact.clone(), only_gradient(lower)), exact)
+    }
+}
+
+/// The op's inputs as `[batch, time, value heads, size]`, with everything that is not a matrix
+/// product applied already.
+fn tokens(case: &Case, tensors: &Tensors) -> Vec<Tensor<4>> {
+    let (key_heads, heads) = (case.sizes.key_heads, case.sizes.value_heads);
+    let gate = |name| tensors.get::<3>(name).unsqueeze_dim::<4>(3);
+    let key = |name| {
+        let mut keys = tensors.get::<4>(name);
+        if let Some(epsilon) = case.l2_norm {
+            keys = keys.clone() / (keys.square().sum_dim(3) + epsilon).sqrt();
+        }
+        let source = |head| match case.head_mapping {
+            HeadMapping::Cyclic => head % key_heads,
+            _ => head * key_heads / heads,
+        };
+        Tensor::cat((0..heads).map(|head| keys.clone().narrow(2, source(head), 1)).collect(), 2)
+    };
+    match case.op {
+        Op::GatedDelta => {
+            let scale = case.scale.unwrap_or((case.sizes.key_size as f64).powf(-0.5));
+            vec![key("q") * scale, key("k"), tensors.get("v"), gate("g"), gate("beta")]
+        }
+        Op::Ssd => {
+            let per_head = |name| tensors.optional::<1>(name).map(|x| x.reshape([1, 1, heads, 1]));
+            let x = tensors.get::<4>("x");
+            let skipped = per_head("D").map_or(x.clone() * 0.0, |skip| skip * x.clone());
+            let log_decay = gate("dt") * per_head("A").expect("ssd needs A");
+            vec![x, gate("dt"), log_decay, key("B"), key("C"), skipped]
+        }
+        _ => ["r", "w", "k", "v", "a", "b"].map(|name| tensors.get(name)).into(),
+    }
+}
+
+/// Zeros that pass their gradient to `x`.
+fn only_gradient<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    x.clone() - x.detach()
+}
+
+fn last(total: &Matrices) -> Matrices {
+    total.clone().narrow(2, total.dims()[2] - 1, 1)
+}
+
+/// The decay from each token (a column) to itself and to every later one (a row).
+fn decay_between(total: &Matrices) -> Matrices {
+    (total.clone() - total.clone().transpose()).tril(0).exp().tril(0)
+}

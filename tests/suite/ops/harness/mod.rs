@@ -1,0 +1,13 @@
+//! One description of a call for all four ops, and the means to run and judge it.
+
+mod case;
+mod check;
+pub mod chunked_form;
+mod draw;
+mod op;
+mod run;
+
+pub use case::Case;
+pub use check::{check, check_on};
+pub use op::{Op, Role, Sizes};
+pub use run::Tensors;

@@ -1,0 +1,126 @@
+//! Sizes at which grids and indices run out.
+
+use burn::{
+    backend::{Dispatch, DispatchTensor, TensorMetadata, ops::FloatTensorOps},
+    tensor::Slice,
+};
+use burn_recurrent::{Error, ops::Path};
+
+use super::harness::{Case, Op, Role, Sizes, Tensors};
+use crate::support::{Array, Arrays, Report, Target, Tolerance, backward, gradient, in_fresh_process, track};
+
+test_each_op!(more_sequences_than_a_grid_axis_holds);
+
+fn is_shared(op: Op, name: &str) -> bool {
+    matches!(op.role(name), Role::Weight | Role::Taps)
+}
+
+fn repeated(row: DispatchTensor, batch: usize) -> DispatchTensor {
+    let mut shape = row.shape();
+    shape[0] = batch;
+    Dispatch::float_expand(row, shape)
+}
+
+/// The inputs of a one-row case, broadcast to `batch` rows.
+fn repeated_inputs(row: &Case, batch: usize, target: &Target) -> Tensors {
+    let mut tensors = row.upload(target);
+    for (_, tensor) in tensors.0.iter_mut().filter(|(name, _)| !is_shared(row.op, name)) {
+        *tensor = repeated(tensor.clone(), batch);
+    }
+    tensors
+}
+
+/// The first and the last row of each result both match the oracle of a single row.
+fn check_ends(row: &Case, target: &Target, results: Vec<(String, DispatchTensor)>, report: &mut Report) {
+    let [first, last] = [false, true].map(|at_end| -> Arrays {
+        let cut = |(name, tensor): &(String, DispatchTensor)| {
+            let mut slices: Vec<_> = tensor.shape().iter().map(|&size| Slice::from(0..size)).collect();
+            let start = if at_end { tensor.shape()[0] - 1 } else { 0 };
+            slices[0] = Slice::from(start..start + 1);
+            (name.clone(), Array::download(Dispatch::float_slice(tensor.clone(), &slices)))
+        };
+        results.iter().map(cut).collect()
+    });
+    let mut want = row.oracle(target);
+    want.retain(|name, _| !is_shared(row.op, name));
+    row.judge(target, &first, &want, report);
+    report
+        .compare(format_args!("{row}, last against first"), target, &last, &first, |_| Tolerance::Identical);
+}
+
+fn more_sequences_than_a_grid_axis_holds(op: Op) {
+    let mut report = Report::default();
+    for (batch, time, heads, size) in [(10_923, 2, 6, 16), (70_000, 1, 1, 8)] {
+        let sizes = op.sizes(1, time).with_heads(heads, heads);
+        let sizes = if op == Op::CausalConv { sizes } else { sizes.with_head_sizes(size, size) };
+        let row = Case { extreme: true, ..Case::random(op, sizes) }.labelled(format_args!("{batch} times"));
+        // The emulation would take hours, since it multiplies whole tiles for every sequence.
+        for target in op.kernels().iter().filter(|target| target.path != Path::EmulatedTensorCore) {
+            let Some(mut results) = report.attempt(&row, target, || run_repeated(&row, batch, target)) else {
+                continue;
+            };
+            let oracle = row.oracle(target);
+            for (name, sum) in results.extract_if(.., |(name, _)| is_shared(op, name)) {
+                let got = Arrays::from([(name.clone(), Array::download(sum))]);
+                let want = Arrays::from([(name.clone(), oracle[&name].map(|x| x * batch as f64))]);
+                // Equal terms round the same way each time. The rows past 65,535 are 6% of 70,000.
+                report.compare(&row, target, &got, &want, |_| Tolerance::OfLargest(0.03));
+            }
+            check_ends(&row, target, results, &mut report);
+        }
+    }
+}
+
+fn run_repeated(row: &Case, batch: usize, target: &Target) -> Result<Vec<(String, DispatchTensor)>, String> {
+    let mut leaves = repeated_inputs(row, batch, target);
+    leaves.0.values_mut().for_each(|tensor| *tensor = track(tensor.clone()));
+    let outputs = row.call(&leaves, Some(target.path)).run().map_err(|error| error.to_string())?;
+    let outputs = ["y", "state"].into_iter().zip(outputs);
+    let pairs = outputs.clone().map(|(name, output)| {
+        let cotangent = row.cotangents[name].upload(&target.device, output.dtype());
+        (output, repeated(cotangent, batch))
+    });
+    let gradients = backward(pairs.collect());
+    let grads =
+        leaves.0.iter().map(|(name, leaf)| (format!("grad.{name}"), gradient(leaf, &gradients).unwrap()));
+    Ok(outputs.map(|(name, output)| (format!("out.{name}"), output)).chain(grads).collect())
+}
+
+/// In a process of its own, because a device that accepts these calls fills tens of gigabytes.
+#[test]
+fn past_32_bit_indices_is_right_or_refused() {
+    in_fresh_process(concat!(module_path!(), "::past_32_bit_indices_is_right_or_refused"), || {
+        let mut report = Report::default();
+        for op in Op::ALL {
+            let long = op.sizes(1, 256).with_heads(1, 1);
+            let long = long.with_head_sizes(long.key_size, 512);
+            let huge = [
+                (long, "y", 1usize << 31),
+                (long, "y", 1 << 32),
+                (Sizes { time: 1, ..long }, "state", 1 << 31),
+            ];
+            for (sizes, result, elements) in huge {
+                let row = Case { extreme: true, ..Case::random(op, sizes) }.without(&["state"]).reading(&[]);
+                let batch = elements / row.shape(result).iter().product::<usize>() + 2;
+                let row = row.labelled(format_args!("{batch} times"));
+                // The CPU's indices have 64 bits.
+                for target in op.kernels().iter().filter(|target| target.is_gpu()) {
+                    match row.call(&repeated_inputs(&row, batch, target), Some(target.path)).run() {
+                        Ok([y, state]) => {
+                            check_ends(
+                                &row,
+                                target,
+                                vec![("out.y".into(), y), ("out.state".into(), state)],
+                                &mut report,
+                            );
+                            target.device.memory_cleanup();
+                        }
+                        Err(Error::Unsupported { reason, .. }) if reason.contains("at most") => {}
+                        Err(error) => report.fail(&row, target, format!("names no limit: {error}")),
+                    }
+                }
+            }
+        }
+        String::new()
+    });
+}

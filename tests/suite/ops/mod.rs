@@ -1,0 +1,46 @@
+//! The four ops, on every path.
+
+/// Makes a test of each function for each op, named like `wkv7::lengths`.
+macro_rules! test_each_op {
+    ($($test:ident),+) => {
+        test_each_recurrence!($($test),+);
+        test_op!(causal_conv, CausalConv, $($test),+);
+    };
+}
+
+macro_rules! test_each_recurrence {
+    ($($test:ident),+) => {
+        test_op!(wkv7, Wkv7, $($test),+);
+        test_op!(gated_delta, GatedDelta, $($test),+);
+        test_op!(ssd, Ssd, $($test),+);
+    };
+}
+
+macro_rules! test_op {
+    ($module:ident, $op:ident, $($test:ident),+) => {
+        mod $module {
+            $(#[test]
+            fn $test() {
+                super::$test(crate::ops::harness::Op::$op);
+            })+
+        }
+    };
+}
+
+mod autodiff;
+mod compilation;
+mod documents;
+mod finite_differences;
+mod fixtures;
+pub mod harness;
+mod known_values;
+mod limits;
+mod parity;
+mod plain_loops;
+mod plans;
+mod properties;
+mod refusals;
+mod repeatability;
+mod yardstick;
+
+pub use fixtures::check_fixture;
