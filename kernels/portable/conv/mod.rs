@@ -1,0 +1,188 @@
+//! The causal convolution. Each unit walks one chunk of tokens for one vector of channels.
+
+mod kernels;
+
+use burn::tensor::DType;
+use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+
+use self::kernels::{Blueprint, FilterLaunch, UNITS};
+use super::{
+    baseline::{Launch, element},
+    chunks::Chunking,
+    column_sums,
+    rows::{Map, Rows, Slots},
+    token_rows,
+};
+use crate::kernels::{
+    Kernel, Problem, Spec,
+    cube::{check_fits, empty, zeros},
+};
+
+/// The bytes that a unit loads at once, where the channels allow.
+const VECTOR_BYTES: usize = 16;
+/// The taps that a unit may hold, over all its channels.
+const MAX_TAPS: usize = 32;
+/// Chunks are as long as leaves this many units, because each one reads a margin and leaves sums.
+const UNITS_TO_FILL_A_GPU: usize = 1 << 17;
+/// At least the widest window, so that only a sequence's first chunk touches its start state.
+const MIN_CHUNK: usize = 32;
+const MAX_CHUNK: usize = 128;
+
+#[derive(Debug)]
+pub struct Conv {
+    problem: Problem,
+    blueprint: Blueprint,
+    vector_size: usize,
+    chunking: Chunking,
+}
+
+/// The backward's f32 buffer: each chunk's sums for the taps and the bias, then the start state,
+/// which its gradient replaces, then the gradient of the final state.
+struct Scratch {
+    sums: [usize; 3],
+    state: Slots,
+    final_grad: Slots,
+    spec: Spec,
+}
+
+impl Conv {
+    pub fn plan(problem: &Problem, width: usize, silu: bool, device: &CubeDevice) -> Result<Self, String> {
+        assert!(width <= MIN_CHUNK);
+        let (channels, client) = (problem.value_size, device.client());
+        let widest = (VECTOR_BYTES / problem.dtype.size()).min(client.properties().hardware.max_vector_size);
+        let vector_size = 1 << widest.min(MAX_TAPS / width).ilog2().min(channels.trailing_zeros());
+        let length = problem.sequences.tokens() * (channels / vector_size) / UNITS_TO_FILL_A_GPU;
+        let length = length.next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
+        let has_ptx = cfg!(feature = "cuda") && matches!(device, CubeDevice::Cuda(_));
+        let conv = Self {
+            problem: problem.clone(),
+            blueprint: Blueprint { width, silu, approximate: has_ptx && problem.dtype != DType::F32 },
+            vector_size,
+            chunking: Chunking::new(&problem.sequences, length, device)?,
+        };
+        check_fits(device, "the backward's partial sums", &conv.scratch().spec, 1)?;
+        Ok(conv)
+    }
+
+    fn scratch(&self) -> Scratch {
+        let sums = [self.chunking.count(), self.blueprint.width + 1, self.problem.value_size];
+        let (first, state) = (Spec::new(sums, DType::F32).elements(), self.problem.state().elements());
+        let slots = |offset| Slots { offset, ..Slots::dense(self.problem.value_size) };
+        let spec = Spec::new([first + 2 * state], DType::F32);
+        Scratch { sums, state: slots(first), final_grad: slots(first + state), spec }
+    }
+
+    fn vectors(&self) -> usize {
+        self.problem.value_size / self.vector_size
+    }
+
+    fn launch(&self, beside: &CubeTensor) -> Launch {
+        Launch::new(beside, (self.chunking.count() * self.vectors()).div_ceil(UNITS), UNITS, 0)
+    }
+}
+
+/// The inputs in the layouts that both kernels read.
+struct Inputs {
+    x: CubeTensor,
+    pitch: usize,
+    weight: CubeTensor,
+    bias: Option<CubeTensor>,
+    state: Option<CubeTensor>,
+}
+
+impl Inputs {
+    fn new(inputs: Vec<Option<CubeTensor>>, vector_size: usize) -> Self {
+        let Ok([Some(x), Some(weight), bias, state]) = <[_; 4]>::try_from(inputs) else {
+            panic!("the convolution takes x, weight, bias and state");
+        };
+        let (x, pitch) = token_rows(x, vector_size);
+        let (weight, bias) = (into_contiguous(weight), bias.map(into_contiguous));
+        Self { x, pitch: pitch / vector_size, weight, bias, state }
+    }
+
+    fn filter<N: cubecl::prelude::Size>(&self, launch: &Launch, vectors: usize) -> FilterLaunch<N> {
+        let (weight, bias) = (launch.bind(&self.weight), launch.bind_optional(self.bias.as_ref()));
+        FilterLaunch::new(weight, bias, self.bias.is_some().into(), self.state.is_some().into(), vectors)
+    }
+}
+
+impl Kernel<CubeTensor> for Conv {
+    fn saved(&self) -> Vec<Spec> {
+        Vec::new()
+    }
+
+    fn forward(&self, inputs: Vec<Option<CubeTensor>>, _save: bool) -> Vec<CubeTensor> {
+        let inputs = Inputs::new(inputs, self.vector_size);
+        let (x, state) = (&inputs.x, inputs.state.clone().map(into_contiguous));
+        let (y, final_state) = (empty(x, &self.problem.output()), empty(x, &self.problem.state()));
+        let (launch, chunks) = (self.launch(x), self.chunking.upload(x));
+        // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.
+        unsafe {
+            kernels::conv_forward::launch_unchecked(
+                &launch.client,
+                launch.grid(),
+                launch.dim(),
+                self.vector_size,
+                chunks.bind(&launch),
+                inputs.filter(&launch, self.vectors()),
+                launch.bind(x),
+                launch.bind_optional(state.as_ref()),
+                launch.bind(&y),
+                launch.bind(&final_state),
+                inputs.pitch,
+                self.blueprint,
+                element(x.dtype),
+            );
+        }
+        vec![chunks.clear_padding(y), final_state]
+    }
+
+    fn backward(
+        &self,
+        inputs: Vec<Option<CubeTensor>>,
+        _saved: Vec<CubeTensor>,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: &[bool],
+    ) -> Vec<Option<CubeTensor>> {
+        let (inputs, layout) = (Inputs::new(inputs, self.vector_size), self.scratch());
+        let [y_grad, final_grad] = <[_; 2]>::try_from(output_grads).expect("an op has two outputs");
+        let (x, output) = (&inputs.x, self.problem.output());
+        let (y_grad, grad_pitch) = token_rows(y_grad.unwrap_or_else(|| zeros(x, &output)), self.vector_size);
+        let (x_grad, scratch) = (empty(x, &output), empty(x, &layout.spec));
+        for (tensor, slots) in [(&inputs.state, layout.state), (&final_grad, layout.final_grad)] {
+            if let Some(tensor) = tensor {
+                Rows::of(tensor.clone()).write(Map::Copy, &scratch, slots);
+            }
+        }
+        let (launch, chunks) = (self.launch(x), self.chunking.upload(x));
+        // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.
+        unsafe {
+            kernels::conv_backward::launch_unchecked(
+                &launch.client,
+                launch.grid(),
+                launch.dim(),
+                self.vector_size,
+                chunks.bind(&launch),
+                inputs.filter(&launch, self.vectors()),
+                launch.bind(x),
+                launch.bind(&y_grad),
+                launch.bind(&x_grad),
+                launch.bind(&scratch),
+                inputs.pitch,
+                grad_pitch / self.vector_size,
+                final_grad.is_some().into(),
+                self.blueprint,
+                element(x.dtype),
+            );
+        }
+
+        let (width, channels, state) = (self.blueprint.width, self.problem.value_size, self.problem.state());
+        let state_dims = [1, self.problem.sequences.count(), width - 1, channels];
+        vec![
+            wanted[0].then(|| chunks.clear_padding(x_grad)),
+            wanted[1].then(|| column_sums(&scratch, layout.sums, 0..width, &[channels, width])),
+            wanted[2].then(|| column_sums(&scratch, layout.sums, width..width + 1, &[channels])),
+            wanted[3].then(|| Rows::within(&scratch, layout.state, state_dims).collect(Map::Copy, &state)),
+        ]
+    }
+}

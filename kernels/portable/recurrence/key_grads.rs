@@ -1,0 +1,360 @@
+//! The gradients of the keys and the gates, for all chunks at once.
+//!
+//! Once both sweeps have left their probes, each element of the state, and of its gradient, follows
+//! a scalar recurrence of its own. So a unit takes one row and one [`RUN`] of tokens, and goes
+//! through the columns a quad at a time. It finds what its run adds to the state and to the
+//! gradient, joins that to the chunk's other runs, and replays its tokens with both in registers.
+//! A cube serves every head that reads its key head, so grouped heads need no partial results.
+
+use cubecl::prelude::*;
+
+use super::layout::*;
+use crate::kernels::portable::chunks::Chunks;
+
+const RUN: usize = 8;
+const RUNS: usize = CHUNK / RUN;
+pub const UNITS: usize = RUNS * TILE;
+
+/// The quads of columns that are in shared memory together.
+const STAGE: usize = 2;
+// The planes of the stage, each `[token, quad]`: the value-sized operands.
+const WRITTEN: usize = 0;
+const OUTPUT_GRAD: usize = 1;
+const PROBED: usize = 2;
+const PROBED_GRAD: usize = 3;
+const PLANE: usize = CHUNK * STAGE;
+const STAGE_QUADS: usize = 4 * PLANE;
+/// The last run passes no state on, and the first passes no gradient back.
+const CARRIES: usize = UNITS - TILE;
+pub const SHARED_BYTES: usize = (STAGE_QUADS + 2 * CARRIES) * QUAD_BYTES + UNITS * size_of::<f32>();
+
+/// A scalar for each slot and each token of a run.
+#[derive(CubeType)]
+struct Run {
+    values: Array<f32>,
+}
+
+#[cube]
+impl Run {
+    fn zeros() -> Self {
+        Run { values: Array::new((CORRECTION + 1) * RUN) }
+    }
+
+    fn get(&self, #[comptime] slot: usize, #[comptime] t: usize) -> f32 {
+        self.values[slot * RUN + t]
+    }
+
+    fn set(&mut self, #[comptime] slot: usize, #[comptime] t: usize, value: f32) {
+        self.values[slot * RUN + t] = value;
+    }
+
+    fn add(&mut self, #[comptime] slot: usize, #[comptime] t: usize, value: f32) {
+        self.values[slot * RUN + t] += value;
+    }
+
+    fn add_dot(&mut self, #[comptime] slot: usize, #[comptime] t: usize, a: Quad, b: Quad) {
+        let mut sum = self.get(slot, t);
+        #[unroll]
+        for i in 0..4usize {
+            sum = fma(a.extract(i), b.extract(i), sum);
+        }
+        self.set(slot, t, sum);
+    }
+}
+
+/// One unit's part of the work on one head, in the terms of [`Form::LowRank`]. The gated forms are
+/// special cases of it, whose probe reads with the key and whose key includes the strength.
+#[derive(CubeType)]
+struct Replay {
+    keys: Run,
+    grads: Run,
+    /// The state after each token, as if the run had started from nothing.
+    history: Array<Quad>,
+    staged: Shared<[Quad]>,
+    run: usize,
+    #[cube(comptime)]
+    form: Form,
+}
+
+#[cube]
+impl Replay {
+    fn operand(&self, #[comptime] plane: usize, #[comptime] t: usize, quad: usize) -> Quad {
+        self.staged[self.run * (RUN * STAGE) + quad + (plane * PLANE + t * STAGE)]
+    }
+
+    /// Fills the history, and returns its end.
+    fn advance(&mut self, start: Quad, quad: usize) -> Quad {
+        let mut state = start;
+        #[unroll]
+        for t in 0..RUN {
+            state *= Quad::new(self.keys.get(DECAY, t));
+            state = add_scaled(state, self.keys.get(KEY, t), self.operand(WRITTEN, t, quad));
+            if comptime!(self.form == Form::LowRank) {
+                state = add_scaled(state, self.keys.get(CORRECTION, t), self.operand(PROBED, t, quad));
+            }
+            self.history[t] = state;
+        }
+        state
+    }
+
+    /// Takes the state's gradient back to the start of the run. With `collect`, it also adds to the
+    /// keys' gradients on the way, for which the history must be complete and begin from `start`.
+    fn retreat(&mut self, end_grad: Quad, start: Quad, quad: usize, #[comptime] collect: bool) -> Quad {
+        let mut grad = end_grad;
+        #[unroll]
+        for back in 0..RUN {
+            let t = comptime!(RUN - 1 - back);
+            let before = if comptime!(t == 0) { start } else { self.history[comptime!(t.max(1) - 1)] };
+            let output_grad = self.operand(OUTPUT_GRAD, t, quad);
+            grad = add_scaled(grad, self.keys.get(QUERY, t), output_grad);
+            if collect {
+                self.grads.add_dot(QUERY, t, self.history[t], output_grad);
+                self.grads.add_dot(KEY, t, grad, self.operand(WRITTEN, t, quad));
+                self.grads.add_dot(DECAY, t, grad, before);
+                if comptime!(self.form == Form::LowRank) {
+                    self.grads.add_dot(CORRECTION, t, grad, self.operand(PROBED, t, quad));
+                }
+            }
+            grad *= Quad::new(self.keys.get(DECAY, t));
+            if comptime!(self.form.has_probe()) {
+                let probed_grad = self.operand(PROBED_GRAD, t, quad);
+                grad = add_scaled(grad, self.keys.get(PROBE, t), probed_grad);
+                if collect {
+                    self.grads.add_dot(PROBE, t, before, probed_grad);
+                }
+            }
+        }
+        grad
+    }
+
+    /// Adds to the history what is left of the state that entered the run.
+    fn complete(&mut self, entered: Quad) {
+        let mut decay = 1.0f32;
+        #[unroll]
+        for t in 0..RUN {
+            decay *= self.keys.get(DECAY, t);
+            self.history[t] = add_scaled(self.history[t], decay, entered);
+        }
+    }
+}
+
+/// Replaces `keys` with their gradients, and leaves this tile's share of the gradients of the
+/// log-decay and the strength after each gate.
+#[cube(launch_unchecked)]
+pub fn key_grads<E: Float>(
+    chunks: &Chunks,
+    keys: &mut [f32],
+    gates: &mut [Quad],
+    values: &[Vector<E, Const<4>>],
+    output_grads: &[Vector<E, Const<4>>],
+    trace: &[Quad],
+    grad_trace: &[Quad],
+    sizes: &Sizes,
+    #[comptime] form: Form,
+    #[define(E)] _dtype: ElemType,
+) {
+    let slots = comptime!(form.slots());
+    let tiles = sizes.padded_keys.div_ceil(TILE);
+    let index = CUBE_POS / tiles / sizes.key_heads;
+    if index >= chunks.count {
+        terminate!();
+    }
+    let chunk = chunks.chunk(index);
+    if chunk.start == chunk.end {
+        terminate!();
+    }
+    let key_head = CUBE_POS / tiles % sizes.key_heads;
+    let tile = CUBE_POS % tiles;
+    let unit = UNIT_POS as usize;
+    let (run, lane) = (unit / TILE, unit % TILE);
+    let row = tile * TILE + lane;
+    let first = chunk.start + run * RUN;
+    let last_run = (chunk.end - 1 - chunk.start) / RUN;
+    let is_live = run <= last_run && row < sizes.key_size;
+    let key_pitch = sizes.key_heads * slots * sizes.padded_keys;
+    let own_key = key_head * slots * sizes.padded_keys + row.min(sizes.padded_keys - 1);
+    // Past the end of the chunk, tokens repeat its last one with keys that change nothing.
+    let staged_token = (chunk.start + unit % PLANE / STAGE).min(chunk.end - 1);
+
+    let mut carried_states = Shared::<[Quad]>::new_slice(CARRIES);
+    let mut carried_grads = Shared::<[Quad]>::new_slice(CARRIES);
+    let mut run_decays = Shared::<[f32]>::new_slice(UNITS);
+    let mut totals = Run::zeros();
+
+    for member in 0..sizes.heads / sizes.key_heads {
+        let head = key_head * sizes.key_head_step + member * sizes.member_step;
+        let mut replay = Replay {
+            keys: Run::zeros(),
+            grads: Run::zeros(),
+            history: Array::new(RUN),
+            staged: Shared::new_slice(STAGE_QUADS),
+            run,
+            form,
+        };
+        let mut run_decay = 1.0f32;
+        #[unroll]
+        for t in 0..RUN {
+            let token = (first + t).min(chunk.end - 1);
+            let is_real = first + t < chunk.end;
+            #[unroll]
+            for slot in 0..slots {
+                let key = keys[token * key_pitch + own_key + slot * sizes.padded_keys];
+                replay.keys.set(slot, t, select(is_real, key, 0.0f32));
+            }
+            let mut decay = replay.keys.get(DECAY, t);
+            if comptime!(form.has_gates()) {
+                let gate = gates[sizes.gate(token, head)];
+                let key = replay.keys.get(KEY, t);
+                replay.keys.set(PROBE, t, key);
+                replay.keys.set(KEY, t, key * gate.extract(GATE_STRENGTH));
+                decay = gate.extract(GATE_DECAY);
+            }
+            replay.keys.set(DECAY, t, select(is_real, decay, 1.0f32));
+            run_decay *= replay.keys.get(DECAY, t);
+        }
+        run_decays[unit] = run_decay;
+
+        // Everything is requested one round before it is used.
+        let mut next_operand = Quad::new(0.0f32);
+        let mut next_probe = Quad::new(0.0f32);
+        let mut next_start = Quad::new(0.0f32);
+        let mut next_end_grad = Quad::new(0.0f32);
+        for round in 0..sizes.value_quads + 1 {
+            let start = next_start;
+            let end_grad = next_end_grad;
+            let quad = (round + (STAGE - 1)) % STAGE;
+            if quad == 0 {
+                replay.staged[unit] = next_operand;
+                replay.staged[UNITS + unit] = next_probe;
+                sync_cube();
+            }
+            if round < sizes.value_quads {
+                if round % STAGE == 0 {
+                    let at =
+                        sizes.value(staged_token, head, (round + unit % STAGE).min(sizes.value_quads - 1));
+                    if unit >= PLANE {
+                        next_operand = Quad::cast_from(output_grads[at]);
+                        if comptime!(form.has_probe()) {
+                            next_probe = grad_trace[sizes.first_probe + at];
+                        }
+                    } else if comptime!(form == Form::Delta) {
+                        next_operand = trace[sizes.first_probe + at];
+                    } else {
+                        next_operand = Quad::cast_from(values[at]);
+                        if comptime!(form.has_probe()) {
+                            next_probe = trace[sizes.first_probe + at];
+                        }
+                    }
+                }
+                if is_live && run == 0 {
+                    next_start = trace[sizes.saved_state(index, head, round) + row];
+                }
+                if is_live && run == last_run {
+                    next_end_grad = grad_trace[sizes.saved_state(index, head, round) + row];
+                }
+            }
+
+            if round > 0 {
+                if is_live {
+                    let state = replay.advance(start, quad);
+                    if run < last_run {
+                        carried_states[unit] = state;
+                    }
+                    if run > 0 {
+                        carried_grads[unit - TILE] = replay.retreat(end_grad, start, quad, false);
+                    }
+                }
+                sync_cube();
+                if is_live {
+                    let mut entered = Quad::new(0.0f32);
+                    for earlier in range_stepped(lane, unit, TILE) {
+                        entered = add_scaled(carried_states[earlier], run_decays[earlier], entered);
+                    }
+                    let mut grad = end_grad;
+                    for back in 0..last_run - run {
+                        let later = (last_run - back) * TILE + lane;
+                        grad = add_scaled(carried_grads[later - TILE], run_decays[later], grad);
+                    }
+                    replay.complete(entered);
+                    replay.retreat(grad, start + entered, quad, true);
+                }
+                sync_cube();
+            }
+        }
+
+        #[unroll]
+        for t in 0..RUN {
+            replay.grads.set(DECAY, t, replay.grads.get(DECAY, t) * replay.keys.get(DECAY, t));
+            #[unroll]
+            for slot in 0..slots {
+                if comptime!(form.has_gates() && slot == KEY) {
+                    let strength =
+                        gates[sizes.gate((first + t).min(chunk.end - 1), head)].extract(GATE_STRENGTH);
+                    totals.add(KEY, t, fma(strength, replay.grads.get(KEY, t), replay.grads.get(PROBE, t)));
+                } else {
+                    totals.add(slot, t, replay.grads.get(slot, t));
+                }
+            }
+        }
+        if comptime!(form.has_gates()) {
+            share_gate_grads(&mut replay, gates, sizes, first, chunk.end, head, tile);
+        }
+    }
+
+    // Other units may still be reading the chunk's last token in place of their own.
+    sync_storage();
+    #[unroll]
+    for t in 0..RUN {
+        if is_live && first + t < chunk.end {
+            #[unroll]
+            for slot in 0..slots {
+                keys[(first + t) * key_pitch + own_key + slot * sizes.padded_keys] = totals.get(slot, t);
+            }
+        }
+    }
+}
+
+/// Adds the gradients of each token's log-decay and strength over the tile's rows, through the
+/// stage. A quad holds those of two tokens.
+#[cube]
+fn share_gate_grads(
+    replay: &mut Replay,
+    gates: &mut [Quad],
+    sizes: &Sizes,
+    first: usize,
+    end: usize,
+    head: usize,
+    tile: usize,
+) {
+    let unit = UNIT_POS as usize;
+    let lane = unit % TILE;
+    #[unroll]
+    for half in 0..2usize {
+        #[unroll]
+        for pair in 0..2usize {
+            let mut grads = Quad::new(0.0f32);
+            #[unroll]
+            for i in 0..2usize {
+                let t = comptime!(4 * half + 2 * pair + i);
+                let key = replay.keys.get(PROBE, t);
+                // The delta rule's probe reads the decayed state.
+                grads.insert(2 * i, fma(key, replay.grads.get(PROBE, t), replay.grads.get(DECAY, t)));
+                grads.insert(2 * i + 1, key * replay.grads.get(KEY, t));
+            }
+            replay.staged[2 * unit + pair] = grads;
+        }
+        sync_cube();
+        let token = first + 4 * half + lane;
+        if lane < 4 && token < end {
+            let mut sum = Quad::new(0.0f32);
+            for other in unit - lane..unit - lane + TILE {
+                sum += replay.staged[2 * other + lane / 2];
+            }
+            let mut share = Quad::new(0.0f32);
+            share.insert(GATE_DECAY, select(lane % 2 == 0, sum.extract(0usize), sum.extract(2usize)));
+            share.insert(GATE_STRENGTH, select(lane % 2 == 0, sum.extract(1usize), sum.extract(3usize)));
+            gates[sizes.gate(token, head) + 1 + tile] = share;
+        }
+        sync_cube();
+    }
+}

@@ -1,0 +1,96 @@
+//! The form that all three recurrences take, and the buffers that its kernels share.
+//!
+//! Indices count [`Quad`]s, and rows are padded with zeros to whole quads.
+//!
+//! | Buffer | Layout |
+//! |---|---|
+//! | keys | `[token, key head, slot, key]`: the key-sized operands, which their gradients replace |
+//! | gates | `[token, head, 1 + tiles]`: `(decay, strength, skip, 0)`, then a [`TILE`]'s share of their gradients |
+//! | trace | `[chunk, head, value quad, key]`: the state on entering the chunk; then `[token, head, value]`: the probes |
+
+use cubecl::prelude::*;
+
+pub type Quad = Vector<f32, Const<4>>;
+pub const QUAD_BYTES: usize = 16;
+
+/// The tokens between saved states.
+pub const CHUNK: usize = 64;
+/// The rows of a state that one cube finds the gradients of.
+pub const TILE: usize = 32;
+
+// The slots of the keys. Only `Form::LowRank` has the last three.
+pub const QUERY: usize = 0;
+pub const KEY: usize = 1;
+pub const DECAY: usize = 2;
+pub const PROBE: usize = 3;
+pub const CORRECTION: usize = 4;
+
+// The components of a gate.
+pub const GATE_DECAY: usize = 0;
+pub const GATE_STRENGTH: usize = 1;
+pub const GATE_SKIP: usize = 2;
+
+/// How a token changes the state `M`, after which the output is `Mᵀquery + skip value`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// `M = decay M + strength key ⊗ value`
+    Linear,
+    /// `M = decay M + strength key ⊗ p`, with the probe `p = value − decay Mᵀkey`
+    Delta,
+    /// `M = diag(decay) M + key ⊗ value + correction ⊗ p`, with `p = Mᵀprobe`. It has no gates.
+    LowRank,
+}
+
+impl Form {
+    pub fn slots(self) -> usize {
+        if self.has_gates() { KEY + 1 } else { CORRECTION + 1 }
+    }
+
+    pub fn has_gates(self) -> bool {
+        self != Self::LowRank
+    }
+
+    pub fn has_probe(self) -> bool {
+        self != Self::Linear
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Sizes {
+    pub heads: usize,
+    pub key_heads: usize,
+    /// Member `m` of key head `k`'s group is head `k * key_head_step + m * member_step`.
+    pub key_head_step: usize,
+    pub member_step: usize,
+    pub key_size: usize,
+    pub padded_keys: usize,
+    pub value_quads: usize,
+    pub gate_pitch: usize,
+    /// Where the probes start in a trace.
+    pub first_probe: usize,
+}
+
+#[cube]
+impl Sizes {
+    pub fn key_head(&self, head: usize) -> usize {
+        head / self.key_head_step % self.key_heads
+    }
+
+    pub fn value(&self, token: usize, head: usize, quad: usize) -> usize {
+        (token * self.heads + head) * self.value_quads + quad
+    }
+
+    pub fn gate(&self, token: usize, head: usize) -> usize {
+        (token * self.heads + head) * self.gate_pitch
+    }
+
+    pub fn saved_state(&self, chunk: usize, head: usize, quad: usize) -> usize {
+        self.value(chunk, head, quad) * self.padded_keys
+    }
+}
+
+/// `sum + factor * quad`
+#[cube]
+pub fn add_scaled(sum: Quad, factor: f32, quad: Quad) -> Quad {
+    fma(Quad::new(factor), quad, sum)
+}

@@ -1,0 +1,281 @@
+//! The three recurrences, as one pair of kernels over operands that are packed for them.
+
+mod gates;
+mod key_grads;
+mod layout;
+mod roles;
+mod sweep;
+
+use burn::tensor::DType;
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+
+use self::{
+    gates::Gates,
+    layout::{CHUNK, SizesLaunch, TILE},
+    roles::{Preparation, Roles},
+    sweep::Blueprint,
+};
+use super::{
+    baseline::{Launch, element},
+    chunks::{Chunking, Uploaded},
+    rows::{Map, Rows, Slots},
+};
+use crate::kernels::{
+    HeadMapping, Kernel, Problem, Spec,
+    cube::{check_fits, empty, zeros},
+};
+
+#[derive(Debug)]
+pub struct Recurrence {
+    problem: Problem,
+    roles: Roles,
+    blueprint: Blueprint,
+    chunking: Chunking,
+}
+
+/// What the kernels of one forward or backward read.
+struct Packed<'a> {
+    chunks: Uploaded<'a>,
+    keys: CubeTensor,
+    gate_inputs: Option<Gates>,
+    gates: Option<CubeTensor>,
+    backward: bool,
+}
+
+impl Recurrence {
+    pub fn plan(problem: &Problem, device: &CubeDevice) -> Result<Self, String> {
+        let roles = Roles::of(problem.operation);
+        let blueprint = Blueprint::new(roles.form, problem.key_size);
+        let chunking = Chunking::new(&problem.sequences, CHUNK, device)?;
+        let plan = Self { problem: problem.clone(), roles, blueprint, chunking };
+        check_fits(device, "the packed keys", &plan.keys(), 1)?;
+        check_fits(device, "the padded values", &plan.values(), 1)?;
+        check_fits(device, "the saved states", &plan.trace(), 4)?;
+        check_fits(device, "the padded state", &plan.states(), 1)?;
+        if plan.roles.form.has_gates() {
+            check_fits(device, "the packed gates", &plan.gates(true), 1)?;
+        }
+        Ok(plan)
+    }
+
+    fn padded_values(&self) -> usize {
+        self.problem.value_size.next_multiple_of(4)
+    }
+
+    fn tiles(&self) -> usize {
+        self.blueprint.padded_keys().div_ceil(TILE)
+    }
+
+    fn keys(&self) -> Spec {
+        let Problem { sequences, key_heads, .. } = &self.problem;
+        Spec::new([sequences.tokens(), *key_heads, self.slot(0).pitch], DType::F32)
+    }
+
+    fn slot(&self, index: usize) -> Slots {
+        let width = self.blueprint.padded_keys();
+        Slots { offset: index * width, pitch: self.roles.form.slots() * width, width }
+    }
+
+    fn gates(&self, backward: bool) -> Spec {
+        let pitch = if backward { 1 + self.tiles() } else { 1 };
+        Spec::new([self.problem.sequences.tokens(), self.problem.value_heads, pitch, 4], DType::F32)
+    }
+
+    fn values(&self) -> Spec {
+        let Problem { sequences, value_heads, dtype, .. } = &self.problem;
+        Spec::new([sequences.batch, sequences.time, *value_heads, self.padded_values()], *dtype)
+    }
+
+    fn states(&self) -> Spec {
+        let Problem { sequences, value_heads, key_size, .. } = &self.problem;
+        Spec::new([sequences.count(), *value_heads, *key_size, self.padded_values()], DType::F32)
+    }
+
+    /// The value-sized rows that each head's saved states fill.
+    fn saved_rows(&self) -> usize {
+        self.chunking.count() * self.blueprint.padded_keys()
+    }
+
+    fn trace(&self) -> Spec {
+        let probes = if self.roles.form.has_probe() { self.problem.sequences.tokens() } else { 0 };
+        Spec::new([self.saved_rows() + probes, self.problem.value_heads, self.padded_values()], DType::F32)
+    }
+
+    fn sizes(&self, backward: bool) -> SizesLaunch {
+        let Problem { key_heads, value_heads, key_size, .. } = self.problem;
+        let (key_head_step, member_step) = match self.problem.head_mapping {
+            HeadMapping::Consecutive => (value_heads / key_heads, 1),
+            HeadMapping::Cyclic => (1, key_heads),
+        };
+        let value_quads = self.padded_values() / 4;
+        SizesLaunch::new(
+            value_heads,
+            key_heads,
+            key_head_step,
+            member_step,
+            key_size,
+            self.blueprint.padded_keys(),
+            value_quads,
+            self.gates(backward).shape[2],
+            self.saved_rows() * value_heads * value_quads,
+        )
+    }
+
+    fn pack(&self, inputs: &[Option<CubeTensor>], backward: bool) -> Packed<'_> {
+        let keys = empty(&required(inputs, 0), &self.keys());
+        for (slot, &(input, preparation)) in self.roles.keys.iter().enumerate() {
+            let map = match preparation {
+                Preparation::Scale(scale) => Map::Scale(scale),
+                Preparation::Exp => Map::Exp,
+                Preparation::Normalize { scale, epsilon } => Map::Normalize { scale, epsilon },
+            };
+            Rows::of(required(inputs, input)).write(map, &keys, self.slot(slot));
+        }
+        let gate_inputs = self.roles.gates.map(|gates| {
+            let skip = gates.skip.and_then(|skip| inputs[skip].clone());
+            Gates::new(required(inputs, gates.strength), required(inputs, gates.log_decay_or_rate), skip)
+        });
+        let gates = gate_inputs.as_ref().map(|gates| gates.pack(self, backward));
+        Packed { chunks: self.chunking.upload(&keys), keys, gate_inputs, gates, backward }
+    }
+
+    /// The gradient of the input that fills `slot`, once the keys hold their gradients.
+    fn unpack(&self, packed: &Packed, slot: usize, input: CubeTensor) -> CubeTensor {
+        let spec = Spec::new(input.meta.shape().clone(), input.dtype);
+        let map = match self.roles.keys[slot].1 {
+            Preparation::Scale(scale) => Map::Scale(scale),
+            Preparation::Exp => Map::Copy,
+            Preparation::Normalize { scale, epsilon } => {
+                Map::NormalizeBackward { scale, epsilon, x: Rows::of(input).into() }
+            }
+        };
+        let grads = Rows::within(&packed.keys, self.slot(slot), spec.shape.dims());
+        packed.chunks.clear_padding(grads.collect(map, &spec))
+    }
+
+    /// Takes padded values and the op's start state to its output and final state, or the gradients
+    /// of those results to the gradients of those arguments.
+    fn sweep(
+        &self,
+        packed: &Packed,
+        inputs: &CubeTensor,
+        state: Option<CubeTensor>,
+        trace: Option<&CubeTensor>,
+    ) -> [CubeTensor; 2] {
+        let Problem { sequences, value_heads, key_size, value_size, .. } = &self.problem;
+        let orient = |rows: Rows| if self.roles.is_state_transposed { rows.transposed() } else { rows };
+        let (has_state, outputs) = (state.is_some(), empty(inputs, &self.values()));
+        let states = match state {
+            Some(state) => orient(Rows::of(state)).collect(Map::Copy, &self.states()),
+            None => empty(inputs, &self.states()),
+        };
+        let mut blueprint = self.blueprint;
+        blueprint.backward = packed.backward;
+        let cubes = sequences.count() * value_heads * value_size.div_ceil(4 * sweep::LANES);
+        let launch = Launch::new(inputs, cubes, blueprint.units(), blueprint.shared_bytes());
+        // SAFETY: sequences lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
+        unsafe {
+            sweep::sweep::launch_unchecked(
+                &launch.client,
+                launch.grid(),
+                launch.dim(),
+                packed.chunks.bind(&launch),
+                launch.bind(&packed.keys),
+                launch.bind_optional(packed.gates.as_ref()),
+                launch.bind(inputs),
+                launch.bind(&outputs),
+                launch.bind(&states),
+                launch.bind_optional(trace),
+                self.sizes(packed.backward),
+                has_state.into(),
+                trace.is_some().into(),
+                blueprint,
+                element(inputs.dtype),
+            );
+        }
+        let slots = Slots::dense(self.padded_values());
+        let outputs = Rows::within(&outputs, slots, self.problem.output().shape.dims());
+        let states = Rows::within(&states, slots, [sequences.count(), *value_heads, *key_size, *value_size]);
+        let state_width = self.problem.state().shape[3];
+        [packed.chunks.clear_padding(outputs.padded(*value_size)), orient(states).padded(state_width)]
+    }
+
+    fn key_grads(&self, packed: &Packed, [values, output_grad]: [&CubeTensor; 2], traces: [&CubeTensor; 2]) {
+        let cubes = self.chunking.count() * self.problem.key_heads * self.tiles();
+        let launch = Launch::new(values, cubes, key_grads::UNITS, key_grads::SHARED_BYTES);
+        // SAFETY: chunks lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
+        unsafe {
+            key_grads::key_grads::launch_unchecked(
+                &launch.client,
+                launch.grid(),
+                launch.dim(),
+                packed.chunks.bind(&launch),
+                launch.bind(&packed.keys),
+                launch.bind_optional(packed.gates.as_ref()),
+                launch.bind(values),
+                launch.bind(output_grad),
+                launch.bind(traces[0]),
+                launch.bind(traces[1]),
+                self.sizes(true),
+                self.roles.form,
+                element(values.dtype),
+            );
+        }
+    }
+}
+
+fn required(inputs: &[Option<CubeTensor>], index: usize) -> CubeTensor {
+    inputs[index].clone().expect("the op's check supplies every required input")
+}
+
+impl Kernel<CubeTensor> for Recurrence {
+    fn saved(&self) -> Vec<Spec> {
+        vec![self.trace()]
+    }
+
+    fn forward(&self, mut inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
+        let (packed, state) = (self.pack(&inputs, false), inputs.pop().flatten());
+        let values = Rows::of(required(&inputs, self.roles.value)).padded(self.padded_values());
+        let trace = save.then(|| empty(&values, &self.trace()));
+        self.sweep(&packed, &values, state, trace.as_ref()).into_iter().chain(trace).collect()
+    }
+
+    fn backward(
+        &self,
+        inputs: Vec<Option<CubeTensor>>,
+        saved: Vec<CubeTensor>,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: &[bool],
+    ) -> Vec<Option<CubeTensor>> {
+        let (packed, value, state) = (self.pack(&inputs, true), self.roles.value, inputs.len() - 1);
+        let [output_grad, final_grad] = <[_; 2]>::try_from(output_grads).expect("an op has two outputs");
+        let output_grad = match output_grad {
+            Some(grad) => Rows::of(grad).padded(self.padded_values()),
+            None => zeros(&packed.keys, &self.values()),
+        };
+        let wants_keys = (0..state).any(|input| wanted[input] && input != value);
+        let grad_trace = wants_keys.then(|| empty(&output_grad, &self.trace()));
+        let mut grads = vec![None; inputs.len()];
+        [grads[value], grads[state]] =
+            self.sweep(&packed, &output_grad, final_grad, grad_trace.as_ref()).map(Some);
+        let Some(grad_trace) = grad_trace else { return grads };
+
+        let values = Rows::of(required(&inputs, value)).padded(self.padded_values());
+        self.key_grads(&packed, [&values, &output_grad], [&saved[0], &grad_trace]);
+        drop((saved, grad_trace));
+        for (slot, &(input, _)) in self.roles.keys.iter().enumerate() {
+            grads[input] = wanted[input].then(|| self.unpack(&packed, slot, required(&inputs, input)));
+        }
+        if let (Some(roles), Some(inputs), Some(gates)) =
+            (self.roles.gates, &packed.gate_inputs, &packed.gates)
+        {
+            let gate_grads = inputs.grads(self, &packed.chunks, gates, [&values, &output_grad]);
+            grads[roles.strength] = Some(gate_grads.strength);
+            grads[roles.log_decay_or_rate] = Some(gate_grads.log_decay_or_rate);
+            if let Some(skip) = roles.skip {
+                grads[skip] = gate_grads.skip;
+            }
+        }
+        grads
+    }
+}
