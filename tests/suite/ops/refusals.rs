@@ -57,6 +57,10 @@ fn shapes(op: Op) {
     assert_eq!(refusal(&case, &good), Ok(()));
     for (name, array) in &case.inputs {
         for axis in 0..array.shape.len() {
+            if (op, name.as_str(), axis) == (Op::CausalConv, "x", 1) {
+                // No other input has a length to disagree with.
+                continue;
+            }
             let mut shape = array.shape.clone();
             shape[axis] += 1;
             let mut tensors = good.clone();

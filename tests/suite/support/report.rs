@@ -11,17 +11,20 @@ use super::{Arrays, Tolerance};
 /// there were any, and prints the worst half-precision errors.
 #[derive(Default)]
 pub struct Report {
-    failures: Vec<String>,
+    failures: usize,
+    /// For the test of this type, whose failures are deliberate.
+    quiet: bool,
     /// By target and then by tensor: the error that came nearest its limit, and that limit.
     margins: BTreeMap<String, BTreeMap<String, (f64, f64)>>,
 }
 
 impl Report {
     pub fn fail(&mut self, case: impl Display, target: impl Display, message: impl Display) {
-        let failure = format!("{case} on {target}: {message}");
         // Printed at once, in case the run is cut short.
-        println!("FAIL {failure}");
-        self.failures.push(failure);
+        if !self.quiet {
+            println!("FAIL {case} on {target}: {message}");
+        }
+        self.failures += 1;
     }
 
     /// Runs `work`, recording its error or its panic as a failure.
@@ -80,7 +83,7 @@ impl Drop for Report {
             println!("MARGIN {test} on {target}:{}", margins.collect::<String>());
         }
         if !thread::panicking() {
-            assert!(self.failures.is_empty(), "{} checks failed: see the FAIL lines", self.failures.len());
+            assert!(self.failures == 0, "{} checks failed: see the FAIL lines", self.failures);
         }
     }
 }
@@ -89,7 +92,7 @@ impl Drop for Report {
 #[should_panic(expected = "3 checks failed")]
 fn a_report_goes_on_after_failures_and_then_fails() {
     let arrays = |value| Arrays::from([("y".into(), super::Array::full(&[1], value))]);
-    let mut report = Report::default();
+    let mut report = Report { failures: 0, quiet: true, margins: BTreeMap::new() };
     report.attempt("a deliberate panic", "the host", || -> Result<(), String> { panic!("deliberate") });
     report.compare("a deliberate error", "the host", &arrays(1.0), &arrays(2.0), |_| Tolerance::F32);
     report.compare("a deliberate gap", "the host", &Arrays::new(), &arrays(2.0), |_| Tolerance::F32);
