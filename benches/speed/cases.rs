@@ -1,0 +1,216 @@
+//! The cases: their shapes, their random inputs and their calls. Decays are as in a fresh model.
+
+use burn::{
+    backend::DispatchTensor,
+    tensor::{DType, Device, Distribution, Tensor, activation::sigmoid},
+};
+use burn_recurrent::{
+    Documents, Error,
+    ops::{self, Call, Path, Plan},
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
+
+/// The RWKV-7 layer's bound, `−exp(−0.5)`.
+const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
+const WKV7_HEAD: usize = 64;
+const SSD_HEAD: usize = 64;
+const SSD_STATE: usize = 128;
+const CONV_WIDTH: usize = 4;
+const LONGEST_DOCUMENT: usize = 2048;
+
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    pub op: Op,
+    pub batch: usize,
+    pub length: usize,
+    /// Whether rows hold documents of random lengths, with start and final states.
+    pub packed: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Op {
+    GatedDelta { key_heads: usize, value_heads: usize, size: usize },
+    Wkv7 { heads: usize, bounded: bool },
+    Ssd { heads: usize },
+    Conv { channels: usize },
+}
+
+pub type Named = (&'static str, DispatchTensor);
+
+pub fn all() -> Vec<Case> {
+    let case = |name: String, op, [batch, length]: [usize; 2]| Case {
+        packed: name.ends_with("-packed"),
+        name,
+        op,
+        batch,
+        length,
+    };
+    let mut cases = Vec::new();
+    for (suffix, tokens, [key_heads, value_heads, size], wkv7_heads, ssd_heads) in [
+        ("train", [8, 4096], [16, 16, 128], 32, 32),
+        ("long", [1, 32768], [16, 32, 128], 32, 32),
+        ("small", [8, 512], [12, 12, 64], 12, 24),
+        ("packed", [8, 4096], [16, 16, 128], 32, 32),
+    ] {
+        cases.push(case(format!("gdn-{suffix}"), Op::GatedDelta { key_heads, value_heads, size }, tokens));
+        cases.push(case(format!("wkv7-{suffix}"), Op::Wkv7 { heads: wkv7_heads, bounded: true }, tokens));
+        cases.push(case(format!("ssd-{suffix}"), Op::Ssd { heads: ssd_heads }, tokens));
+    }
+    cases.push(case("wkv7-unbounded".into(), Op::Wkv7 { heads: 32, bounded: false }, [8, 4096]));
+    cases.push(case("conv".into(), Op::Conv { channels: 4096 }, [8, 4096]));
+    cases
+}
+
+impl Case {
+    pub fn for_error_check(&self) -> Self {
+        Self { batch: 1, length: 512, ..self.clone() }
+    }
+
+    /// Documents of 1 to 2,048 tokens, and at most half a row. The end of a row cuts its last short.
+    pub fn documents(&self) -> Result<Option<Documents>, Error> {
+        if !self.packed {
+            return Ok(None);
+        }
+        let (mut rng, longest) = (StdRng::seed_from_u64(0), LONGEST_DOCUMENT.min(self.length.div_ceil(2)));
+        let mut resets = vec![false; self.batch * self.length];
+        for row in resets.chunks_mut(self.length) {
+            let mut start = 0;
+            while start < row.len() {
+                row[start] = true;
+                start += rng.random_range(1..=longest);
+            }
+        }
+        Documents::from_reset_mask(&resets, [self.batch, self.length]).map(Some)
+    }
+
+    /// The op's inputs in order, and then a start state for each of `documents`.
+    pub fn inputs(&self, device: &Device, dtype: DType, documents: Option<&Documents>) -> Vec<Named> {
+        let (batch, length) = (self.batch, self.length);
+        let heads_of = |heads, size| normal([batch, length, heads, size], device);
+        let activation = |name, x: Tensor<4>| (name, x.cast(dtype).into_dispatch());
+        let (mut inputs, [heads, rows, columns]) = match self.op {
+            Op::GatedDelta { key_heads, value_heads, size } => {
+                let (dt, rate) = step_and_rate([batch, length, value_heads], device);
+                let inputs = vec![
+                    activation("q", heads_of(key_heads, size)),
+                    activation("k", heads_of(key_heads, size)),
+                    activation("v", heads_of(value_heads, size)),
+                    ("g", (dt * rate.unsqueeze()).into_dispatch()),
+                    ("beta", sigmoid(normal([batch, length, value_heads], device)).into_dispatch()),
+                ];
+                (inputs, [value_heads, size, size])
+            }
+            Op::Wkv7 { heads, .. } => {
+                let random = || heads_of(heads, WKV7_HEAD);
+                let logit = random() + vector(evenly(-6.0, 1.0, WKV7_HEAD), device).unsqueeze();
+                let direction = random();
+                let unit = direction.clone() / direction.square().sum_dim(3).sqrt();
+                let inputs = vec![
+                    activation("r", random() * 0.5),
+                    ("w", (sigmoid(logit) * MIN_LOG_DECAY).into_dispatch()),
+                    activation("k", random() * 0.5),
+                    activation("v", random() * 0.5),
+                    activation("a", -unit.clone()),
+                    activation("b", unit * sigmoid(random())),
+                ];
+                (inputs, [heads, WKV7_HEAD, WKV7_HEAD])
+            }
+            Op::Ssd { heads } => {
+                let (dt, rate) = step_and_rate([batch, length, heads], device);
+                let inputs = vec![
+                    activation("x", heads_of(heads, SSD_HEAD)),
+                    ("dt", dt.into_dispatch()),
+                    ("A", rate.into_dispatch()),
+                    activation("B", heads_of(1, SSD_STATE)),
+                    activation("C", heads_of(1, SSD_STATE)),
+                ];
+                (inputs, [heads, SSD_HEAD, SSD_STATE])
+            }
+            Op::Conv { channels } => {
+                return vec![
+                    ("x", normal([batch, length, channels], device).cast(dtype).into_dispatch()),
+                    ("weight", (normal([channels, CONV_WIDTH], device) * 0.5).into_dispatch()),
+                    ("bias", normal([channels], device).into_dispatch()),
+                ];
+            }
+        };
+        inputs.extend(documents.map(|documents| {
+            ("state", (normal([documents.count(), heads, rows, columns], device) * 0.1).into_dispatch())
+        }));
+        inputs
+    }
+}
+
+impl Op {
+    /// Returns the plan, the output and the final state.
+    pub fn call(
+        self,
+        inputs: Vec<DispatchTensor>,
+        documents: Option<&Documents>,
+        path: Option<Path>,
+    ) -> Result<(Plan, [DispatchTensor; 2]), Error> {
+        let mut args = Arguments { tensors: inputs.into_iter(), documents, path };
+        match self {
+            Self::GatedDelta { .. } => {
+                let [q, k, v] = args.take();
+                let [g, beta] = args.take();
+                args.run(ops::gated_delta(ops::GatedDeltaInputs { q, k, v, g, beta }).with_l2_norm(1e-6))
+            }
+            Self::Wkv7 { bounded, .. } => {
+                let [r, w, k, v, a, b] = args.take();
+                let call = ops::wkv7(ops::Wkv7Inputs { r, w, k, v, a, b });
+                args.run(call.with_min_log_decay(bounded.then_some(MIN_LOG_DECAY)))
+            }
+            Self::Ssd { .. } => {
+                let ([x], [dt], [a], [b, c]) = (args.take(), args.take(), args.take(), args.take());
+                args.run(ops::ssd(ops::SsdInputs { x, dt, a, b, c }))
+            }
+            Self::Conv { .. } => {
+                let ([x], [weight], [bias]) = (args.take(), args.take(), args.take::<1, 1>());
+                args.run(
+                    ops::causal_conv(ops::CausalConvInputs { x, weight }).with_bias(bias).with_silu(true),
+                )
+            }
+        }
+    }
+}
+
+struct Arguments<'a> {
+    tensors: std::vec::IntoIter<DispatchTensor>,
+    documents: Option<&'a Documents>,
+    path: Option<Path>,
+}
+
+impl Arguments<'_> {
+    fn take<const D: usize, const N: usize>(&mut self) -> [Tensor<D>; N] {
+        std::array::from_fn(|_| Tensor::from_dispatch(self.tensors.next().expect("the case made this input")))
+    }
+
+    fn run<O, const D: usize>(mut self, call: Call<O, D>) -> Result<(Plan, [DispatchTensor; 2]), Error> {
+        let state = self.tensors.next().map(Tensor::from_dispatch);
+        let call = call.with_state(state).with_documents(self.documents).with_path(self.path);
+        let (plan, (output, state)) = (call.plan()?, call.run()?);
+        Ok((plan, [output.into_dispatch(), state.into_dispatch()]))
+    }
+}
+
+fn normal<const D: usize>(shape: [usize; D], device: &Device) -> Tensor<D> {
+    Tensor::random(shape, Distribution::Normal(0.0, 1.0), (device, DType::F32))
+}
+
+fn evenly(first: f32, last: f32, count: usize) -> Vec<f32> {
+    (0..count).map(|index| first + (last - first) * index as f32 / (count - 1) as f32).collect()
+}
+
+fn vector(values: Vec<f32>, device: &Device) -> Tensor<1> {
+    Tensor::from_data(values.as_slice(), (device, DType::F32))
+}
+
+/// Step sizes and negative rates, over the ranges that Mamba2 and the gated delta net start with.
+fn step_and_rate(shape @ [_, _, heads]: [usize; 3], device: &Device) -> (Tensor<3>, Tensor<1>) {
+    let steps = evenly(-3.0, -1.0, heads).into_iter().map(|power| 10f32.powf(power)).collect();
+    let mut rates = evenly(-1.0, -16.0, heads);
+    rates.shuffle(&mut StdRng::seed_from_u64(0));
+    ((normal(shape, device) * 0.5).exp() * vector(steps, device).unsqueeze(), vector(rates, device))
+}
