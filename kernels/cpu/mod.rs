@@ -1,12 +1,13 @@
 //! Native CPU code, vectorised with the instructions found at run time and threaded with rayon.
 //!
 //! The three recurrences are cases of one [`recurrence`], which [`scan`] walks in chunks and
-//! [`sweep`] computes. Tasks share no sums, so the thread count does not change any result.
+//! [`pass`] computes. Tasks share no sums, so the thread count does not change any result.
 
 mod chunk;
 mod conv;
 mod float;
 mod gated_delta;
+mod pass;
 mod recurrence;
 mod scan;
 mod ssd;

@@ -11,8 +11,9 @@ use rayon::prelude::*;
 use super::{
     chunk::{CHUNK, Chunk, Matrix, Panels},
     float::{Float, add_scaled},
+    pass::{Adjoint, Pass},
     recurrence::{Input, Recurrence, Terms},
-    sweep::{Adjoint, Pass, lanes},
+    sweep::lanes,
     tensor::{Line, Rows, carve, finish, finish_like, rows_by_head, sum_rows, zeros},
 };
 use crate::kernels::{Kernel, Problem, Spec};
