@@ -1,9 +1,30 @@
-//! The recurrences as matrix products over chunks of tokens.
+//! The recurrences as matrix products over chunks of 64 tokens. `docs/kernels.md` derives them.
+//!
+//! Each recurrence has four stages. `prepare` and `gradients` take all chunks in parallel. Between
+//! them, a forward and a backward scan carry the state through each sequence in registers.
+
+mod geometry;
+mod plan;
+mod scalar_decay;
+mod state;
+mod tile;
+mod vector_decay;
+
+use std::sync::Arc;
 
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use super::{Planned, Problem};
+use super::{Operation, Planned, Problem};
+use plan::Plan;
+use scalar_decay::ScalarDecay;
+use vector_decay::VectorDecay;
 
-pub fn plan(_problem: &Problem, _device: &CubeDevice, _emulate: bool) -> Planned<CubeTensor> {
-    Err("this op has no chunked kernel".into())
+/// With `emulate`, the products are plain f32 loops, which any device can run.
+pub fn plan(problem: &Problem, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor> {
+    let plan = || Plan::new(problem, device, emulate);
+    Ok(match problem.operation {
+        Operation::Wkv7 { min_log_decay } => Arc::new(VectorDecay::new(plan()?, min_log_decay)?),
+        Operation::GatedDelta { .. } | Operation::Ssd => Arc::new(ScalarDecay::new(plan()?)?),
+        Operation::CausalConv { .. } => return Err("a convolution has no use for tensor cores".into()),
+    })
 }

@@ -1,0 +1,317 @@
+//! The gradients of a chunk's queries, keys and gates, once both scans have left their states.
+//!
+//! A cube takes one key head, and adds up its value heads in a fixed order. In each matrix of
+//! tokens by tokens here, the row writes to the state and the column reads from it.
+
+use cubecl::prelude::*;
+
+use super::gates::{self, Gates, KEY_NORM, QUERY_NORM, partial};
+use crate::kernels::chunked::{
+    geometry::{Chunk, Geometry},
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
+};
+
+const QUERIES: u32 = 0;
+const KEYS: u32 = TILE;
+const FIRST_STAGE: u32 = 2 * TILE;
+
+fn stage_bytes(delta: bool) -> u32 {
+    (4 + u32::from(delta)) * TILE
+}
+
+pub fn bytes(delta: bool) -> u32 {
+    FIRST_STAGE + 2 * (stage_bytes(delta) + gates::vectors(delta) * VECTOR)
+}
+
+/// Where the tiles of one block of one head's values lie.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Stage {
+    output_grad: u32,
+    errors: u32,
+    state: u32,
+    state_grad: u32,
+    value_grad: u32,
+    gates: Gates,
+}
+
+#[cube]
+fn stage(step: u32, #[comptime] delta: bool) -> Stage {
+    let first = FIRST_STAGE + step % 2 * comptime![stage_bytes(delta)];
+    let address = comptime![FIRST_STAGE + 2 * stage_bytes(delta)]
+        + step % 2 * comptime![gates::vectors(delta) * VECTOR];
+    Stage {
+        output_grad: first,
+        errors: first + TILE,
+        state: first + 2 * TILE,
+        state_grad: first + 3 * TILE,
+        value_grad: first + 4 * TILE,
+        gates: Gates { address, delta },
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Inputs {
+    pub q: Matrix,
+    pub k: Matrix,
+    /// The delta rule's saved errors, or Mamba2's `x`.
+    pub errors: Matrix,
+    pub output_grad: Matrix,
+    pub value_grad: Matrix,
+    pub states: Matrix,
+    pub state_grads: Matrix,
+    pub gates: Box<[Words]>,
+    pub scale: f32,
+    /// 1 if queries and keys were normalised. A cube then takes every key block in turn, since the
+    /// norm's gradient needs whole rows.
+    pub normalised: u32,
+    #[cube(comptime)]
+    pub delta: bool,
+}
+
+/// One block of one key head in one chunk.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Task {
+    chunk: Chunk,
+    key_head: u32,
+    key_block: u32,
+}
+
+/// This thread's parts of the [`partial`] vectors that come from the states.
+#[derive(CubeType)]
+struct StateTerms {
+    read: Rows,
+    written: Rows,
+    carried: Rows,
+}
+
+#[cube]
+impl Inputs {
+    /// Starts to load a step's stage. Steps run through each value head's blocks.
+    fn fetch(&self, space: &Space, geometry: &Geometry, task: Task, step: u32) {
+        if step < geometry.heads / geometry.key_heads * geometry.value_blocks {
+            let (head, block) = (
+                geometry.value_head(task.key_head, step / geometry.value_blocks),
+                step % geometry.value_blocks,
+            );
+            let (item, stage) = (geometry.item(task.chunk.index, head), stage(step, self.delta));
+            let (tokens, state) =
+                (task.chunk.region(head, block), geometry.state_tile(item, task.key_block, block));
+            self.output_grad.fetch(space, tokens, stage.output_grad);
+            if self.delta {
+                self.errors.fetch(space, geometry.value_tile(item, block), stage.errors);
+                self.value_grad.fetch(space, tokens, stage.value_grad);
+            } else {
+                self.errors.fetch(space, tokens, stage.errors);
+            }
+            self.states.fetch(space, state, stage.state);
+            self.state_grads.fetch(space, state, stage.state_grad);
+            let vectors = comptime![gates::vectors(self.delta)];
+            space.fetch_vectors(&self.gates, item * vectors, stage.gates.address, vectors);
+        }
+        space.commit_copies();
+    }
+
+    /// Adds what passes through the chunk's start and end states, for one block of values.
+    fn add_state_terms(
+        &self,
+        space: &Space,
+        stage: Stage,
+        query_grad: &mut Fragment,
+        key_grad: &mut Fragment,
+    ) -> StateTerms {
+        let gates = stage.gates;
+        let (since_start, key_norm) = (gates.decay_since_start(space), gates.key_norm(space));
+
+        let factor = since_start * gates.query_norm(space) * Rows::new(self.scale);
+        let term = space.product(plain(stage.output_grad), transposed(stage.state), 1u32);
+        let mut read = term.row_dots(&space.get(QUERIES)) * factor;
+        query_grad.add_scaled(&term, factor);
+        if self.delta {
+            let factor = -since_start * key_norm;
+            let term = space.product(plain(stage.value_grad), transposed(stage.state), 1u32);
+            read += term.row_dots(&space.get(KEYS)) * factor;
+            key_grad.add_scaled(&term, factor);
+        }
+
+        let factor = gates.decay_until_end(space) * key_norm;
+        let term = space.product(plain(stage.errors), transposed(stage.state_grad), 1u32);
+        let written = term.row_dots(&space.get(KEYS)) * factor;
+        key_grad.add_scaled(&term, factor * gates.strength(space));
+
+        let carried = space.get(stage.state).row_dots(&space.get(stage.state_grad))
+            * Rows::new(gates.whole_decay(space));
+        StateTerms { read, written, carried }
+    }
+
+    /// Adds one value head's share to the gradients, and writes its [`partial`] vectors.
+    #[allow(clippy::too_many_arguments)]
+    fn add_head(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        task: Task,
+        member: u32,
+        query_grad: &mut Fragment,
+        key_grad: &mut Fragment,
+        partials: &mut [f32],
+    ) {
+        // The gradients of the writer's overlap with the reader's query, and with the reader's key.
+        let mut by_query = space.filled(0.0f32);
+        let mut by_key = space.filled(0.0f32);
+        let mut read = Rows::new(0.0f32);
+        let mut written = Rows::new(0.0f32);
+        let mut carried = Rows::new(0.0f32);
+        let first_step = member * geometry.value_blocks;
+        for step in first_step..first_step + geometry.value_blocks {
+            space.await_copies(0u32);
+            space.barrier();
+            self.fetch(space, geometry, task, step + 1);
+            let stage = stage(step, self.delta);
+            let terms = self.add_state_terms(space, stage, query_grad, key_grad);
+            read += terms.read;
+            written += terms.written;
+            carried += terms.carried;
+            space.add_product(&mut by_query, plain(stage.errors), transposed(stage.output_grad));
+            if self.delta {
+                space.add_product(&mut by_key, plain(stage.errors), transposed(stage.value_grad));
+            }
+        }
+
+        let stage = stage(first_step + geometry.value_blocks - 1, self.delta);
+        let gates = stage.gates;
+        let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, member));
+        let first = (item * geometry.key_blocks + task.key_block) * partial::VECTORS;
+        let strength = gates.strength(space);
+        space.emit_row_sums(read, partials, first + partial::UP_TO);
+        space.emit_row_sums(written * strength, partials, first + partial::AFTER);
+        space.emit_row_sums(carried, partials, first + partial::ALL);
+        if comptime![!self.delta] {
+            let mut diagonal = by_query.copy();
+            diagonal.keep(Triangle::Diagonal);
+            let once = select(task.key_block == 0, diagonal.row_sums(), Rows::new(0.0f32));
+            space.emit_row_sums(once, partials, first + partial::SKIP);
+        }
+
+        let decays = gates.decays(space, Triangle::Upper);
+        by_query.multiply(&decays);
+        if self.delta {
+            let key_norm = gates.key_norm(space);
+            by_query.scale_rows(key_norm * Rows::new(self.scale));
+            gates.normalise_columns(space, &mut by_query, QUERY_NORM);
+            by_key.multiply(&decays);
+            by_key.keep(Triangle::StrictUpper);
+            by_key.scale_rows(-key_norm);
+            gates.normalise_columns(space, &mut by_key, KEY_NORM);
+        }
+
+        // What each pair of tokens adds to the loss, for each unit of the writer's strength.
+        let mut pairs = space.product(plain(KEYS), transposed(QUERIES), 1u32);
+        pairs.multiply(&by_query);
+        if self.delta {
+            pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
+        }
+        space.emit_row_sums(pairs.row_sums() + written, partials, first + partial::STRENGTH);
+
+        // The stage has been read, so its tiles can hold these operands.
+        let (pairs_tile, by_query_tile, by_key_tile) = (stage.output_grad, stage.errors, stage.state);
+        space.rendezvous();
+        space.put(pairs_tile, &pairs.times_rows(strength));
+        space.put(by_query_tile, &by_query.times_rows(strength));
+        if self.delta {
+            space.put(by_key_tile, &by_key.times_rows(strength));
+        }
+        space.barrier();
+
+        // A token's decay acts on the pairs whose writer comes before it and whose reader does not.
+        let mut crossing = space.filled(0.0f32);
+        space.add_running_sum(&mut crossing, pairs_tile, 1u32, Triangle::StrictLower);
+        crossing.keep(Triangle::Upper);
+        space.emit_row_sums(crossing.row_sums(), partials, first + partial::OWN);
+
+        space.add_product(query_grad, transposed(by_query_tile), plain(KEYS));
+        space.add_product(key_grad, plain(by_query_tile), plain(QUERIES));
+        if self.delta {
+            space.add_product(key_grad, plain(by_key_tile), plain(KEYS));
+            space.add_product(key_grad, transposed(by_key_tile), plain(KEYS));
+        }
+    }
+}
+
+/// Takes from a block of a normalised row's gradient its part along the row, once that is known.
+#[cube]
+fn project(space: &Space, grad: &mut Matrix, rows: &Matrix, region: Region, factors: Rows, tiles: u32) {
+    grad.fetch(space, region, tiles);
+    rows.fetch(space, region, tiles + TILE);
+    space.commit_copies();
+    space.await_copies(0u32);
+    space.rendezvous();
+    let mut projected = space.get(tiles);
+    projected.add_scaled(&space.get(tiles + TILE), factors);
+    grad.emit(space, region, &projected, tiles);
+}
+
+#[cube(launch_unchecked)]
+pub fn gradients(
+    launch: Launch,
+    geometry: Geometry,
+    inputs: Inputs,
+    mut q_grad: Matrix,
+    mut k_grad: Matrix,
+    partials: &mut [f32],
+) {
+    let delta = comptime![inputs.delta];
+    let space = Space::open(launch, comptime![bytes(delta)]);
+    let is_normalised = comptime![delta] && inputs.normalised == 1;
+    let passes = select(is_normalised, geometry.key_blocks, 1u32);
+    let first_block = CUBE_POS as u32 * passes % geometry.key_blocks;
+    let head_of_chunk = CUBE_POS as u32 * passes / geometry.key_blocks;
+    let (chunk, key_head) =
+        (geometry.chunk(head_of_chunk / geometry.key_heads), head_of_chunk % geometry.key_heads);
+
+    // Each row's dot product with its gradient, and in the end the multiple of it to add.
+    let mut along_query = Rows::new(0.0f32);
+    let mut along_key = Rows::new(0.0f32);
+    for pass in 0..passes {
+        let task = Task { chunk, key_head, key_block: first_block + pass };
+        let region = chunk.region(key_head, task.key_block);
+        inputs.q.fetch(&space, region, QUERIES);
+        inputs.k.fetch(&space, region, KEYS);
+        inputs.fetch(&space, &geometry, task, 0u32);
+        let mut query_grad = space.filled(0.0f32);
+        let mut key_grad = space.filled(0.0f32);
+        for member in 0..geometry.heads / geometry.key_heads {
+            inputs.add_head(&space, &geometry, task, member, &mut query_grad, &mut key_grad, partials);
+        }
+
+        if delta && is_normalised {
+            along_query += query_grad.row_dots(&space.get(QUERIES));
+            along_key += key_grad.row_dots(&space.get(KEYS));
+            if pass == passes - 1 {
+                let gates = stage(0u32, delta).gates;
+                let (query_norm, key_norm) = (gates.query_norm(&space), gates.key_norm(&space));
+                along_query = -space.sum_rows(along_query) * query_norm * query_norm;
+                along_key = -space.sum_rows(along_key) * key_norm * key_norm;
+                query_grad.add_scaled(&space.get(QUERIES), along_query);
+                key_grad.add_scaled(&space.get(KEYS), along_key);
+            }
+        }
+        space.rendezvous();
+        q_grad.emit(&space, region, &query_grad, QUERIES);
+        k_grad.emit(&space, region, &key_grad, KEYS);
+    }
+    if delta {
+        for block in 0..passes - 1 {
+            project(&space, &mut q_grad, &inputs.q, chunk.region(key_head, block), along_query, FIRST_STAGE);
+            project(
+                &space,
+                &mut k_grad,
+                &inputs.k,
+                chunk.region(key_head, block),
+                along_key,
+                FIRST_STAGE + 2 * TILE,
+            );
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What the delta rule can work out for a chunk without knowing the state.
+
+use cubecl::prelude::*;
+
+use super::gates::{self, GATHERED, Gates, KEY_NORM, QUERY_NORM};
+use crate::kernels::chunked::{
+    geometry::Geometry,
+    tile::{
+        Launch, Matrix, Region, Rows, SIDE, SYSTEM_BYTES, Space, TILE, Triangle, VECTOR, emit_rows, plain,
+        transposed,
+    },
+};
+
+/// The keys, then the queries or the system that replaces them.
+fn gates_address(key_blocks: u32) -> u32 {
+    key_blocks * TILE + SYSTEM_BYTES.max(key_blocks * TILE)
+}
+
+pub fn bytes(key_blocks: u32) -> u32 {
+    gates_address(key_blocks) + gates::vectors(true) * VECTOR
+}
+
+/// Adds the norms to a chunk's gates, and writes the transpose of `N`, which turns the errors of
+/// the chunk's start state into the errors that its tokens really see: `E = R + N diag(beta) R`.
+///
+/// `epsilon` is 0 when queries and keys are taken as they are.
+#[cube(launch_unchecked)]
+#[allow(clippy::too_many_arguments)]
+pub fn prepare(
+    launch: Launch,
+    geometry: Geometry,
+    q: Matrix,
+    k: Matrix,
+    epsilon: f32,
+    gate_vectors: &mut [f32],
+    mut inverses: Matrix,
+    #[comptime] key_blocks: u32,
+) {
+    let space = Space::open(launch, comptime![bytes(key_blocks)]);
+    let item = CUBE_POS as u32;
+    let chunk = geometry.chunk(item / geometry.heads);
+    let key_head = geometry.key_head(item % geometry.heads);
+    let (keys, queries) = (0u32.runtime(), comptime![key_blocks * TILE].runtime());
+    let gates = Gates { address: comptime![gates_address(key_blocks)].runtime(), delta: comptime![true] };
+
+    k.fetch_blocks(&space, chunk.region(key_head, 0u32), keys, key_blocks);
+    q.fetch_blocks(&space, chunk.region(key_head, 0u32), queries, key_blocks);
+    space.commit_copies();
+    let first_vector = item * comptime![gates::vectors(true)];
+    for index in range_stepped(UNIT_POS_X, GATHERED * SIDE, CUBE_DIM_X) {
+        space.set_float(gates.address + index * 4, gate_vectors[(first_vector * SIDE + index) as usize]);
+    }
+    space.await_copies(0u32);
+    space.barrier();
+
+    let query_norm = norm(&space, queries, epsilon, key_blocks);
+    let key_norm = norm(&space, keys, epsilon, key_blocks);
+    emit_rows(query_norm, gate_vectors, first_vector + QUERY_NORM);
+    emit_rows(key_norm, gate_vectors, first_vector + KEY_NORM);
+    space.set_rows(gates.vector(KEY_NORM), key_norm);
+    space.rendezvous();
+
+    let mut overlaps = space.product(plain(keys), transposed(keys), key_blocks);
+    overlaps.multiply(&gates.decays(&space, Triangle::StrictUpper));
+    overlaps.scale_rows(-key_norm);
+    gates.normalise_columns(&space, &mut overlaps, KEY_NORM);
+    space.solve(&overlaps, gates.strength_vector(), queries, keys);
+    inverses.store(&space, Region::tile(item), keys);
+}
+
+/// The factor that normalises each row of `blocks` consecutive tiles.
+#[cube]
+fn norm(space: &Space, tiles: u32, epsilon: f32, #[comptime] blocks: u32) -> Rows {
+    let mut squares = Rows::new(0.0f32);
+    #[unroll]
+    for block in 0..blocks {
+        let tile = space.get(tiles + block * TILE);
+        squares += tile.row_dots(&tile);
+    }
+    let factor = (space.sum_rows(squares) + Rows::new(epsilon)).inverse_sqrt();
+    select(epsilon > 0.0f32, factor, Rows::new(1.0f32))
+}

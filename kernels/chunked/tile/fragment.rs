@@ -1,0 +1,253 @@
+//! A tile in registers, and its elementwise arithmetic.
+
+use cubecl::prelude::*;
+
+use super::{
+    Format, Space, lane,
+    ptx::{self, Pair, Words},
+    warp,
+};
+
+/// A value for each of this thread's two rows.
+pub type Rows = Pair;
+
+/// A value for each of this thread's sixteen columns.
+#[derive(CubeType)]
+pub struct Columns {
+    pub(super) values: Array<f32>,
+}
+
+/// This thread's 32 elements of a tile, laid out as the tensor cores' accumulators are.
+#[derive(CubeType)]
+pub struct Fragment {
+    pub(super) values: Array<f32>,
+    /// Registers need constant indices. Rolled loops keep a software driver's compile time short.
+    #[cube(comptime)]
+    pub(super) hardware: bool,
+}
+
+/// A fragment rounded to an operand: pairs of 16-bit values on hardware, f32 bits otherwise.
+#[derive(CubeType)]
+pub struct Packed {
+    pub(super) words: Array<u32>,
+}
+
+/// Which elements of a square matrix to keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Triangle {
+    Lower,
+    StrictLower,
+    Upper,
+    StrictUpper,
+    Diagonal,
+}
+
+/// The row of this thread's element `e`.
+#[cube]
+pub fn row(e: usize) -> u32 {
+    warp() * 16 + lane() / 4 + (e / 2 % 2 * 8) as u32
+}
+
+/// The column of this thread's element `e`.
+#[cube]
+pub(super) fn column(e: usize) -> u32 {
+    lane() % 4 * 2 + (e / 4 * 8 + e % 2) as u32
+}
+
+#[cube]
+pub fn pair(first: f32, second: f32) -> Pair {
+    let mut pair = Pair::new(first);
+    pair.insert(1usize, second);
+    pair
+}
+
+#[cube]
+fn of_row(rows: Rows, e: usize) -> f32 {
+    select(e / 2 % 2 == 0, rows.extract(0usize), rows.extract(1usize))
+}
+
+#[cube]
+fn of_column(columns: &Columns, e: usize) -> f32 {
+    columns.values[e / 4 * 2 + e % 2]
+}
+
+#[cube]
+fn is_in(e: usize, #[comptime] triangle: Triangle) -> bool {
+    // One value for each thread against a constant for each element.
+    let thread = row(0usize) as i32 - column(0usize) as i32;
+    let element = (e / 4 * 8 + e % 2) as i32 - (e / 2 % 2 * 8) as i32;
+    match triangle {
+        Triangle::Lower => thread >= element,
+        Triangle::StrictLower => thread > element,
+        Triangle::Upper => thread <= element,
+        Triangle::StrictUpper => thread < element,
+        Triangle::Diagonal => thread == element,
+    }
+}
+
+#[cube]
+impl Fragment {
+    pub(super) fn uninitialised(#[comptime] hardware: bool) -> Fragment {
+        Fragment { values: Array::<f32>::new(32usize), hardware }
+    }
+
+    pub(super) fn filled(value: f32, #[comptime] hardware: bool) -> Fragment {
+        let mut fragment = Fragment::uninitialised(hardware);
+        #[unroll(hardware)]
+        for e in 0..32usize {
+            fragment.values[e] = value;
+        }
+        fragment
+    }
+
+    pub fn copy(&self) -> Fragment {
+        let mut copy = Fragment::uninitialised(self.hardware);
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            copy.values[e] = self.values[e];
+        }
+        copy
+    }
+
+    pub fn scale(&mut self, factor: f32) {
+        self.scale_rows(Rows::new(factor));
+    }
+
+    pub fn scale_rows(&mut self, factors: Rows) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] *= of_row(factors, e);
+        }
+    }
+
+    pub fn times_rows(&self, factors: Rows) -> Fragment {
+        let mut product = self.copy();
+        product.scale_rows(factors);
+        product
+    }
+
+    pub fn scale_columns(&mut self, factors: &Columns) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] *= of_column(factors, e);
+        }
+    }
+
+    pub fn add_columns(&mut self, terms: &Columns) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] += of_column(terms, e);
+        }
+    }
+
+    pub fn multiply(&mut self, other: &Fragment) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] *= other.values[e];
+        }
+    }
+
+    /// Adds `other`, with each row scaled by its factor.
+    pub fn add_scaled(&mut self, other: &Fragment, factors: Rows) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] += other.values[e] * of_row(factors, e);
+        }
+    }
+
+    /// Adds `sign` times the elementwise product of `a` and `b`.
+    pub fn add_elementwise(&mut self, a: &Fragment, b: &Fragment, sign: f32) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] += sign * a.values[e] * b.values[e];
+        }
+    }
+
+    /// Zeroes what lies outside `triangle`, whatever was there.
+    pub fn keep(&mut self, #[comptime] triangle: Triangle) {
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            self.values[e] = select(is_in(e, triangle), self.values[e], 0.0f32);
+        }
+    }
+
+    /// This thread's part of each row's sum. [`Space::sum_rows`] completes it.
+    pub fn row_sums(&self) -> Rows {
+        self.row_dots(&Fragment::filled(1.0f32, self.hardware))
+    }
+
+    /// This thread's part of each row's dot product with `other`'s.
+    pub fn row_dots(&self, other: &Fragment) -> Rows {
+        let mut first = 0.0f32;
+        let mut second = 0.0f32;
+        #[unroll(self.hardware)]
+        for i in 0..16usize {
+            let e = i / 2 * 4 + i % 2;
+            first += self.values[e] * other.values[e];
+            second += self.values[e + 2] * other.values[e + 2];
+        }
+        pair(first, second)
+    }
+
+    /// `exp(sign x)` of each element.
+    pub fn exp(&self, space: &Space, #[comptime] sign: i32) -> Fragment {
+        let mut result = Fragment::uninitialised(self.hardware);
+        #[unroll(self.hardware)]
+        for e in 0..32usize {
+            result.values[e] = space.exp2(self.values[e] * comptime![sign as f32 * std::f32::consts::LOG2_E]);
+        }
+        result
+    }
+
+    /// `2^(x[later] − x[earlier])` inside `triangle` and zero outside, where `later` is the larger
+    /// of an element's row and column, and `x` is the sum of the vectors at `coarse` and `fine`.
+    pub fn decays(space: &Space, coarse: u32, fine: u32, #[comptime] triangle: Triangle) -> Fragment {
+        let hardware = space.is_hardware();
+        let (coarse_rows, fine_rows) = (space.rows(coarse), space.rows(fine));
+        let (coarse_columns, fine_columns) = (space.columns(coarse), space.columns(fine));
+        let mut result = Fragment::uninitialised(hardware);
+        #[unroll(hardware)]
+        for e in 0..32usize {
+            let difference = (of_row(coarse_rows, e) - of_column(&coarse_columns, e))
+                + (of_row(fine_rows, e) - of_column(&fine_columns, e));
+            let is_lower = comptime![matches!(triangle, Triangle::Lower | Triangle::StrictLower)];
+            result.values[e] = space.exp2(if is_lower { difference } else { -difference });
+        }
+        result.keep(triangle);
+        result
+    }
+
+    /// Rounds this fragment, to be a product's left operand without passing through memory.
+    pub fn operand(&self) -> Packed {
+        self.pack(Format::Bf16)
+    }
+
+    pub(super) fn pack(&self, #[comptime] format: Format) -> Packed {
+        let mut words = Array::<u32>::new(comptime![if self.hardware { 16usize } else { 32usize }]);
+        if self.hardware {
+            #[unroll]
+            for i in 0..16usize {
+                let kind = comptime![if format == Format::F16 { "f16" } else { "bf16" }];
+                words[i] = ptx::pack(self.values[comptime![2 * i]], self.values[comptime![2 * i + 1]], kind);
+            }
+        } else {
+            for e in 0..32usize {
+                words[e] = u32::reinterpret(self.values[e]);
+            }
+        }
+        Packed { words }
+    }
+}
+
+#[cube]
+impl Packed {
+    /// The words of sixteen columns.
+    pub(super) fn block(&self, #[comptime] block: usize) -> Words {
+        let mut words = Words::empty();
+        #[unroll]
+        for i in 0..4usize {
+            words.insert(i, self.words[comptime![block * 4 + i]]);
+        }
+        words
+    }
+}

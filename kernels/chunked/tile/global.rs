@@ -1,0 +1,306 @@
+//! Moves tiles between global memory and a cube. What lies outside a tensor reads as zero.
+
+use cubecl::prelude::*;
+
+use super::{
+    Fragment, Rows, SIDE, Space, TILE,
+    fragment::{FragmentExpand, column, pair, row},
+    lane,
+    ptx::{self, Pair, Words},
+    space::{SpaceExpand, granule_address},
+    warp,
+};
+
+/// How a [`Matrix`] stores its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    Bf16,
+    /// Converted on its way in: the products' intermediates need bf16's range.
+    F16,
+    /// For the engine of plain loops alone.
+    F32,
+}
+
+/// Up to 64 rows and 64 columns of one head.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Region {
+    pub first_row: u32,
+    pub rows: u32,
+    pub head: u32,
+    /// Which 64 columns of the head.
+    pub block: u32,
+}
+
+#[cube]
+impl Region {
+    /// One of the whole tiles that lie end to end in a buffer of the kernels' own.
+    pub fn tile(index: u32) -> Region {
+        Region { first_row: index * SIDE, rows: SIDE, head: 0u32, block: 0u32 }
+    }
+}
+
+/// A `[rows, heads, size]` tensor of activations. Its size and strides count granules of eight
+/// elements, which move in one access.
+#[derive(CubeType, CubeLaunch)]
+pub struct Matrix {
+    pub data: Box<[Words]>,
+    pub row_stride: u32,
+    pub head_stride: u32,
+    pub size: u32,
+    #[cube(comptime)]
+    pub format: Format,
+}
+
+/// The row in which this thread moves a granule on its `pass`, within its warp's rows.
+#[cube]
+fn copied_row(pass: u32) -> u32 {
+    warp() * 16 + lane() / 8 + pass * 4
+}
+
+#[cube]
+impl Matrix {
+    fn index(&self, region: Region, pass: u32) -> u32 {
+        (region.first_row + copied_row(pass)) * self.row_stride
+            + region.head * self.head_stride
+            + region.block * 8
+            + lane() % 8
+    }
+
+    fn holds(&self, region: Region, pass: u32) -> bool {
+        let rows = select(region.block * 8 + lane() % 8 < self.size, region.rows, 0u32);
+        copied_row(pass) < rows
+    }
+
+    /// Starts to copy a region to a tile. See [`Space::commit_copies`].
+    pub fn fetch(&self, space: &Space, region: Region, tile: u32) {
+        let hardware = space.is_hardware();
+        #[unroll(hardware)]
+        for pass in 0..4u32 {
+            let address = granule_address(tile, copied_row(pass), lane() % 8);
+            let holds = self.holds(region, pass);
+            let index = select(holds, self.index(region, pass), 0u32) as usize;
+            match comptime![self.format] {
+                Format::Bf16 => ptx::copy_async(
+                    space.shared(address),
+                    self.data[index..].as_ptr(),
+                    select(holds, 16u32, 0u32),
+                ),
+                Format::F16 => {
+                    let mut words = self.data[index];
+                    #[unroll]
+                    for i in 0..4usize {
+                        words.insert(i, select(holds, ptx::f16_pair_to_bf16(words.extract(i)), 0u32));
+                    }
+                    space.set_words(address, words);
+                }
+                Format::F32 => {
+                    for i in 0..8usize {
+                        let bits = self.data[index * 2 + i / 4].extract_dynamic(i % 4);
+                        space
+                            .set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Fetches a region and the blocks of columns after it to consecutive tiles.
+    pub fn fetch_blocks(&self, space: &Space, region: Region, tiles: u32, #[comptime] blocks: u32) {
+        #[unroll]
+        for block in 0..blocks {
+            let region = Region {
+                first_row: region.first_row,
+                rows: region.rows,
+                head: region.head,
+                block: region.block + block,
+            };
+            self.fetch(space, region, tiles + block * TILE);
+        }
+    }
+
+    /// Copies this warp's rows of a tile, which has this matrix's format, to a region.
+    pub fn store(&mut self, space: &Space, region: Region, tile: u32) {
+        let hardware = space.is_hardware();
+        space.warp_barrier();
+        #[unroll(hardware)]
+        for pass in 0..4u32 {
+            let address = granule_address(tile, copied_row(pass), lane() % 8);
+            let index = self.index(region, pass) as usize;
+            if hardware {
+                let words = space.words(address);
+                if self.holds(region, pass) {
+                    self.data[index] = words;
+                }
+            } else if self.holds(region, pass) {
+                for half in 0..2u32 {
+                    let mut words = Words::empty();
+                    #[unroll]
+                    for i in 0..4usize {
+                        words.insert(
+                            i,
+                            u32::reinterpret(space.float(address + half * 8 + comptime![2 * i as u32])),
+                        );
+                    }
+                    self.data[index * 2 + half as usize] = words;
+                }
+            }
+        }
+        space.warp_barrier();
+    }
+
+    /// Rounds a fragment into a region, by way of a tile that no other warp is reading.
+    pub fn emit(&mut self, space: &Space, region: Region, fragment: &Fragment, tile: u32) {
+        space.warp_barrier();
+        space.put_packed(tile, &fragment.pack(self.format));
+        self.store(space, region, tile);
+    }
+}
+
+#[cube]
+impl Space {
+    /// Starts to copy `count` consecutive vectors of f32 bits, from vector `first` of `source`.
+    pub fn fetch_vectors(&self, source: &[Words], first: u32, address: u32, #[comptime] count: u32) {
+        if UNIT_POS_X < comptime![count * 16] {
+            let index = (first * 16 + UNIT_POS_X) as usize;
+            if self.is_hardware() {
+                ptx::copy_async(self.shared(address + UNIT_POS_X * 16), source[index..].as_ptr(), 16u32);
+            } else {
+                #[unroll]
+                for i in 0..4usize {
+                    let value = f32::reinterpret(source[index].extract(i));
+                    self.set_float(address + UNIT_POS_X * 16 + comptime![4 * i as u32], value);
+                }
+            }
+        }
+    }
+
+    /// Completes each row's sum, and writes the sums as vector `index` of `target`.
+    pub fn emit_row_sums(&self, partial: Rows, target: &mut [f32], index: u32) {
+        emit_rows(self.sum_rows(partial), target, index);
+    }
+}
+
+/// Writes vector `index` of `target` from values that the four threads of each row agree on.
+#[cube]
+pub fn emit_rows(values: Rows, target: &mut [f32], index: u32) {
+    if lane() % 4 == 0 {
+        target[(index * SIDE + row(0usize)) as usize] = values.extract(0usize);
+        target[(index * SIDE + row(2usize)) as usize] = values.extract(1usize);
+    }
+}
+
+#[cube]
+impl Fragment {
+    /// Writes the last row as vector `index` of `target`.
+    pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
+        if row(2usize) == SIDE - 1 {
+            #[unroll(self.hardware)]
+            for i in 0..16usize {
+                let e = i / 2 * 4 + 2 + i % 2;
+                target[(index * SIDE + column(e)) as usize] = self.values[e];
+            }
+        }
+    }
+}
+
+/// A dense f32 `[rows, heads, size]` tensor, moved straight to and from registers. `size` is even.
+#[derive(CubeType, CubeLaunch)]
+pub struct Floats {
+    pub data: Box<[Pair]>,
+    pub heads: u32,
+    pub size: u32,
+}
+
+#[cube]
+impl Floats {
+    fn index(&self, region: Region, e: usize) -> usize {
+        let row = (region.first_row + row(e)) * self.heads + region.head;
+        (row * (self.size / 2) + (region.block * SIDE + column(0usize)) / 2) as usize + e / 4 * 4
+    }
+
+    fn holds(&self, region: Region, e: usize) -> bool {
+        select(region.block * SIDE + column(e) < self.size, region.rows, 0u32) > row(e)
+    }
+
+    pub fn read(&self, space: &Space, region: Region) -> Fragment {
+        let hardware = space.is_hardware();
+        let mut fragment = space.filled(0.0f32);
+        #[unroll(hardware)]
+        for i in 0..16usize {
+            if self.holds(region, 2 * i) {
+                let values = self.data[self.index(region, 2 * i)];
+                fragment.values[2 * i] = values.extract(0usize);
+                fragment.values[2 * i + 1] = values.extract(1usize);
+            }
+        }
+        fragment
+    }
+
+    pub fn write(&mut self, region: Region, fragment: &Fragment) {
+        #[unroll(fragment.hardware)]
+        for i in 0..16usize {
+            if self.holds(region, 2 * i) {
+                let index = self.index(region, 2 * i);
+                self.data[index] = pair(fragment.values[2 * i], fragment.values[2 * i + 1]);
+            }
+        }
+    }
+}
+
+/// Dense f32 `keys × values` matrices, stored either way round. An absent buffer has no keys.
+#[derive(CubeType, CubeLaunch)]
+pub struct StateBuffer {
+    pub data: Box<[f32]>,
+    pub keys: u32,
+    pub values: u32,
+    pub key_stride: u32,
+    pub value_stride: u32,
+}
+
+#[cube]
+impl StateBuffer {
+    fn index(&self, matrix: u32, key: u32, value: u32) -> usize {
+        (matrix * self.keys * self.values + key * self.key_stride + value * self.value_stride) as usize
+    }
+
+    /// A fragment for each of `key_blocks` blocks of keys, with one block of values.
+    pub fn read(
+        &self,
+        space: &Space,
+        matrix: u32,
+        value_block: u32,
+        #[comptime] key_blocks: u32,
+    ) -> Sequence<Fragment> {
+        let hardware = space.is_hardware();
+        let mut blocks = Sequence::<Fragment>::new();
+        #[unroll]
+        for block in 0..key_blocks {
+            let mut fragment = space.filled(0.0f32);
+            #[unroll(hardware)]
+            for e in 0..32usize {
+                let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
+                if select(value < self.values, self.keys, 0u32) > key {
+                    fragment.values[e] = self.data[self.index(matrix, key, value)];
+                }
+            }
+            blocks.push(fragment);
+        }
+        blocks
+    }
+
+    pub fn write(&mut self, matrix: u32, value_block: u32, blocks: &Sequence<Fragment>) {
+        #[unroll]
+        for block in 0..blocks.len() {
+            let fragment = blocks.index(block);
+            #[unroll(fragment.hardware)]
+            for e in 0..32usize {
+                let (key, value) = (comptime![block as u32 * SIDE] + row(e), value_block * SIDE + column(e));
+                if select(value < self.values, self.keys, 0u32) > key {
+                    let index = self.index(matrix, key, value);
+                    self.data[index] = fragment.values[e];
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! 64×64 tiles, worked on by a cube of 128 threads. Nothing here knows any recurrence.
+//!
+//! A tile lies in one of three places: in a [`Matrix`] in global memory, at an address in the
+//! cube's [`Space`] as a bf16 operand, or spread over the threads' registers as an f32 [`Fragment`].
+//! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
+//! device without tensor cores.
+
+mod fragment;
+mod global;
+mod product;
+mod ptx;
+mod space;
+mod triangle;
+
+pub use fragment::{Fragment, Packed, Rows, Triangle, pair};
+pub use global::{
+    Floats, FloatsLaunch, Format, Matrix, MatrixLaunch, Region, StateBuffer, StateBufferLaunch, emit_rows,
+};
+pub use product::{plain, transposed};
+pub use ptx::Words;
+pub use space::{Launch, LaunchLaunch, Space, lane, warp};
+pub use triangle::SYSTEM_BYTES;
+
+/// The rows and the columns of a tile, and so the tokens of a chunk.
+pub const SIDE: u32 = 64;
+/// The addresses that a tile takes in a [`Space`].
+pub const TILE: u32 = SIDE * SIDE * 2;
+/// The addresses that a vector of one f32 for each row takes.
+pub const VECTOR: u32 = SIDE * 4;
+pub const THREADS: u32 = 128;
+pub const WARPS: u32 = THREADS / 32;
+
+/// What multiplies tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Engine {
+    /// Plain f32 loops over a scratch buffer that stands in for shared memory.
+    Loops,
+    /// `mma.sync`, from Ampere on.
+    Mma,
+    /// Hopper's `wgmma`.
+    Wgmma,
+}
+
+impl Engine {
+    pub fn is_hardware(self) -> bool {
+        self != Self::Loops
+    }
+}

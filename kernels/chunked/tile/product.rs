@@ -1,0 +1,200 @@
+//! Products of tiles, accumulated in f32.
+
+use cubecl::prelude::*;
+
+use super::{
+    Engine, Fragment, Packed, SIDE, Space, TILE,
+    fragment::{FragmentExpand, column, row},
+    lane,
+    ptx::{self, Accumulator, Quad, Wgmma, Words},
+    space::{SpaceExpand, block_address, element_address, granule_address},
+    warp,
+};
+
+/// A tile in a [`Space`], as a factor of a product.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Operand {
+    tile: u32,
+    #[cube(comptime)]
+    transposed: bool,
+}
+
+#[cube]
+pub fn plain(tile: u32) -> Operand {
+    Operand { tile, transposed: comptime![false] }
+}
+
+#[cube]
+pub fn transposed(tile: u32) -> Operand {
+    Operand { tile, transposed: comptime![true] }
+}
+
+#[cube]
+impl Operand {
+    fn element(&self, space: &Space, block: u32, row: u32, column: u32) -> f32 {
+        let tile = self.tile + block * TILE;
+        space.float(if self.transposed {
+            element_address(tile, column, row)
+        } else {
+            element_address(tile, row, column)
+        })
+    }
+
+    /// The four 8×8 quarters of a 16×16 block, down and then across, for `mma.sync`.
+    fn quarters(&self, space: &Space, block_row: u32, block_column: u32, #[comptime] is_left: bool) -> Words {
+        let tile = self.tile;
+        let address = if self.transposed {
+            tile + block_column * 2048
+                + granule_address(0, lane() % 8 + lane() / 16 * 8, block_row * 2 + lane() / 8 % 2)
+        } else {
+            block_address(tile, block_row, block_column)
+        };
+        // A left operand's registers hold pairs along a row, and a right operand's along a column.
+        ptx::load_matrices(space.shared(address), comptime![self.transposed == is_left])
+    }
+
+    fn shifted(&self, #[comptime] blocks: u32) -> Operand {
+        Operand { tile: self.tile + comptime![blocks * TILE], transposed: self.transposed }
+    }
+}
+
+#[cube]
+impl Space {
+    /// The sum of the products of `blocks` consecutive tiles of `left` and of `right`.
+    pub fn product(&self, left: Operand, right: Operand, #[comptime] blocks: u32) -> Fragment {
+        let mut result = self.filled(0.0f32);
+        self.multiply(&mut result, left, right, blocks, false);
+        result
+    }
+
+    /// Adds one tile's product to `sum`.
+    pub fn add_product(&self, sum: &mut Fragment, left: Operand, right: Operand) {
+        self.multiply(sum, left, right, 1u32, true);
+    }
+
+    /// Adds a product whose left operand is in registers.
+    pub fn add_register_product(&self, sum: &mut Fragment, left: &Packed, right: Operand) {
+        match comptime![self.engine] {
+            Engine::Wgmma => {
+                let mut words = Vector::<u32, Const<16>>::empty();
+                #[unroll]
+                for i in 0..16usize {
+                    words.insert(i, left.words[i]);
+                }
+                let product = comptime![Wgmma {
+                    left_transposed: None,
+                    right_transposed: right.transposed,
+                    blocks: 1,
+                    accumulate: true
+                }];
+                let right = ptx::descriptor(self.shared(right.tile));
+                sum.set(ptx::wgmma::<Vector<u32, Const<16>>>(sum.accumulator(), words, right, product));
+            }
+            Engine::Mma =>
+            {
+                #[unroll]
+                for step in 0..4usize {
+                    self.mma_step(sum, left.block(step), right, comptime![step as u32]);
+                }
+            }
+            Engine::Loops => {
+                self.put_packed(self.exchange(), left);
+                self.warp_barrier();
+                self.add_product(sum, plain(self.exchange()), right);
+                self.warp_barrier();
+            }
+        }
+    }
+
+    /// `sum` holds zeros unless `accumulate` is set.
+    fn multiply(
+        &self,
+        sum: &mut Fragment,
+        left: Operand,
+        right: Operand,
+        #[comptime] blocks: u32,
+        #[comptime] accumulate: bool,
+    ) {
+        match comptime![self.engine] {
+            Engine::Wgmma => {
+                let product = comptime![Wgmma {
+                    left_transposed: Some(left.transposed),
+                    right_transposed: right.transposed,
+                    blocks,
+                    accumulate
+                }];
+                let (left, right) =
+                    (ptx::descriptor(self.shared(left.tile)), ptx::descriptor(self.shared(right.tile)));
+                sum.set(ptx::wgmma::<u32>(sum.accumulator(), left, right, product));
+            }
+            Engine::Mma =>
+            {
+                #[unroll]
+                for step in 0..comptime![4 * blocks] {
+                    let quarters =
+                        left.shifted(comptime![step / 4]).quarters(self, warp(), comptime![step % 4], true);
+                    self.mma_step(sum, quarters, right.shifted(comptime![step / 4]), comptime![step % 4]);
+                }
+            }
+            Engine::Loops => {
+                for e in 0..32usize {
+                    let mut total = sum.values[e];
+                    for i in 0..comptime![blocks * SIDE] {
+                        total += left.element(self, i / SIDE, row(e), i % SIDE)
+                            * right.element(self, i / SIDE, i % SIDE, column(e));
+                    }
+                    sum.values[e] = total;
+                }
+                // On hardware a warp has read all of its rows before any of its lanes goes on.
+                self.warp_barrier();
+            }
+        }
+    }
+
+    /// Adds the terms of sixteen values of the summed index.
+    fn mma_step(&self, sum: &mut Fragment, left: Words, right: Operand, #[comptime] step: u32) {
+        #[unroll]
+        for block in 0..4usize {
+            let quarters = right.quarters(self, step, comptime![block as u32], false);
+            #[unroll]
+            for half in 0..2usize {
+                let first = comptime![block * 8 + half * 4];
+                let mut addend = Quad::empty();
+                #[unroll]
+                for i in 0..4usize {
+                    addend.insert(i, sum.values[comptime![first + i]]);
+                }
+                let result = ptx::mma(
+                    left,
+                    quarters.extract(comptime![2 * half]),
+                    quarters.extract(comptime![2 * half + 1]),
+                    addend,
+                );
+                #[unroll]
+                for i in 0..4usize {
+                    sum.values[comptime![first + i]] = result.extract(i);
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+impl Fragment {
+    fn accumulator(&self) -> Accumulator {
+        let mut accumulator = Accumulator::empty();
+        #[unroll]
+        for e in 0..32usize {
+            accumulator.insert(e, self.values[e]);
+        }
+        accumulator
+    }
+
+    fn set(&mut self, accumulator: Accumulator) {
+        #[unroll]
+        for e in 0..32usize {
+            self.values[e] = accumulator.extract(e);
+        }
+    }
+}

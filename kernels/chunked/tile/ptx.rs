@@ -1,0 +1,200 @@
+//! The PTX instructions behind the hardware engines. Addresses are in the shared state space.
+
+use cubecl::prelude::*;
+
+pub type Words = Vector<u32, Const<4>>;
+pub type Quad = Vector<f32, Const<4>>;
+pub type Pair = Vector<f32, Const<2>>;
+pub type Accumulator = Vector<f32, Const<32>>;
+
+#[cube]
+pub fn shared_address(pointer: *const u32) -> u32 {
+    let address: u32;
+    gpu_asm!(
+        "{{ .reg .b64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
+        address = out(_) address, pointer = mem_out(_) pointer, options(explicit_mem),
+    );
+    address
+}
+
+/// `ld.shared` of one, two or four 32-bit values.
+#[cube]
+pub fn load<T: CubePrimitive>(address: u32, #[comptime] kind: &str) -> T {
+    let value: T;
+    gpu_asm!(
+        "ld.shared{kind} {value}, [{address}];",
+        value = out(_) value, address = in(_) address, options(explicit_mem, reads_address_space shared),
+    );
+    value
+}
+
+#[cube]
+pub fn store<T: CubePrimitive>(address: u32, value: T, #[comptime] kind: &str) {
+    gpu_asm!(
+        "st.shared{kind} [{address}], {value};",
+        address = in(_) address, value = in(_) value, options(explicit_mem, writes_address_space shared),
+    );
+}
+
+#[cube]
+pub fn load_matrices(address: u32, #[comptime] transpose: bool) -> Words {
+    let suffix = comptime![if transpose { ".trans" } else { "" }];
+    let words: Words;
+    gpu_asm!(
+        "ldmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 {words}, [{address}];",
+        words = out(_) words, address = in(_) address, options(explicit_mem, reads_address_space shared),
+    );
+    words
+}
+
+#[cube]
+pub fn store_matrices(address: u32, words: Words) {
+    gpu_asm!(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{address}], {words};",
+        address = in(_) address, words = in(_) words, options(explicit_mem, writes_address_space shared),
+    );
+}
+
+/// Starts a 16-byte copy. Bytes past `valid_bytes` are zeros, and are not read.
+#[cube]
+pub fn copy_async(address: u32, source: *const Words, valid_bytes: u32) {
+    gpu_asm!(
+        "cp.async.cg.shared.global [{address}], [{source}], 16, {valid_bytes};",
+        address = in(_) address, source = mem_in(_) source, valid_bytes = in(_) valid_bytes,
+        options(explicit_mem, writes_address_space shared),
+    );
+}
+
+#[cube]
+pub fn commit_copies() {
+    gpu_asm!("cp.async.commit_group;", options(explicit_mem, writes_address_space shared));
+}
+
+#[cube]
+pub fn await_copies(#[comptime] groups_left: u32) {
+    gpu_asm!("cp.async.wait_group {groups_left};", options(explicit_mem, writes_address_space shared));
+}
+
+/// Lets `wgmma` see this thread's earlier writes to shared memory.
+#[cube]
+pub fn fence_for_wgmma() {
+    gpu_asm!("fence.proxy.async.shared::cta;", options(explicit_mem, writes_address_space shared));
+}
+
+/// Rounds two values to `kind`, which is `bf16` or `f16`, with `low` in the low half.
+#[cube]
+pub fn pack(low: f32, high: f32, #[comptime] kind: &str) -> u32 {
+    let word: u32;
+    gpu_asm!(
+        "cvt.rn.{kind}x2.f32 {word}, {high}, {low};",
+        word = out(_) word, high = in(_) high, low = in(_) low, options(pure, nomem),
+    );
+    word
+}
+
+#[cube]
+pub fn f16_pair_to_bf16(pair: u32) -> u32 {
+    let word: u32;
+    gpu_asm!(
+        "{{ .reg .b16 h0, h1; .reg .f32 f0, f1; mov.b32 {{h0, h1}}, {pair};",
+        "cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; cvt.rn.bf16x2.f32 {word}, f1, f0; }}",
+        word = out(_) word, pair = in(_) pair, options(pure, nomem),
+    );
+    word
+}
+
+#[cube]
+pub fn exp2(x: f32) -> f32 {
+    let y: f32;
+    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) x, options(pure, nomem));
+    y
+}
+
+/// A 16×16 by 16×8 product, added to `c`.
+#[cube]
+pub fn mma(a: Words, b0: u32, b1: u32, c: Quad) -> Quad {
+    let d: Quad;
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {d}, {a}, {{{b0}, {b1}}}, {c};",
+        d = out(_) d, a = in(_) a, b0 = in(_) b0, b1 = in(_) b1, c = in(_) c, options(nomem),
+    );
+    d
+}
+
+/// A whole product by `wgmma`: issued, committed and awaited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Wgmma {
+    /// Whether the left operand is transposed, or `None` if it is in registers.
+    pub left_transposed: Option<bool>,
+    pub right_transposed: bool,
+    pub blocks: u32,
+    pub accumulate: bool,
+}
+
+impl Wgmma {
+    /// The instructions, over the registers that [`wgmma`] binds: the result, the addend, the right
+    /// operand's descriptor, and then the left operand's descriptor or registers.
+    fn instructions(self) -> String {
+        const ADDEND: u32 = 32;
+        const RIGHT: u32 = 64;
+        const LEFT: u32 = 65;
+        // A descriptor's high word: eight-row groups lie 1,024 bytes apart, with the 128-byte swizzle.
+        const LAYOUT: u32 = (1024 >> 4) | (1 << 30);
+
+        let list = |registers: std::ops::Range<u32>| {
+            format!("{{{}}}", registers.map(|index| format!("%{index}")).collect::<Vec<_>>().join(","))
+        };
+        let describe = |name: &str, register: u32, step: u32, sums_over_rows: bool| {
+            let bytes = step / 4 * super::TILE + step % 4 * if sums_over_rows { 16 * 128 } else { 32 };
+            format!("add.u32 low, %{register}, {}; mov.b64 {name}, {{low, {LAYOUT}}};\n", bytes >> 4)
+        };
+
+        let mut text = String::from(".reg .b32 low; .reg .b64 left, right;\n");
+        if self.accumulate {
+            text.extend((0..32).map(|index| format!("mov.f32 %{index}, %{};", ADDEND + index)));
+        }
+        text += "wgmma.fence.sync.aligned;\n";
+        for step in 0..4 * self.blocks {
+            text += &describe("right", RIGHT, step, !self.right_transposed);
+            let (left, left_flag) = match self.left_transposed {
+                Some(transposed) => {
+                    text += &describe("left", LEFT, step, transposed);
+                    ("left".into(), format!(" {},", u8::from(transposed)))
+                }
+                None => (list(LEFT + 4 * step..LEFT + 4 * step + 4), String::new()),
+            };
+            text += &format!(
+                "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {}, {left}, right, {}, 1, 1,{left_flag} {};\n",
+                list(0..32),
+                u8::from(self.accumulate || step > 0),
+                u8::from(!self.right_transposed),
+            );
+        }
+        text + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    }
+}
+
+/// The low word of a `wgmma` descriptor.
+#[cube]
+pub fn descriptor(address: u32) -> u32 {
+    (address >> 4) | (1u32 << 16)
+}
+
+#[cube]
+pub fn wgmma<Left: CubePrimitive>(
+    addend: Accumulator,
+    left: Left,
+    right: u32,
+    #[comptime] product: Wgmma,
+) -> Accumulator {
+    let instructions = comptime![product.instructions()];
+    let result: Accumulator;
+    // `gpu_asm!` cannot name one element of a vector, so the instructions use register numbers, and
+    // the comment only tells it that the operands are used.
+    gpu_asm!(
+        "{{ /* {result} {addend} {right} {left} */ {instructions} }}",
+        result = out(_) result, addend = in(_) addend, right = in(_) right, left = in(_) left,
+        options(explicit_mem, reads_address_space shared),
+    );
+    result
+}

@@ -1,0 +1,319 @@
+//! A cube's shared memory and barriers.
+
+use cubecl::prelude::*;
+
+use super::{
+    Engine, Format, Fragment, Packed, TILE,
+    fragment::{Columns, Rows, column, pair, row},
+    ptx::{self, Pair, Quad, Words},
+};
+
+/// What every kernel is launched with, to open its [`Space`].
+#[derive(CubeType, CubeLaunch)]
+pub struct Launch {
+    /// [`Space::scratch_len`] values for each cube.
+    pub scratch: Box<[f32]>,
+    pub cubes: u32,
+    #[cube(comptime)]
+    pub engine: Engine,
+}
+
+/// Memory that the threads of a cube share, addressed in bytes.
+///
+/// A tile's rows are 128 bytes long, and their 16-byte granules are swizzled so that neither rows
+/// nor columns meet a bank conflict. Warp `w` owns rows `16w..16w + 16`: it alone puts, gets, loads
+/// and stores them, so only a product needs a [`barrier`](Self::barrier) before it.
+///
+/// [`Engine::Loops`] keeps an f32 in the scratch buffer for every two bytes.
+#[derive(CubeType)]
+pub struct Space {
+    scratch: Box<[f32]>,
+    /// The shared address of address 0, or its index in `scratch`.
+    base: u32,
+    #[cube(comptime)]
+    pub(super) bytes: u32,
+    #[cube(comptime)]
+    pub(super) engine: Engine,
+}
+
+#[cube]
+pub fn lane() -> u32 {
+    UNIT_POS_X % 32
+}
+
+#[cube]
+pub fn warp() -> u32 {
+    UNIT_POS_X / 32
+}
+
+/// The address of eight values of a row.
+#[cube]
+pub(super) fn granule_address(tile: u32, row: u32, granule: u32) -> u32 {
+    tile + row * 128 + (granule ^ (row % 8)) * 16
+}
+
+#[cube]
+pub(super) fn element_address(tile: u32, row: u32, column: u32) -> u32 {
+    granule_address(tile, row, column / 8) + column % 8 * 2
+}
+
+/// This lane's row address for `ldmatrix`, to reach a 16×16 block in a fragment's order.
+#[cube]
+pub(super) fn block_address(tile: u32, block_row: u32, block_column: u32) -> u32 {
+    tile + block_row * 2048 + granule_address(0, lane() % 16, block_column * 2 + lane() / 16)
+}
+
+impl Space {
+    /// The f32s that a cube needs under [`Engine::Loops`]. A last tile stands in for registers.
+    pub fn scratch_len(bytes: u32) -> u32 {
+        (bytes.next_multiple_of(TILE) + TILE) / 2
+    }
+}
+
+#[cube]
+impl Space {
+    /// Opens `bytes` of space, or ends a cube that only pads the grid.
+    pub fn open(launch: Launch, #[comptime] bytes: u32) -> Space {
+        if CUBE_POS as u32 >= launch.cubes {
+            terminate!();
+        }
+        let engine = comptime![launch.engine];
+        let base = if comptime![engine.is_hardware()] {
+            let shared = Shared::<[u32]>::new_aligned_slice(comptime![bytes.max(4) as usize / 4], 1024usize);
+            ptx::shared_address(shared.as_ptr())
+        } else {
+            CUBE_POS as u32 * comptime![Space::scratch_len(bytes)]
+        };
+        Space { scratch: launch.scratch, base, bytes, engine }
+    }
+
+    pub(super) fn is_hardware(&self) -> comptime_type!(bool) {
+        comptime![self.engine.is_hardware()]
+    }
+
+    pub(super) fn shared(&self, address: u32) -> u32 {
+        self.base + address
+    }
+
+    /// The address through which [`Engine::Loops`] passes registers between threads.
+    pub(super) fn exchange(&self) -> u32 {
+        comptime![self.bytes.next_multiple_of(TILE)].runtime()
+    }
+
+    /// Makes every thread's writes, and the copies that it has awaited, visible to all.
+    pub fn barrier(&self) {
+        if comptime![self.engine == Engine::Wgmma] {
+            ptx::fence_for_wgmma();
+        }
+        self.rendezvous();
+    }
+
+    /// Waits for every thread to be done reading. Cheaper than a [`barrier`](Self::barrier).
+    pub fn rendezvous(&self) {
+        if self.is_hardware() {
+            sync_cube();
+        } else {
+            sync_storage();
+        }
+    }
+
+    /// Orders the accesses of one warp to its own rows. Every warp must reach it.
+    pub(super) fn warp_barrier(&self) {
+        if self.is_hardware() {
+            sync_plane();
+        } else {
+            sync_storage();
+        }
+    }
+
+    /// Closes the group of copies started since the last call.
+    pub fn commit_copies(&self) {
+        if self.is_hardware() {
+            ptx::commit_copies();
+        }
+    }
+
+    /// Waits for this thread's copies, but for the newest `groups_left` groups.
+    pub fn await_copies(&self, #[comptime] groups_left: u32) {
+        if self.is_hardware() {
+            ptx::await_copies(groups_left);
+        }
+    }
+
+    /// `value` as lane `source` of this warp has it. Every thread must take part.
+    pub fn shuffle(&self, value: f32, source: u32) -> f32 {
+        if self.is_hardware() {
+            plane_shuffle(value, source)
+        } else {
+            self.set_float(self.exchange() + UNIT_POS_X * 4, value);
+            sync_storage();
+            let result = self.float(self.exchange() + (warp() * 32 + source) * 4);
+            sync_storage();
+            result
+        }
+    }
+
+    /// The sum of `value` over each run of `lanes` lanes, a power of two.
+    pub fn sum_lanes(&self, value: f32, #[comptime] lanes: u32) -> f32 {
+        let mut sum = value;
+        #[unroll]
+        for step in 0..comptime![lanes.ilog2()] {
+            sum += self.shuffle(sum, lane() ^ comptime![1u32 << step]);
+        }
+        sum
+    }
+
+    /// Completes the sums that [`Fragment::row_dots`] began.
+    pub fn sum_rows(&self, partial: Rows) -> Rows {
+        pair(self.sum_lanes(partial.extract(0usize), 4u32), self.sum_lanes(partial.extract(1usize), 4u32))
+    }
+
+    /// `2^x`.
+    pub fn exp2(&self, x: f32) -> f32 {
+        if self.is_hardware() { ptx::exp2(x) } else { (x * std::f32::consts::LN_2).exp() }
+    }
+
+    pub fn exp2_rows(&self, x: Rows) -> Rows {
+        pair(self.exp2(x.extract(0usize)), self.exp2(x.extract(1usize)))
+    }
+
+    pub fn float(&self, address: u32) -> f32 {
+        if self.is_hardware() {
+            ptx::load::<f32>(self.shared(address), ".f32")
+        } else {
+            self.scratch[(self.base + address / 2) as usize]
+        }
+    }
+
+    pub fn set_float(&self, address: u32, value: f32) {
+        if self.is_hardware() {
+            ptx::store::<f32>(self.shared(address), value, ".f32");
+        } else {
+            // SAFETY: the threads of a cube all write to its space, as to shared memory; the kernels'
+            // barriers order those writes.
+            let scratch = unsafe { self.scratch.as_mut_unchecked() };
+            scratch[(self.base + address / 2) as usize] = value;
+        }
+    }
+
+    pub(super) fn pair(&self, address: u32) -> Pair {
+        if self.is_hardware() {
+            ptx::load::<Pair>(self.shared(address), ".v2.f32")
+        } else {
+            pair(self.float(address), self.float(address + 4))
+        }
+    }
+
+    pub(super) fn set_pair(&self, address: u32, first: f32, second: f32) {
+        if self.is_hardware() {
+            ptx::store::<Pair>(self.shared(address), pair(first, second), ".v2.f32");
+        } else {
+            self.set_float(address, first);
+            self.set_float(address + 4, second);
+        }
+    }
+
+    pub(super) fn quad(&self, address: u32) -> Quad {
+        if self.is_hardware() {
+            ptx::load::<Quad>(self.shared(address), ".v4.f32")
+        } else {
+            let mut quad = Quad::empty();
+            #[unroll]
+            for i in 0..4usize {
+                quad.insert(i, self.float(address + comptime![4 * i as u32]));
+            }
+            quad
+        }
+    }
+
+    /// The entries of a vector for this thread's rows.
+    pub fn rows(&self, vector: u32) -> Rows {
+        pair(self.float(vector + row(0usize) * 4), self.float(vector + row(2usize) * 4))
+    }
+
+    /// Writes a vector from values that the four threads of each row agree on.
+    pub fn set_rows(&self, vector: u32, values: Rows) {
+        if lane() % 4 == 0 {
+            self.set_float(vector + row(0usize) * 4, values.extract(0usize));
+            self.set_float(vector + row(2usize) * 4, values.extract(1usize));
+        }
+    }
+
+    /// The entries of a vector for this thread's columns.
+    pub fn columns(&self, vector: u32) -> Columns {
+        let hardware = self.is_hardware();
+        let mut values = Array::<f32>::new(16usize);
+        #[unroll(hardware)]
+        for block in 0..8usize {
+            let two = self.pair(vector + column(block * 4) * 4);
+            values[block * 2] = two.extract(0usize);
+            values[block * 2 + 1] = two.extract(1usize);
+        }
+        Columns { values }
+    }
+
+    pub fn filled(&self, value: f32) -> Fragment {
+        Fragment::filled(value, self.is_hardware())
+    }
+
+    /// Reads this warp's rows of a tile.
+    pub fn get(&self, tile: u32) -> Fragment {
+        let mut fragment = Fragment::uninitialised(self.is_hardware());
+        if self.is_hardware() {
+            #[unroll]
+            for block in 0..4usize {
+                let words = ptx::load_matrices(
+                    self.shared(block_address(tile, warp(), comptime![block as u32])),
+                    false,
+                );
+                #[unroll]
+                for i in 0..4usize {
+                    let word = words.extract(i);
+                    fragment.values[comptime![block * 8 + i * 2]] = f32::reinterpret(word << 16);
+                    fragment.values[comptime![block * 8 + i * 2 + 1]] =
+                        f32::reinterpret(word & 0xffff_0000u32);
+                }
+            }
+        } else {
+            for e in 0..32usize {
+                fragment.values[e] = self.float(element_address(tile, row(e), column(e)));
+            }
+        }
+        fragment
+    }
+
+    /// Rounds a fragment to an operand, in this warp's rows of a tile.
+    pub fn put(&self, tile: u32, fragment: &Fragment) {
+        self.put_packed(tile, &fragment.pack(Format::Bf16));
+    }
+
+    pub(super) fn put_packed(&self, tile: u32, packed: &Packed) {
+        if comptime![self.engine == Engine::Wgmma] {
+            #[unroll]
+            for block in 0..4usize {
+                ptx::store_matrices(
+                    self.shared(block_address(tile, warp(), comptime![block as u32])),
+                    packed.block(block),
+                );
+            }
+        } else if comptime![self.engine == Engine::Mma] {
+            #[unroll]
+            for i in 0..16usize {
+                let address = element_address(tile, row(comptime![2 * i]), column(comptime![2 * i]));
+                ptx::store::<u32>(self.shared(address), packed.words[i], ".b32");
+            }
+        } else {
+            for e in 0..32usize {
+                self.set_float(element_address(tile, row(e), column(e)), f32::reinterpret(packed.words[e]));
+            }
+        }
+    }
+
+    pub(super) fn words(&self, address: u32) -> Words {
+        ptx::load::<Words>(self.shared(address), ".v4.b32")
+    }
+
+    pub(super) fn set_words(&self, address: u32, words: Words) {
+        ptx::store::<Words>(self.shared(address), words, ".v4.b32");
+    }
+}

@@ -1,0 +1,121 @@
+//! Running sums down a tile, and triangular systems.
+
+use cubecl::prelude::*;
+
+use super::{
+    Fragment, SIDE, Space, TILE, Triangle, WARPS,
+    fragment::{Rows, column, row},
+    lane, plain,
+    ptx::{self, Words},
+    space::{SpaceExpand, element_address, granule_address},
+    warp,
+};
+
+/// An f32 matrix's rows are padded by one access, so that a column spreads over the banks.
+const PITCH: u32 = SIDE * 4 + 16;
+/// The space that [`Space::solve`] needs for its matrix.
+pub const SYSTEM_BYTES: u32 = SIDE * PITCH;
+
+#[cube]
+impl Space {
+    /// Puts a fragment in two consecutive tiles whose sum keeps 16 of its bits.
+    pub fn put_split(&self, tiles: u32, fragment: &Fragment) {
+        self.put(tiles, fragment);
+        self.warp_barrier();
+        let mut rest = fragment.copy();
+        rest.add_scaled(&self.get(tiles), Rows::new(-1.0f32));
+        self.put(tiles + TILE, &rest);
+    }
+
+    /// Adds to row `i` of `sum` each row `j` of `parts` consecutive tiles for which `(i, j)` is in
+    /// `triangle`: [`Triangle::Lower`] makes a running sum down the rows.
+    pub fn add_running_sum(
+        &self,
+        sum: &mut Fragment,
+        tiles: u32,
+        #[comptime] parts: u32,
+        #[comptime] triangle: Triangle,
+    ) {
+        let mut ones = self.filled(1.0f32);
+        ones.keep(triangle);
+        let ones = ones.operand();
+        #[unroll]
+        for part in 0..parts {
+            self.add_register_product(sum, &ones, plain(tiles + comptime![part * TILE]));
+        }
+    }
+
+    /// Writes `Nᵀ` to the tile `result`, where `N = A + A diag(weights) N`.
+    ///
+    /// `a_transposed` is strictly upper triangular. This is forward substitution in f32, a column
+    /// of `N` for each of 64 threads: unlike sums of powers of `A`, it does not cancel.
+    ///
+    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`. It ends in a barrier.
+    pub fn solve(&self, a_transposed: &Fragment, weights: u32, system: u32, result: u32) {
+        let hardware = self.is_hardware();
+        #[unroll(hardware)]
+        for i in 0..16usize {
+            let address = system + row(2 * i) * PITCH + column(2 * i) * 4;
+            self.set_pair(address, a_transposed.values[2 * i], a_transposed.values[2 * i + 1]);
+        }
+        self.rendezvous();
+
+        // A warp's number fixes its scheduler, so cubes take turns to spread the work over all four.
+        let half = (warp() + CUBE_POS as u32) % WARPS;
+        if half < 2 {
+            let own = half * 32 + lane();
+            let mut x = Array::<f32>::new(64usize);
+            #[unroll(hardware)]
+            for block in 0..16usize {
+                let quad = self.quad(system + own * PITCH + block as u32 * 16);
+                #[unroll]
+                for i in 0..4usize {
+                    x[block * 4 + i] = quad.extract(i);
+                }
+            }
+            // The second half's columns are zero in their first 32 rows.
+            if half == 0 {
+                self.substitute(&mut x, weights, system, 0usize);
+            }
+            self.substitute(&mut x, weights, system, 32usize);
+            self.put_row(result, own, &x);
+        }
+        self.rendezvous();
+    }
+
+    /// Adds the effect of the 32 finished entries from `first` on to the entries after them.
+    fn substitute(&self, x: &mut Array<f32>, weights: u32, system: u32, #[comptime] first: usize) {
+        let hardware = self.is_hardware();
+        #[unroll(hardware)]
+        for m in first..comptime![first + 32] {
+            let factor = x[m] * self.float(weights + m as u32 * 4);
+            #[unroll(hardware)]
+            for block in (m + 1) / 4..16usize {
+                let quad = self.quad(system + m as u32 * PITCH + block as u32 * 16);
+                #[unroll]
+                for i in 0..4usize {
+                    x[block * 4 + i] += quad.extract(i) * factor;
+                }
+            }
+        }
+    }
+
+    fn put_row(&self, tile: u32, row: u32, values: &Array<f32>) {
+        if self.is_hardware() {
+            #[unroll]
+            for granule in 0..8usize {
+                let mut words = Words::empty();
+                #[unroll]
+                for i in 0..4usize {
+                    let first = comptime![granule * 8 + i * 2];
+                    words.insert(i, ptx::pack(values[first], values[comptime![first + 1]], "bf16"));
+                }
+                self.set_words(granule_address(tile, row, comptime![granule as u32]), words);
+            }
+        } else {
+            for column in 0..SIDE {
+                self.set_float(element_address(tile, row, column), values[column as usize]);
+            }
+        }
+    }
+}
