@@ -10,8 +10,8 @@ use crate::{
     kernels::{Problem, Sequences},
 };
 
-const MAX_KEY_SIZE: usize = 256;
-const MAX_VALUE_SIZE: usize = 512;
+pub(crate) const MAX_KEY_SIZE: usize = 256;
+pub(crate) const MAX_VALUE_SIZE: usize = 512;
 
 /// Collects an op's tensors in the order that its kernels take them, checking each on the way.
 pub(super) struct Arguments {

@@ -11,7 +11,7 @@ use crate::{
 
 const OP: &str = "causal_conv";
 /// The kernels keep a window in registers.
-const MAX_WIDTH: usize = 16;
+pub(crate) const MAX_WIDTH: usize = 16;
 
 /// The tensors that [`causal_conv`] needs.
 #[derive(Clone, Debug)]

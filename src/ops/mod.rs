@@ -35,7 +35,9 @@ mod reference;
 mod ssd;
 mod wkv7;
 
+pub(crate) use arguments::{MAX_KEY_SIZE, MAX_VALUE_SIZE};
 pub use call::Call;
+pub(crate) use causal_conv::MAX_WIDTH as MAX_CONV_WIDTH;
 pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
 pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
 pub(crate) use linear::linear;
