@@ -2,12 +2,18 @@
 //! kernels.
 #![warn(missing_docs)]
 
+pub mod blocks;
+#[path = "../checkpoints/mod.rs"]
+pub mod checkpoints;
 pub mod device;
 mod documents;
 mod error;
 #[path = "../kernels/mod.rs"]
 mod kernels;
+#[path = "../models/mod.rs"]
+pub mod models;
 pub mod ops;
+pub mod train;
 
 pub use documents::Documents;
 pub use error::Error;

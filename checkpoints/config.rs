@@ -1,0 +1,55 @@
+//! `config.json`. Errors are the reason alone, and the caller adds the path.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::models::LanguageModelConfig;
+
+const FORMAT: &str = "burn-recurrent";
+const FORMAT_VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    format: String,
+    format_version: u64,
+    model: LanguageModelConfig,
+}
+
+pub(super) fn encode(model: &LanguageModelConfig) -> String {
+    let contents = Contents { format: FORMAT.into(), format_version: FORMAT_VERSION, model: model.clone() };
+    serde_json::to_string_pretty(&contents).expect("a configuration has only strings as keys") + "\n"
+}
+
+pub(super) fn decode(text: &[u8]) -> Result<LanguageModelConfig, String> {
+    // Some editors add a byte-order mark.
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let found: Value = serde_json::from_slice(text).map_err(|error| format!("is not JSON: {error}"))?;
+    if found["format"] != FORMAT {
+        return Err(format!("`format` is {}, but needs to be \"{FORMAT}\"", found["format"]));
+    }
+    if found["format_version"] != FORMAT_VERSION {
+        let version = &found["format_version"];
+        return Err(format!("`format_version` is {version}, but this release reads only {FORMAT_VERSION}"));
+    }
+    let contents: Contents = serde_json::from_slice(text).map_err(|error| error.to_string())?;
+    let understood = serde_json::to_value(&contents).map_err(|error| error.to_string())?;
+    if let Some(key) = unknown_key(&found, &understood) {
+        return Err(format!("has the unknown setting `{key}`"));
+    }
+    contents.model.validate().map_err(|error| error.to_string())?;
+    Ok(contents.model)
+}
+
+/// Burn's configurations ignore keys that they do not know, which would hide a misspelt setting.
+fn unknown_key(found: &Value, understood: &Value) -> Option<String> {
+    match found {
+        Value::Object(entries) => entries.iter().find_map(|(key, value)| match understood.get(key) {
+            Some(understood) => unknown_key(value, understood).map(|rest| format!("{key}.{rest}")),
+            None => Some(key.clone()),
+        }),
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
+            unknown_key(item, &understood[index]).map(|rest| format!("{index}.{rest}"))
+        }),
+        _ => None,
+    }
+}

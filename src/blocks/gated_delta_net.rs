@@ -1,0 +1,197 @@
+use burn::{
+    config::Config,
+    module::{Module, Param},
+    nn::Linear,
+    tensor::{
+        Tensor,
+        activation::{sigmoid, silu},
+    },
+};
+
+use super::{
+    Precision, State,
+    activation::softplus,
+    conv::ShortConv,
+    init::{Fill, Init},
+    limits::Limits,
+    methods::{block_methods, init_methods},
+    norm::Norm,
+    pass::{Pass, Setup, join_heads, split_channels, split_heads},
+};
+use crate::{
+    Documents, Error,
+    ops::{Call, GatedDelta, GatedDeltaInputs, HeadMapping, Path, Plan, gated_delta},
+};
+
+const L2_NORM_EPSILON: f64 = 1e-6;
+
+/// Configures a [`GatedDeltaNet`].
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct GatedDeltaNetConfig {
+    /// The width of the input and the output.
+    pub width: usize,
+    /// The number of value heads. If unset, enough to cover `width`.
+    pub value_heads: Option<usize>,
+    /// The number of query and key heads, which divides that of the value heads. If unset, the same.
+    pub key_heads: Option<usize>,
+    /// The size of each query and key head, up to 256.
+    #[config(default = 128)]
+    pub key_size: usize,
+    /// The size of each value head, up to 512.
+    #[config(default = 128)]
+    pub value_size: usize,
+    /// Which key head each value head reads.
+    #[config(default = "HeadMapping::Consecutive")]
+    pub head_mapping: HeadMapping,
+    /// How many tokens the convolution covers, from 2 to 16.
+    #[config(default = 4)]
+    pub conv_width: usize,
+    /// Whether `beta` runs to 2 in place of 1, so that a step can reflect the state.
+    #[config(default = false)]
+    pub negative_eigenvalues: bool,
+    /// What the output's RMS norm adds under its root.
+    #[config(default = 1e-6)]
+    pub norm_epsilon: f64,
+    /// The dtype of the products.
+    #[config(default = "Precision::Input")]
+    pub precision: Precision,
+}
+
+impl GatedDeltaNetConfig {
+    init_methods!(GatedDeltaNet);
+
+    /// Checks every setting.
+    pub fn validate(&self) -> Result<(), Error> {
+        let limits = Limits("GatedDeltaNetConfig");
+        limits.size("width", self.width)?;
+        limits.key_size("key_size", self.key_size)?;
+        limits.value_size("value_size", self.value_size)?;
+        let (key_heads, value_heads) = self.heads();
+        limits.size("value_heads", value_heads)?;
+        limits.divides("key_heads", key_heads, value_heads, "`value_heads`")?;
+        limits.size("key_heads × key_size", key_heads * self.key_size)?;
+        limits.size("value_heads × value_size", value_heads * self.value_size)?;
+        limits.conv_width(self.conv_width)?;
+        limits.positive("norm_epsilon", self.norm_epsilon)
+    }
+
+    pub(crate) fn build(&self, init: &mut Init) -> GatedDeltaNet {
+        let (width, (_, heads), fill) = (self.width, self.heads(), Fill::Normal(0.02));
+        let [queries, keys, values] = self.qkv_widths();
+        GatedDeltaNet {
+            qkv: init.linear(width, queries + keys + values, fill),
+            conv: ShortConv::new(init, queries + keys + values, self.conv_width, false, fill),
+            step: init.linear(width, heads, fill),
+            step_bias: init.step_biases(heads),
+            log_decay_rate: init.log_decay_rates(heads, 0.0),
+            beta: init.linear(width, heads, fill),
+            gate: init.linear(width, values, fill),
+            norm: Norm::rms(init, self.value_size, self.value_size, self.norm_epsilon),
+            output: init.linear(values, width, fill),
+            config: self.clone(),
+            path: None,
+        }
+    }
+
+    fn heads(&self) -> (usize, usize) {
+        let value_heads = self.value_heads.unwrap_or(self.width.div_ceil(self.value_size));
+        (self.key_heads.unwrap_or(value_heads), value_heads)
+    }
+
+    fn qkv_widths(&self) -> [usize; 3] {
+        let (key_heads, value_heads) = self.heads();
+        [key_heads * self.key_size, key_heads * self.key_size, value_heads * self.value_size]
+    }
+}
+
+/// The [gated delta net](https://arxiv.org/abs/2412.06464), as Qwen3.5 has it:
+///
+/// ```text
+/// q | k | v = silu(conv(qkv(x)))
+/// g = −exp(log_decay_rate) softplus(step(x) + step_bias)
+/// o = gated_delta(q / ‖q‖, k / ‖k‖, v, g, σ(beta(x)))
+/// y = output(norm(o) silu(gate(x)))
+/// ```
+///
+/// # Shapes
+///
+/// - `x`, `y`: `[batch, time, width]`
+/// - [`State::recurrent`]: `[sequences, value_heads, key_size, value_size]`
+/// - [`State::history`]: `[sequences, conv_width − 1, 2 key_heads key_size + value_heads value_size]`
+#[derive(Module, Debug)]
+pub struct GatedDeltaNet {
+    qkv: Linear,
+    conv: ShortConv,
+    step: Linear,
+    step_bias: Param<Tensor<1>>,
+    log_decay_rate: Param<Tensor<1>>,
+    beta: Linear,
+    gate: Linear,
+    norm: Norm,
+    output: Linear,
+    #[module(skip)]
+    config: GatedDeltaNetConfig,
+    #[module(skip)]
+    path: Option<Path>,
+}
+
+impl GatedDeltaNet {
+    block_methods!();
+
+    /// The forward pass, with or without documents. Returns an error for arguments that do not fit.
+    pub fn try_forward(
+        &self,
+        x: Tensor<3>,
+        documents: Option<&Documents>,
+        state: Option<State>,
+    ) -> Result<(Tensor<3>, State), Error> {
+        let GatedDeltaNetConfig { key_size, value_size, .. } = self.config;
+        let pass = self.setup().begin(&x, documents)?;
+        let recurrent_dims = [self.config.heads().1, key_size, value_size];
+        let state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
+
+        let x = pass.for_products(x);
+        let project = |layer| pass.project(x.clone(), layer);
+        let (qkv, history) = self.conv.forward(&pass, project(&self.qkv), state.history)?;
+        let [q, k, v] = split_channels(qkv, self.config.qkv_widths());
+        let (q, k, v) = (split_heads(q, key_size), split_heads(k, key_size), split_heads(v, value_size));
+        let (g, beta) = self.gates(&pass, project(&self.step), project(&self.beta));
+        let call = self.recurrence(&pass, GatedDeltaInputs { q, k, v, g, beta });
+        let (o, recurrent) = call.with_state(state.recurrent).run()?;
+        let y = pass.project(self.norm_then_gate(&pass, o, project(&self.gate)), &self.output);
+        Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
+    }
+
+    /// Says which path the recurrence would take for this input, and why no faster one.
+    pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
+        let pass @ &Pass { batch, time, .. } = &self.setup().begin(x, documents)?;
+        let (key_heads, value_heads) = self.config.heads();
+        let k = pass.stand_in([batch, time, key_heads, self.config.key_size], pass.product_dtype);
+        let v = pass.stand_in([batch, time, value_heads, self.config.value_size], pass.product_dtype);
+        let g = pass.stand_in([batch, time, value_heads], pass.wide_dtype);
+        self.recurrence(pass, GatedDeltaInputs { q: k.clone(), k, v, beta: g.clone(), g }).plan()
+    }
+
+    fn setup(&self) -> Setup {
+        let GatedDeltaNetConfig { width, precision, .. } = self.config;
+        Setup { name: "GatedDeltaNet", width, device: self.qkv.weight.device(), precision, path: self.path }
+    }
+
+    fn recurrence(&self, pass: &Pass, inputs: GatedDeltaInputs) -> Call<GatedDelta, 4> {
+        let call = gated_delta(inputs).with_l2_norm(L2_NORM_EPSILON);
+        pass.recurrence(call.with_head_mapping(self.config.head_mapping))
+    }
+
+    /// Returns the log-decay and the strength of the write.
+    fn gates(&self, pass: &Pass, step: Tensor<3>, beta: Tensor<3>) -> (Tensor<3>, Tensor<3>) {
+        let rate = pass.per_token(-pass.wide(self.log_decay_rate.val()).exp());
+        let bias = pass.per_token(self.step_bias.val());
+        let (g, beta) = (softplus(pass.wide(step) + bias) * rate, sigmoid(pass.wide(beta)));
+        (g, if self.config.negative_eigenvalues { beta * 2.0 } else { beta })
+    }
+
+    fn norm_then_gate(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Tensor<3> {
+        self.norm.forward(pass, join_heads(o)) * silu(pass.wide(gate))
+    }
+}

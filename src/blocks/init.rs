@@ -1,0 +1,132 @@
+//! Start values for weights. They are drawn on the host, so that they do not depend on the device.
+
+use burn::{
+    module::{Param, ParamId},
+    nn::Linear,
+    tensor::{DType, Device, Distribution, Tensor, TensorData},
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand_distr::{Open01, StandardNormal};
+use rayon::prelude::*;
+
+/// How a tensor is filled.
+#[derive(Clone, Copy)]
+pub(crate) enum Fill {
+    Constant(f64),
+    /// With this standard deviation.
+    Normal(f64),
+    /// Between minus and plus this bound.
+    Uniform(f64),
+    /// A matrix whose rows or columns, whichever are fewer, are orthogonal and of this length.
+    Orthogonal(f64),
+}
+
+impl Fill {
+    /// PyTorch's default for the weights and biases of linear layers and convolutions.
+    pub fn fan_in(inputs: usize) -> Self {
+        Self::Uniform((inputs as f64).powf(-0.5))
+    }
+}
+
+/// Makes a module's parameters, one after another.
+pub(crate) struct Init {
+    rng: Option<StdRng>,
+    device: Device,
+}
+
+impl Init {
+    pub fn seeded(seed: u64, device: &Device) -> Self {
+        Self { rng: Some(StdRng::seed_from_u64(seed)), device: device.clone() }
+    }
+
+    /// Makes parameters that have shapes but take no memory, for a checkpoint to replace.
+    pub fn placeholders(device: &Device) -> Self {
+        Self { rng: None, device: device.clone() }
+    }
+
+    pub fn tensor<const D: usize>(&mut self, dims: [usize; D], fill: Fill) -> Param<Tensor<D>> {
+        self.param(dims, |rng| {
+            let count = dims.iter().product();
+            match fill {
+                Fill::Constant(value) => vec![value as f32; count],
+                Fill::Normal(deviation) => normal(rng, count, deviation),
+                Fill::Uniform(bound) => (0..count).map(|_| rng.random_range(-bound..bound) as f32).collect(),
+                Fill::Orthogonal(gain) => orthogonal(rng, dims[0], count / dims[0], gain),
+            }
+        })
+    }
+
+    /// A linear layer without a bias.
+    pub fn linear(&mut self, inputs: usize, outputs: usize, fill: Fill) -> Linear {
+        Linear { weight: self.tensor([inputs, outputs], fill), bias: None }
+    }
+
+    /// A vector whose values follow from their indices.
+    pub fn vector(&mut self, length: usize, value: impl Fn(usize) -> f64) -> Param<Tensor<1>> {
+        self.param([length], |_| (0..length).map(|index| value(index) as f32).collect())
+    }
+
+    /// The logarithms of decay rates that are uniform between `least` and 16, ends excluded.
+    pub fn log_decay_rates(&mut self, heads: usize, least: f64) -> Param<Tensor<1>> {
+        self.quantiles(heads, |quantile| (least + (16.0 - least) * quantile).ln())
+    }
+
+    /// Biases that softplus turns into step sizes, log-uniform from 0.001 to 0.1.
+    pub fn step_biases(&mut self, heads: usize) -> Param<Tensor<1>> {
+        self.quantiles(heads, |quantile| (0.001 * 100f64.powf(quantile)).exp_m1().ln())
+    }
+
+    fn quantiles(&mut self, length: usize, value: impl Fn(f64) -> f64) -> Param<Tensor<1>> {
+        self.param([length], |rng| (0..length).map(|_| value(rng.sample(Open01)) as f32).collect())
+    }
+
+    fn param<const D: usize>(
+        &mut self,
+        dims: [usize; D],
+        values: impl FnOnce(&mut StdRng) -> Vec<f32>,
+    ) -> Param<Tensor<D>> {
+        let Some(rng) = &mut self.rng else {
+            let zeros = move |device: &Device, tracked| {
+                Tensor::zeros(dims, (device, DType::F32)).set_require_grad(tracked)
+            };
+            return Param::uninitialized(ParamId::new(), zeros, self.device.clone(), true, dims.into());
+        };
+        Param::from_tensor(Tensor::from_data(TensorData::new(values(rng), dims), (&self.device, DType::F32)))
+    }
+}
+
+/// A seed from the device's own generator.
+pub(crate) fn draw_seed(device: &Device) -> u64 {
+    let draws = Tensor::<1>::random([4], Distribution::Default, (device, DType::F32)).into_data();
+    draws.iter::<f32>().fold(0, |seed, draw| seed << 16 ^ (draw * 65536.0) as u64)
+}
+
+fn normal(rng: &mut StdRng, count: usize, deviation: f64) -> Vec<f32> {
+    (0..count).map(|_| (deviation * rng.sample::<f64, _>(StandardNormal)) as f32).collect()
+}
+
+/// Gram-Schmidt on normal vectors, which favours no orthogonal matrix over another.
+fn orthogonal(rng: &mut StdRng, rows: usize, columns: usize, gain: f64) -> Vec<f32> {
+    let length = rows.max(columns);
+    let mut vectors = normal(rng, rows * columns, 1.0);
+    for start in (0..vectors.len()).step_by(length) {
+        let (unit, later) = vectors[start..].split_at_mut(length);
+        let norm = dot(unit, unit).sqrt();
+        unit.iter_mut().for_each(|value| *value /= norm);
+        later.par_chunks_mut(length).with_min_len(1 + (1 << 16) / length).for_each(|vector| {
+            let overlap = dot(vector, unit);
+            vector.iter_mut().zip(&*unit).for_each(|(value, unit)| *value -= overlap * unit);
+        });
+    }
+    let source = |index| if rows <= columns { index } else { index % columns * length + index / columns };
+    (0..rows * columns).map(|index| gain as f32 * vectors[source(index)]).collect()
+}
+
+/// Sums in separate lanes, so that it vectorises.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let mut lanes = [0.0; 32];
+    for (left, right) in left.chunks(lanes.len()).zip(right.chunks(lanes.len())) {
+        lanes.iter_mut().zip(left).zip(right).for_each(|((lane, left), right)| *lane += left * right);
+    }
+    lanes.iter().sum()
+}

@@ -1,0 +1,210 @@
+use burn::{
+    config::Config,
+    module::{Module, Param},
+    nn::Linear,
+    tensor::{Tensor, activation::silu},
+};
+
+use super::{
+    Precision, State,
+    activation::softplus,
+    conv::ShortConv,
+    init::{Fill, Init},
+    limits::Limits,
+    methods::{block_methods, init_methods},
+    norm::Norm,
+    pass::{Pass, Setup, join_heads, split_channels, split_heads},
+};
+use crate::{
+    Documents, Error,
+    ops::{Call, Path, Plan, Ssd, SsdInputs, ssd},
+};
+
+/// Configures a [`Mamba2`].
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Mamba2Config {
+    /// The width of the input and the output.
+    pub width: usize,
+    /// The least and the greatest step size, both finite. If unset, there is no limit.
+    pub step_limits: Option<[f64; 2]>,
+    /// How many times wider than `width` the heads are together.
+    #[config(default = 2)]
+    pub expand: usize,
+    /// The size of each head, up to 512. It divides `expand × width`.
+    #[config(default = 64)]
+    pub head_size: usize,
+    /// The size of `B` and `C`, up to 256.
+    #[config(default = 128)]
+    pub state_size: usize,
+    /// The number of groups of heads that share `B`, `C` and a norm. It divides that of the heads.
+    #[config(default = 1)]
+    pub groups: usize,
+    /// How many tokens the convolution covers, from 2 to 16.
+    #[config(default = 4)]
+    pub conv_width: usize,
+    /// Whether the convolution has a bias.
+    #[config(default = true)]
+    pub conv_bias: bool,
+    /// Whether the two projections have biases.
+    #[config(default = false)]
+    pub bias: bool,
+    /// What the output's RMS norm adds under its root.
+    #[config(default = 1e-5)]
+    pub norm_epsilon: f64,
+    /// How many blocks add to the model's residual stream. The output projection starts smaller by
+    /// the root of this.
+    #[config(default = 1)]
+    pub residual_blocks: usize,
+    /// The dtype of the products.
+    #[config(default = "Precision::Input")]
+    pub precision: Precision,
+}
+
+impl Mamba2Config {
+    init_methods!(Mamba2);
+
+    /// Checks every setting.
+    pub fn validate(&self) -> Result<(), Error> {
+        let limits = Limits("Mamba2Config");
+        limits.size("width", self.width)?;
+        limits.size("expand", self.expand)?;
+        limits.size("expand × width", self.inner_width())?;
+        limits.value_size("head_size", self.head_size)?;
+        limits.divides("head_size", self.head_size, self.inner_width(), "`expand × width`")?;
+        limits.key_size("state_size", self.state_size)?;
+        limits.divides("groups", self.groups, self.heads(), "the number of heads")?;
+        limits.conv_width(self.conv_width)?;
+        limits.size("residual_blocks", self.residual_blocks)?;
+        if let Some(pair @ [least, most]) = self.step_limits {
+            let holds = 0.0 <= least && least <= most && most.is_finite();
+            limits.require("step_limits", pair, holds, || "0 ≤ least ≤ greatest < ∞".into())?;
+        }
+        limits.positive("norm_epsilon", self.norm_epsilon)
+    }
+
+    pub(crate) fn build(&self, init: &mut Init) -> Mamba2 {
+        let (width, inner, heads) = (self.width, self.inner_width(), self.heads());
+        let channels = self.conv_widths().iter().sum();
+        let mut linear = |inputs, outputs, shrink| Linear {
+            weight: init.tensor([inputs, outputs], Fill::fan_in(inputs * shrink)),
+            bias: self.bias.then(|| init.tensor([outputs], Fill::fan_in(inputs))),
+        };
+        Mamba2 {
+            input: linear(width, inner + channels + heads, 1),
+            output: linear(inner, width, self.residual_blocks),
+            conv: ShortConv::new(
+                init,
+                channels,
+                self.conv_width,
+                self.conv_bias,
+                Fill::fan_in(self.conv_width),
+            ),
+            step_bias: init.step_biases(heads),
+            log_decay_rate: init.log_decay_rates(heads, 1.0),
+            skip: init.tensor([heads], Fill::Constant(1.0)),
+            norm: Norm::rms(init, inner, inner / self.groups, self.norm_epsilon),
+            config: self.clone(),
+            path: None,
+        }
+    }
+
+    fn inner_width(&self) -> usize {
+        self.expand * self.width
+    }
+
+    fn heads(&self) -> usize {
+        self.inner_width() / self.head_size
+    }
+
+    fn conv_widths(&self) -> [usize; 3] {
+        [self.inner_width(), self.groups * self.state_size, self.groups * self.state_size]
+    }
+}
+
+/// The [Mamba2](https://arxiv.org/abs/2405.21060) mixer:
+///
+/// ```text
+/// z | u | step = input(x)
+/// v | B | C = silu(conv(u))
+/// o = ssd(v, softplus(step + step_bias), −exp(log_decay_rate), B, C, skip)
+/// y = output(norm(o silu(z)))
+/// ```
+///
+/// # Shapes
+///
+/// - `x`, `y`: `[batch, time, width]`
+/// - [`State::recurrent`]: `[sequences, heads, head_size, state_size]`
+/// - [`State::history`]: `[sequences, conv_width − 1, expand width + 2 groups state_size]`
+#[derive(Module, Debug)]
+pub struct Mamba2 {
+    input: Linear,
+    conv: ShortConv,
+    step_bias: Param<Tensor<1>>,
+    log_decay_rate: Param<Tensor<1>>,
+    skip: Param<Tensor<1>>,
+    norm: Norm,
+    output: Linear,
+    #[module(skip)]
+    config: Mamba2Config,
+    #[module(skip)]
+    path: Option<Path>,
+}
+
+impl Mamba2 {
+    block_methods!();
+
+    /// The forward pass, with or without documents. Returns an error for arguments that do not fit.
+    pub fn try_forward(
+        &self,
+        x: Tensor<3>,
+        documents: Option<&Documents>,
+        state: Option<State>,
+    ) -> Result<(Tensor<3>, State), Error> {
+        let config @ &Mamba2Config { head_size, state_size, .. } = &self.config;
+        let pass = self.setup().begin(&x, documents)?;
+        let history_dims @ [_, channels] = self.conv.history_dims();
+        let state = pass.state(state, Some([config.heads(), head_size, state_size]), Some(history_dims))?;
+
+        let widths = [config.inner_width(), channels, config.heads()];
+        let [z, u, step] = split_channels(pass.project(x, &self.input), widths);
+        let (u, history) = self.conv.forward(&pass, u, state.history)?;
+        let [x, b, c] = split_channels(u, config.conv_widths());
+        let (x, b, c) = (split_heads(x, head_size), split_heads(b, state_size), split_heads(c, state_size));
+        let (dt, a) = (self.step_size(&pass, step), -pass.wide(self.log_decay_rate.val()).exp());
+        let call = self.recurrence(&pass, SsdInputs { x, dt, a, b, c });
+        let (o, recurrent) = call.with_state(state.recurrent).run()?;
+        let y = pass.project(self.gate_then_norm(&pass, o, z), &self.output);
+        Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
+    }
+
+    /// Says which path the recurrence would take for this input, and why no faster one.
+    pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
+        let pass @ &Pass { batch, time, .. } = &self.setup().begin(x, documents)?;
+        let (config, heads) = (&self.config, self.config.heads());
+        let x = pass.stand_in([batch, time, heads, config.head_size], pass.product_dtype);
+        let b = pass.stand_in([batch, time, config.groups, config.state_size], pass.product_dtype);
+        let dt = pass.stand_in([batch, time, heads], pass.wide_dtype);
+        let a = pass.stand_in([heads], pass.wide_dtype);
+        self.recurrence(pass, SsdInputs { x, dt, a, c: b.clone(), b }).plan()
+    }
+
+    fn setup(&self) -> Setup {
+        let Mamba2Config { width, precision, .. } = self.config;
+        Setup { name: "Mamba2", width, device: self.skip.device(), precision, path: self.path }
+    }
+
+    fn recurrence(&self, pass: &Pass, inputs: SsdInputs) -> Call<Ssd, 4> {
+        pass.recurrence(ssd(inputs).with_skip(pass.wide(self.skip.val())))
+    }
+
+    fn step_size(&self, pass: &Pass, step: Tensor<3>) -> Tensor<3> {
+        let bias = pass.per_token(self.step_bias.val());
+        let size = softplus(pass.wide(step) + bias);
+        self.config.step_limits.into_iter().fold(size, |size, [least, most]| size.clamp(least, most))
+    }
+
+    fn gate_then_norm(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Tensor<3> {
+        self.norm.forward(pass, pass.wide(join_heads(o)) * silu(pass.wide(gate)))
+    }
+}

@@ -1,0 +1,40 @@
+//! The layers as Burn modules. Each maps `[batch, time, width]` to the same shape, with no
+//! residual connection and no norm before it.
+//!
+//! ```
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use burn_recurrent::{Documents, blocks::GatedDeltaNetConfig};
+//!
+//! let device = Device::flex().autodiff();
+//! let block = GatedDeltaNetConfig::new(32).init(&device);
+//! let input = |time| Tensor::random([1, time, 32], Distribution::Default, &device);
+//!
+//! let (_, state) = block.forward(input(10), None);
+//! let (y, _) = block.forward(input(1), Some(state.detach()));
+//! assert_eq!(y.dims(), [1, 1, 32]);
+//!
+//! let (_, state) = block.forward_packed(input(10), &Documents::from_lengths(&[3, 7])?, None);
+//! assert_eq!(state.recurrent().unwrap().dims(), [2, 1, 128, 128]);
+//! # Ok::<(), burn_recurrent::Error>(())
+//! ```
+
+mod activation;
+mod conv;
+mod gated_delta_net;
+pub(crate) mod init;
+pub(crate) mod limits;
+mod mamba2;
+pub(crate) mod methods;
+pub(crate) mod norm;
+pub(crate) mod pass;
+mod precision;
+mod rwkv7;
+mod state;
+mod swiglu;
+
+pub use gated_delta_net::{GatedDeltaNet, GatedDeltaNetConfig};
+pub use mamba2::{Mamba2, Mamba2Config};
+pub use precision::Precision;
+pub use rwkv7::{Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig};
+pub use state::State;
+pub use swiglu::{SwiGlu, SwiGluConfig};

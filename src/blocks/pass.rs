@@ -1,0 +1,218 @@
+use burn::{
+    nn::Linear,
+    tensor::{DType, Device, Tensor},
+};
+
+use super::{Precision, State};
+use crate::{
+    Documents, Error,
+    ops::{self, Call, Path},
+};
+
+/// The most rows that one GPU thread is left to add up.
+const SERIAL_ROWS: usize = 256;
+
+/// What a module's configuration and weights fix for all of its calls.
+pub(crate) struct Setup {
+    pub name: &'static str,
+    pub width: usize,
+    pub device: Device,
+    pub precision: Precision,
+    pub path: Option<Path>,
+}
+
+/// One forward pass of a module: its checked input, and the dtypes that follow from it.
+pub(crate) struct Pass<'a> {
+    setup: Setup,
+    documents: Option<&'a Documents>,
+    pub batch: usize,
+    pub time: usize,
+    input_dtype: DType,
+    /// Of matrix products and of a recurrence's activations.
+    pub product_dtype: DType,
+    /// Of all other arithmetic.
+    pub wide_dtype: DType,
+}
+
+impl Setup {
+    pub fn begin<'a>(self, x: &Tensor<3>, documents: Option<&'a Documents>) -> Result<Pass<'a>, Error> {
+        let dims @ [batch, time, width] = x.dims();
+        if width != self.width {
+            let needed = format!("[batch, time, {}]", self.width);
+            return Err(Error::invalid(self.name, "x", format!("has shape {dims:?}"), needed));
+        }
+        self.begin_from("x", [batch, time], x.dtype(), &x.device(), documents)
+    }
+
+    /// Begins from a description of the input, which errors call `name`.
+    pub fn begin_from<'a>(
+        self,
+        name: &'static str,
+        dims @ [batch, time]: [usize; 2],
+        dtype: DType,
+        device: &Device,
+        documents: Option<&'a Documents>,
+    ) -> Result<Pass<'a>, Error> {
+        let invalid = |name, found: String, needed: &str| Err(Error::invalid(self.name, name, found, needed));
+        if dims.contains(&0) {
+            return invalid(name, format!("has [batch, time] = {dims:?}"), "at least one token");
+        }
+        if !matches!(dtype, DType::F64 | DType::F32 | DType::BF16 | DType::F16) {
+            return invalid(name, format!("is {}", dtype.name()), "f64, f32, bf16 or f16");
+        }
+        if let Some(documents) = documents.filter(|documents| documents.dims() != dims) {
+            let found = format!("covers [batch, time] = {:?}", documents.dims());
+            return invalid("documents", found, &format!("{dims:?}, as `{name}` has"));
+        }
+        self.check_device(name, device)?;
+        let product_dtype = match self.precision {
+            Precision::Input => dtype,
+            Precision::Bf16 if device.supports_dtype(DType::BF16) => DType::BF16,
+            Precision::Bf16 => {
+                let reason = "this device has no bf16: use `with_precision(Precision::Input)`";
+                return Err(Error::unsupported(self.name, reason));
+            }
+        };
+        let wide_dtype = if product_dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        Ok(Pass { setup: self, documents, batch, time, input_dtype: dtype, product_dtype, wide_dtype })
+    }
+
+    fn check_device(&self, name: &'static str, device: &Device) -> Result<(), Error> {
+        let [found, needed] = [device, &self.device].map(|device| device.clone().without_autodiff());
+        if found == needed {
+            return Ok(());
+        }
+        let needed = format!("{needed:?}, where the weights are");
+        Err(Error::invalid(self.name, name, format!("is on {found:?}"), needed))
+    }
+}
+
+impl Pass<'_> {
+    /// Checks a state against the shapes of one of its rows. `None` is a part that the block lacks.
+    pub fn state(
+        &self,
+        state: Option<State>,
+        recurrent: Option<[usize; 3]>,
+        history: Option<[usize; 2]>,
+    ) -> Result<State, Error> {
+        let state = state.unwrap_or_default();
+        let rows = self.documents.map_or(self.batch, Documents::count);
+        let recurrent = recurrent.map(|[heads, height, width]| [rows, heads, height, width]);
+        let history = history.map(|[tokens, channels]| [rows, tokens, channels]);
+        Ok(State {
+            recurrent: self.argument("state.recurrent", state.recurrent, recurrent)?,
+            history: self.argument("state.history", state.history, history)?,
+        })
+    }
+
+    /// Checks an optional argument, which must be absent if `dims` is, and widens it.
+    pub fn argument<const D: usize>(
+        &self,
+        name: &'static str,
+        tensor: Option<Tensor<D>>,
+        dims: Option<[usize; D]>,
+    ) -> Result<Option<Tensor<D>>, Error> {
+        let Some(tensor) = tensor else { return Ok(None) };
+        let invalid =
+            |found: String, needed: String| Err(Error::invalid(self.setup.name, name, found, needed));
+        if Some(tensor.dims()) != dims {
+            let needed = dims.map_or("to be absent for this block".into(), |dims| format!("{dims:?}"));
+            return invalid(format!("has shape {:?}", tensor.dims()), needed);
+        }
+        if ![self.input_dtype, DType::F32].contains(&tensor.dtype()) {
+            let needed = format!("f32 or the input's dtype, which is {}", self.input_dtype.name());
+            return invalid(format!("is {}", tensor.dtype().name()), needed);
+        }
+        self.setup.check_device(name, &tensor.device())?;
+        Ok(Some(self.wide(tensor)))
+    }
+
+    pub fn wide<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        cast(x, self.wide_dtype)
+    }
+
+    pub fn for_products<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        cast(x, self.product_dtype)
+    }
+
+    pub fn output(&self, x: Tensor<3>) -> Tensor<3> {
+        cast(x, self.input_dtype)
+    }
+
+    /// Applies a linear layer. The result has the products' dtype.
+    pub fn project(&self, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
+        match layer.bias {
+            Some(_) => self.for_products(self.project_wide(x, layer)),
+            None => self.product(x, layer.weight.val()),
+        }
+    }
+
+    /// Applies a linear layer without rounding its bias. The result has the wide dtype.
+    pub fn project_wide(&self, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
+        let product = self.product(x, layer.weight.val());
+        let bias = layer.bias.as_ref().map(|bias| self.per_token(bias.val()));
+        bias.into_iter().fold(self.wide(product), Tensor::add)
+    }
+
+    pub fn product(&self, x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
+        ops::linear(self.for_products(x), self.wide(weight))
+    }
+
+    /// Spreads a `[channels]` weight to `[1, time, channels]`, in the wide dtype.
+    ///
+    /// A plain broadcast would do, but Burn's GPU sums give each result one thread, which would
+    /// then walk every token for the weight's gradient. Each expansion here is a shorter stage.
+    pub fn per_token(&self, weight: Tensor<1>) -> Tensor<3> {
+        let [channels] = weight.dims();
+        let rows = self.wide(weight).expand([1, self.time.min(SERIAL_ROWS), channels]);
+        if self.time <= SERIAL_ROWS {
+            return rows;
+        }
+        let runs = self.time.div_ceil(SERIAL_ROWS);
+        let rows = rows.expand([runs, SERIAL_ROWS, channels]).reshape([1, runs * SERIAL_ROWS, channels]);
+        if self.time.is_multiple_of(SERIAL_ROWS) { rows } else { rows.narrow(1, 0, self.time) }
+    }
+
+    /// Gives a recurrence this pass's documents and path.
+    pub fn recurrence<O>(&self, call: Call<O, 4>) -> Call<O, 4> {
+        call.with_documents(self.documents).with_path(self.setup.path)
+    }
+
+    /// A convolution with this pass's documents and path.
+    pub fn conv(&self, x: Tensor<3>, weight: Tensor<2>) -> Call<ops::CausalConv, 3> {
+        let path = self.setup.path.map(|path| match path {
+            Path::TensorCore | Path::EmulatedTensorCore => Path::Portable,
+            path => path,
+        });
+        ops::causal_conv(ops::CausalConvInputs { x, weight }).with_documents(self.documents).with_path(path)
+    }
+
+    /// A tensor for planning a call that is never run. It takes the memory of one element.
+    pub fn stand_in<const D: usize>(&self, dims: [usize; D], dtype: DType) -> Tensor<D> {
+        Tensor::<D>::empty([1; D], (&self.setup.device, dtype)).expand(dims)
+    }
+}
+
+fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if x.dtype() == dtype { x } else { x.cast(dtype) }
+}
+
+/// `[batch, time, heads × size]` to `[batch, time, heads, size]`.
+pub(super) fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
+    let [batch, time, channels] = x.dims();
+    x.reshape([batch, time, channels / size, size])
+}
+
+/// `[batch, time, heads, size]` to `[batch, time, heads × size]`.
+pub(super) fn join_heads(x: Tensor<4>) -> Tensor<3> {
+    x.flatten(2, 3)
+}
+
+/// Cuts the channels into consecutive parts of these widths.
+pub(super) fn split_channels<const N: usize>(x: Tensor<3>, widths: [usize; N]) -> [Tensor<3>; N] {
+    let mut end = 0;
+    widths.map(|width| {
+        end += width;
+        x.clone().narrow(2, end - width, width)
+    })
+}

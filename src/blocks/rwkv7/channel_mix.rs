@@ -1,0 +1,108 @@
+use burn::{
+    config::Config,
+    module::{Module, Param},
+    nn::Linear,
+    tensor::{Tensor, activation::relu},
+};
+
+use super::shift::{shift_and_mix, start_mix};
+use crate::{
+    Documents, Error,
+    blocks::{
+        Precision, State,
+        init::{Fill, Init},
+        limits::Limits,
+        methods::{block_methods, init_methods},
+        pass::Setup,
+    },
+    ops::Path,
+};
+
+/// Configures an [`Rwkv7ChannelMix`].
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rwkv7ChannelMixConfig {
+    /// The width of the input and the output.
+    pub width: usize,
+    /// The width between the products. If unset, 4 times `width`.
+    pub hidden_width: Option<usize>,
+    /// This block's index among the model's channel-mix blocks, which shapes its start values.
+    #[config(default = 0)]
+    pub layer: usize,
+    /// How many channel-mix blocks the model has.
+    #[config(default = 1)]
+    pub layers: usize,
+    /// The dtype of the products.
+    #[config(default = "Precision::Input")]
+    pub precision: Precision,
+}
+
+impl Rwkv7ChannelMixConfig {
+    init_methods!(Rwkv7ChannelMix);
+
+    /// Checks every setting.
+    pub fn validate(&self) -> Result<(), Error> {
+        let limits = Limits("Rwkv7ChannelMixConfig");
+        limits.size("width", self.width)?;
+        limits.size("hidden_width", self.hidden())?;
+        limits.layer(self.layer, self.layers)
+    }
+
+    pub(crate) fn build(&self, init: &mut Init) -> Rwkv7ChannelMix {
+        let rest = 1.0 - self.layer as f64 / self.layers as f64;
+        Rwkv7ChannelMix {
+            key_mix: start_mix(init, self.width, rest.powi(4)),
+            key: init.linear(self.width, self.hidden(), Fill::Orthogonal(1.0)),
+            value: init.linear(self.hidden(), self.width, Fill::Constant(0.0)),
+            config: self.clone(),
+            path: None,
+        }
+    }
+
+    fn hidden(&self) -> usize {
+        self.hidden_width.unwrap_or(4 * self.width)
+    }
+}
+
+/// The feed-forward block of [RWKV-7](https://arxiv.org/abs/2503.14456):
+///
+/// ```text
+/// y = value(relu(key(x + (previous x − x) key_mix))²)
+/// ```
+///
+/// # Shapes
+///
+/// - `x`, `y`: `[batch, time, width]`
+/// - [`State::history`]: `[sequences, 1, width]`. There is no recurrent part.
+#[derive(Module, Debug)]
+pub struct Rwkv7ChannelMix {
+    key_mix: Param<Tensor<1>>,
+    key: Linear,
+    value: Linear,
+    #[module(skip)]
+    config: Rwkv7ChannelMixConfig,
+    #[module(skip)]
+    path: Option<Path>,
+}
+
+impl Rwkv7ChannelMix {
+    block_methods!();
+
+    /// The forward pass, with or without documents. Returns an error for arguments that do not fit.
+    pub fn try_forward(
+        &self,
+        x: Tensor<3>,
+        documents: Option<&Documents>,
+        state: Option<State>,
+    ) -> Result<(Tensor<3>, State), Error> {
+        let Rwkv7ChannelMixConfig { width, precision, .. } = self.config;
+        let device = self.key_mix.device();
+        let setup = Setup { name: "Rwkv7ChannelMix", width, device, precision, path: self.path };
+        let pass = setup.begin(&x, documents)?;
+        let state = pass.state(state, None, Some([1, width]))?;
+
+        let ([x], history) = shift_and_mix(&pass, x, state.history, [&self.key_mix])?;
+        let y = pass.project(relu(pass.project(x, &self.key)).square(), &self.value);
+        Ok((pass.output(y), State::default().with_history(history)))
+    }
+}

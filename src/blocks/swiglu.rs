@@ -1,0 +1,92 @@
+use burn::{
+    config::Config,
+    module::Module,
+    nn::Linear,
+    tensor::{Tensor, activation::silu},
+};
+
+use super::{
+    Precision,
+    init::{Fill, Init},
+    limits::Limits,
+    methods::{init_methods, or_panic},
+    pass::Setup,
+};
+use crate::Error;
+
+/// Configures a [`SwiGlu`].
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SwiGluConfig {
+    /// The width of the input and the output.
+    pub width: usize,
+    /// The width between the products. If unset, 8/3 of `width`, rounded up to a multiple of 64.
+    pub hidden_width: Option<usize>,
+    /// The dtype of the products.
+    #[config(default = "Precision::Input")]
+    pub precision: Precision,
+}
+
+impl SwiGluConfig {
+    init_methods!(SwiGlu);
+
+    /// Checks every setting.
+    pub fn validate(&self) -> Result<(), Error> {
+        let limits = Limits("SwiGluConfig");
+        limits.size("width", self.width)?;
+        limits.size("hidden_width", self.hidden())
+    }
+
+    pub(crate) fn build(&self, init: &mut Init) -> SwiGlu {
+        let fill = Fill::Normal(0.02);
+        SwiGlu {
+            gate: init.linear(self.width, self.hidden(), fill),
+            up: init.linear(self.width, self.hidden(), fill),
+            down: init.linear(self.hidden(), self.width, fill),
+            config: self.clone(),
+        }
+    }
+
+    fn hidden(&self) -> usize {
+        self.hidden_width.unwrap_or((self.width * 8 / 3).next_multiple_of(64))
+    }
+}
+
+/// The [SwiGLU](https://arxiv.org/abs/2002.05202) feed-forward layer, `down(silu(gate(x)) up(x))`.
+/// It treats each token alone, so it has no state.
+#[derive(Module, Debug)]
+pub struct SwiGlu {
+    gate: Linear,
+    up: Linear,
+    down: Linear,
+    #[module(skip)]
+    config: SwiGluConfig,
+}
+
+impl SwiGlu {
+    /// Maps `[batch, time, width]` to the same shape.
+    ///
+    /// # Panics
+    ///
+    /// If [`try_forward`](Self::try_forward) fails.
+    #[track_caller]
+    pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
+        or_panic(self.try_forward(x))
+    }
+
+    /// As [`forward`](Self::forward), but returns an error for an input that does not fit.
+    pub fn try_forward(&self, x: Tensor<3>) -> Result<Tensor<3>, Error> {
+        let SwiGluConfig { width, precision, .. } = self.config;
+        let setup = Setup { name: "SwiGlu", width, device: self.up.weight.device(), precision, path: None };
+        let pass = setup.begin(&x, None)?;
+        let x = pass.for_products(x);
+        let (gate, up) = (pass.project(x.clone(), &self.gate), pass.project(x, &self.up));
+        Ok(pass.output(pass.project(silu(pass.wide(gate)) * pass.wide(up), &self.down)))
+    }
+
+    /// Changes the precision that the configuration set.
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        self.config.precision = precision;
+        self
+    }
+}
