@@ -52,7 +52,7 @@ fn more_sequences_than_a_grid_axis_holds(op: Op) {
     let mut report = Report::default();
     for (batch, time, heads, size) in [(10_923, 2, 6, 16), (70_000, 1, 1, 8)] {
         let sizes = op.sizes(1, time).with_heads(heads, heads);
-        let sizes = if op == Op::CausalConv { sizes } else { sizes.with_head_sizes(size, size) };
+        let sizes = sizes.with_head_sizes(sizes.key_size.min(size), size);
         let row = Case { extreme: true, ..Case::random(op, sizes) }.labelled(format_args!("{batch} times"));
         // The emulation would take hours, since it multiplies whole tiles for every sequence.
         for target in op.kernels().iter().filter(|target| target.path != Path::EmulatedTensorCore) {

@@ -86,7 +86,9 @@ fn heads_and_options(op: Op) {
     let mut cases = vec![Case::random(op, sizes).without_options()];
     match op {
         Op::Wkv7 => cases.push(grouped(3, 3)),
-        Op::Ssd => cases = vec![grouped(3, 3), grouped(2, 6)],
+        Op::Ssd => {
+            cases = vec![grouped(3, 3), grouped(2, 6), Case::random(op, op.sizes(1, 70).with_heads(1, 24))]
+        }
         Op::GatedDelta => cases.extend([
             Case { scale: Some(-0.7), l2_norm: Some(10.0), ..grouped(3, 3) },
             grouped(2, 6),

@@ -41,7 +41,10 @@ impl Case {
         let yardstick = LazyCell::new(|| chunked_form::rounded(self, target));
         report.compare(self, target, got, want, |name| {
             let usual = self.tolerance(name, target.dtype);
-            if !(self.extreme && target.path == Path::TensorCore) {
+            // Each head's is one sum over all tokens, which may cancel. The benchmark's many heads
+            // average that out, but with a few the textbook form itself misses the fixed bound.
+            let is_few_sums = name == "grad.A" && self.sizes.value_heads < 24;
+            if target.path != Path::TensorCore || !(self.extreme || is_few_sums) {
                 return usual;
             }
             let error = Tolerance::Rms(f64::INFINITY).check(&yardstick[name], &want[name]);
