@@ -19,7 +19,6 @@ pub struct Blueprint {
 #[derive(CubeLaunch, CubeType)]
 pub struct Filter<N: Size> {
     weight: Box<[Vector<f32, N>]>,
-    bias: Box<[Vector<f32, N>]>,
     has_bias: u32,
     has_state: u32,
     vectors: usize,
@@ -28,7 +27,12 @@ pub struct Filter<N: Size> {
 #[cube]
 impl<N: Size> Filter<N> {
     /// The taps of one vector of channels, oldest first, and then its bias.
-    fn taps(&self, vector: usize, #[comptime] width: usize) -> Array<Vector<f32, N>> {
+    fn taps(
+        &self,
+        biases: &[Vector<f32, N>],
+        vector: usize,
+        #[comptime] width: usize,
+    ) -> Array<Vector<f32, N>> {
         let size = N::value().comptime();
         let mut taps = Array::<Vector<f32, N>>::new(width + 1);
         // In memory the taps of a channel are neighbours, so this transposes.
@@ -44,7 +48,7 @@ impl<N: Size> Filter<N> {
             }
         }
         if self.has_bias != 0 {
-            taps[width] = self.bias[vector];
+            taps[width] = biases[vector];
         }
         taps
     }
@@ -168,6 +172,7 @@ pub fn conv_forward<E: Float, N: Size>(
     chunks: &Chunks,
     filter: &Filter<N>,
     xs: &[Vector<E, N>],
+    biases: &[Vector<f32, N>],
     states: &[Vector<f32, N>],
     ys: &mut [Vector<E, N>],
     final_states: &mut [Vector<f32, N>],
@@ -184,7 +189,7 @@ pub fn conv_forward<E: Float, N: Size>(
     let chunk = chunks.chunk(index / filter.vectors);
     let mut x = Stream::<E, N>::new(pitch, vector, chunk.end);
     x.advance(xs, chunk.start);
-    let taps = filter.taps(vector, width);
+    let taps = filter.taps(biases, vector, width);
     let mut window = filter.window::<E>(&x, xs, states, 0usize, &chunk, chunk.start, width);
 
     for first in range_stepped(chunk.start, chunk.end, AHEAD) {
@@ -212,6 +217,7 @@ pub fn conv_forward<E: Float, N: Size>(
 }
 
 /// An input's gradient is complete `width - 1` tokens later, so a unit walks that far past its chunk.
+/// `edges` is a row of biases, the start states and the final states' gradients.
 #[cube(launch_unchecked)]
 pub fn conv_backward<E: Float, N: Size>(
     chunks: &Chunks,
@@ -219,7 +225,8 @@ pub fn conv_backward<E: Float, N: Size>(
     xs: &[Vector<E, N>],
     y_grads: &[Vector<E, N>],
     x_grads: &mut [Vector<E, N>],
-    scratch: &mut [Vector<f32, N>],
+    sums: &mut [Vector<f32, N>],
+    edges: &mut [Vector<f32, N>],
     pitch: usize,
     grad_pitch: usize,
     has_final_grad: u32,
@@ -235,16 +242,15 @@ pub fn conv_backward<E: Float, N: Size>(
     }
     let vector = index % vectors;
     let chunk = chunks.chunk(index / vectors);
-    let first_state = chunks.count * (width + 1) * vectors;
-    let own_state = first_state + chunk.sequence * lag * vectors + vector;
+    let own_state = (1 + chunk.sequence * lag) * vectors + vector;
     let own_final_grad = own_state + chunks.sequences * lag * vectors;
 
     let mut x = Stream::<E, N>::new(pitch, vector, chunk.span.end.min(chunk.end + lag));
     let mut y_grad = Stream::<E, N>::new(grad_pitch, vector, chunk.span.end.min(chunk.end + lag));
     x.advance(xs, chunk.start);
     y_grad.advance(y_grads, chunk.start);
-    let taps = filter.taps(vector, width);
-    let mut window = filter.window::<E>(&x, xs, &*scratch, first_state, &chunk, chunk.start, width);
+    let taps = filter.taps(&*edges, vector, width);
+    let mut window = filter.window::<E>(&x, xs, &*edges, vectors, &chunk, chunk.start, width);
     let mut window_grads = Array::<Vector<f32, N>>::new(width);
     let mut tap_grads = Array::<Vector<f32, N>>::new(width + 1);
 
@@ -275,12 +281,12 @@ pub fn conv_backward<E: Float, N: Size>(
                     }
                 }
             } else if has_final_grad != 0 && token < chunk.span.end + lag {
-                window_grads[0] += scratch[own_final_grad + (token - chunk.span.end) * vectors];
+                window_grads[0] += edges[own_final_grad + (token - chunk.span.end) * vectors];
             }
 
             if token < chunk.start + lag {
-                if chunk.start == chunk.span.start {
-                    scratch[own_state + (token - chunk.start) * vectors] = window_grads[0];
+                if filter.has_state != 0 && chunk.start == chunk.span.start {
+                    edges[own_state + (token - chunk.start) * vectors] = window_grads[0];
                 }
             } else if token < chunk.end + lag {
                 x_grads[(token - lag) * vectors + vector] = Vector::cast_from(window_grads[0]);
@@ -290,6 +296,6 @@ pub fn conv_backward<E: Float, N: Size>(
 
     #[unroll]
     for place in 0..width + 1 {
-        scratch[(index / vectors * (width + 1) + place) * vectors + vector] = tap_grads[place];
+        sums[(index / vectors * (width + 1) + place) * vectors + vector] = tap_grads[place];
     }
 }

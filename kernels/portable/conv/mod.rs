@@ -36,15 +36,6 @@ pub struct Conv {
     chunking: Chunking,
 }
 
-/// The backward's f32 buffer: each chunk's sums for the taps and the bias, then the start state,
-/// which its gradient replaces, then the gradient of the final state.
-struct Scratch {
-    sums: [usize; 3],
-    state: Slots,
-    final_grad: Slots,
-    spec: Spec,
-}
-
 impl Conv {
     pub fn plan(problem: &Problem, width: usize, silu: bool, device: &CubeDevice) -> Result<Self, String> {
         assert!(width <= MIN_CHUNK);
@@ -60,16 +51,43 @@ impl Conv {
             vector_size,
             chunking: Chunking::new(&problem.sequences, length, device)?,
         };
-        check_fits(device, "the backward's partial sums", &conv.scratch().spec, 1)?;
+        check_fits(device, "the backward's partial sums", &Spec::new(conv.sums(), DType::F32), 1)?;
+        check_fits(device, "the backward's states", &conv.edges(), 1)?;
         Ok(conv)
     }
 
-    fn scratch(&self) -> Scratch {
-        let sums = [self.chunking.count(), self.blueprint.width + 1, self.problem.value_size];
-        let (first, state) = (Spec::new(sums, DType::F32).elements(), self.problem.state().elements());
-        let slots = |offset| Slots { offset, ..Slots::dense(self.problem.value_size) };
-        let spec = Spec::new([first + 2 * state], DType::F32);
-        Scratch { sums, state: slots(first), final_grad: slots(first + state), spec }
+    /// Each chunk's share of the gradients of the taps and the bias.
+    fn sums(&self) -> [usize; 3] {
+        [self.chunking.count(), self.blueprint.width + 1, self.problem.value_size]
+    }
+
+    /// Three things share one of the backward's buffers: the bias, the start state, which its
+    /// gradient replaces, and the gradient of the final state.
+    fn edges(&self) -> Spec {
+        Spec::new([self.edge(2).offset], DType::F32)
+    }
+
+    /// Where the first or the second of those states lies.
+    fn edge(&self, index: usize) -> Slots {
+        let channels = self.problem.value_size;
+        Slots { offset: channels + index * self.problem.state().elements(), ..Slots::dense(channels) }
+    }
+
+    /// Without either state, the bias is all that there is to bind.
+    fn pack_edges(&self, inputs: &Inputs, final_grad: &Option<CubeTensor>) -> Option<CubeTensor> {
+        if inputs.state.is_none() && final_grad.is_none() {
+            return inputs.bias.clone();
+        }
+        let edges = empty(&inputs.x, &self.edges());
+        let parts = [&inputs.bias, &inputs.state, final_grad];
+        for (part, slots) in
+            parts.into_iter().zip([Slots::dense(self.problem.value_size), self.edge(0), self.edge(1)])
+        {
+            if let Some(part) = part {
+                Rows::of(part.clone()).write(Map::Copy, &edges, slots);
+            }
+        }
+        Some(edges)
     }
 
     fn vectors(&self) -> usize {
@@ -101,8 +119,12 @@ impl Inputs {
     }
 
     fn filter<N: cubecl::prelude::Size>(&self, launch: &Launch, vectors: usize) -> FilterLaunch<N> {
-        let (weight, bias) = (launch.bind(&self.weight), launch.bind_optional(self.bias.as_ref()));
-        FilterLaunch::new(weight, bias, self.bias.is_some().into(), self.state.is_some().into(), vectors)
+        FilterLaunch::new(
+            launch.bind(&self.weight),
+            self.bias.is_some().into(),
+            self.state.is_some().into(),
+            vectors,
+        )
     }
 }
 
@@ -126,6 +148,7 @@ impl Kernel<CubeTensor> for Conv {
                 chunks.bind(&launch),
                 inputs.filter(&launch, self.vectors()),
                 launch.bind(x),
+                launch.bind_optional(inputs.bias.as_ref()),
                 launch.bind_optional(state.as_ref()),
                 launch.bind(&y),
                 launch.bind(&final_state),
@@ -144,16 +167,12 @@ impl Kernel<CubeTensor> for Conv {
         output_grads: Vec<Option<CubeTensor>>,
         wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
-        let (inputs, layout) = (Inputs::new(inputs, self.vector_size), self.scratch());
+        let inputs = Inputs::new(inputs, self.vector_size);
         let [y_grad, final_grad] = <[_; 2]>::try_from(output_grads).expect("an op has two outputs");
         let (x, output) = (&inputs.x, self.problem.output());
         let (y_grad, grad_pitch) = token_rows(y_grad.unwrap_or_else(|| zeros(x, &output)), self.vector_size);
-        let (x_grad, scratch) = (empty(x, &output), empty(x, &layout.spec));
-        for (tensor, slots) in [(&inputs.state, layout.state), (&final_grad, layout.final_grad)] {
-            if let Some(tensor) = tensor {
-                Rows::of(tensor.clone()).write(Map::Copy, &scratch, slots);
-            }
-        }
+        let (x_grad, sums) = (empty(x, &output), empty(x, &Spec::new(self.sums(), DType::F32)));
+        let edges = self.pack_edges(&inputs, &final_grad);
         let (launch, chunks) = (self.launch(x), self.chunking.upload(x));
         // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.
         unsafe {
@@ -167,7 +186,8 @@ impl Kernel<CubeTensor> for Conv {
                 launch.bind(x),
                 launch.bind(&y_grad),
                 launch.bind(&x_grad),
-                launch.bind(&scratch),
+                launch.bind(&sums),
+                launch.bind_optional(edges.as_ref()),
                 inputs.pitch,
                 grad_pitch / self.vector_size,
                 final_grad.is_some().into(),
@@ -180,9 +200,11 @@ impl Kernel<CubeTensor> for Conv {
         let state_dims = [1, self.problem.sequences.count(), width - 1, channels];
         vec![
             wanted[0].then(|| chunks.clear_padding(x_grad)),
-            wanted[1].then(|| column_sums(&scratch, layout.sums, 0..width, &[channels, width])),
-            wanted[2].then(|| column_sums(&scratch, layout.sums, width..width + 1, &[channels])),
-            wanted[3].then(|| Rows::within(&scratch, layout.state, state_dims).collect(Map::Copy, &state)),
+            wanted[1].then(|| column_sums(&sums, self.sums(), 0..width, &[channels, width])),
+            wanted[2].then(|| column_sums(&sums, self.sums(), width..width + 1, &[channels])),
+            edges
+                .filter(|_| wanted[3])
+                .map(|edges| Rows::within(&edges, self.edge(0), state_dims).collect(Map::Copy, &state)),
         ]
     }
 }
