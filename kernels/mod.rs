@@ -7,6 +7,8 @@ pub mod cpu;
 pub mod cube;
 mod kernel;
 #[cfg(feature = "gpu")]
+pub mod matmul;
+#[cfg(feature = "gpu")]
 pub mod portable;
 #[cfg(feature = "gpu")]
 pub mod probe;

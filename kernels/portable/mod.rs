@@ -3,6 +3,8 @@
 mod baseline;
 mod chunks;
 mod conv;
+mod product;
+mod quad;
 mod recurrence;
 mod rows;
 mod sums;
@@ -11,7 +13,11 @@ use std::sync::Arc;
 
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-pub use self::{rows::token_rows, sums::column_sums};
+pub use self::{
+    product::{Matrices, product},
+    rows::token_rows,
+    sums::column_sums,
+};
 use super::{Operation, Planned, Problem, cube::check_fits, probe};
 
 pub fn plan(problem: &Problem, device: &CubeDevice) -> Planned<CubeTensor> {

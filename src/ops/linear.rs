@@ -4,13 +4,39 @@ use burn::tensor::Tensor;
 
 /// `x weight`, in the dtype of `x`, beside which `weight` may be f32.
 ///
+/// On a GPU this never reaches Burn's autotuner, whose choices change the order of sums between runs.
+///
 /// # Shapes
 ///
 /// - `x`: `[batch, time, inputs]`
 /// - `weight`: `[inputs, outputs]`
 /// - result: `[batch, time, outputs]`
 pub(crate) fn linear(x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
-    let ([batch, time, inputs], [_, outputs]) = (x.dims(), weight.dims());
+    let ([batch, time, inputs], [weight_inputs, outputs]) = (x.dims(), weight.dims());
+    assert_eq!(inputs, weight_inputs, "the width of `x` must be the number of rows of `weight`");
+    assert_eq!(x.device(), weight.device(), "`x` and `weight` must be on one device");
+    #[cfg(feature = "gpu")]
+    if has_fixed_plan(&x) {
+        use std::sync::Arc;
+
+        use super::backend::{AnyKernel, apply};
+        use crate::kernels::{Spec, matmul::Linear};
+
+        let kernel = Linear { weight: Spec::new([inputs, outputs], x.dtype()) };
+        let result = Spec::new([batch, time, outputs], x.dtype());
+        let tensors = vec![Some(x.into_dispatch()), Some(weight.into_dispatch())];
+        let [y] = apply(AnyKernel::Cube(Arc::new(kernel)), tensors, [result]);
+        return Tensor::from_dispatch(y);
+    }
     let weight = if weight.dtype() == x.dtype() { weight } else { weight.cast(x.dtype()) };
     x.reshape([batch * time, inputs]).matmul(weight).reshape([batch, time, outputs])
+}
+
+#[cfg(feature = "gpu")]
+fn has_fixed_plan(x: &Tensor<3>) -> bool {
+    use burn::{backend::DispatchDevice, tensor::DType};
+
+    matches!(x.device().without_autodiff().as_dispatch(), DispatchDevice::Cube(_))
+        && matches!(x.dtype(), DType::F32 | DType::BF16 | DType::F16)
+        && !x.dims().contains(&0)
 }

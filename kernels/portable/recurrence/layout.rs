@@ -10,8 +10,7 @@
 
 use cubecl::prelude::*;
 
-pub type Quad = Vector<f32, Const<4>>;
-pub const QUAD_BYTES: usize = 16;
+pub use crate::kernels::portable::quad::{QUAD_BYTES, Quad, add_scaled};
 
 /// The tokens between saved states.
 pub const CHUNK: usize = 64;
@@ -87,10 +86,4 @@ impl Sizes {
     pub fn saved_state(&self, chunk: usize, head: usize, quad: usize) -> usize {
         self.value(chunk, head, quad) * self.padded_keys
     }
-}
-
-/// `sum + factor * quad`
-#[cube]
-pub fn add_scaled(sum: Quad, factor: f32, quad: Quad) -> Quad {
-    fma(Quad::new(factor), quad, sum)
 }

@@ -1,0 +1,158 @@
+//! A linear layer's three matrix products, with plans that depend on shapes and the device alone.
+
+use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
+use burn_cubecl::{
+    kernel::{cast, into_contiguous_aligned},
+    tensor::CubeTensor,
+};
+use cubecl::{prelude::TensorBinding, zspace::metadata::Metadata};
+use cubek::{
+    matmul::{
+        definition::{MatmulElems, MatmulGlobalElems},
+        launch::launch_ref,
+        multi_level::{Strategy, routines::batch::simple::SimpleArgs},
+        routine::BlueprintStrategy,
+    },
+    std::InputBinding,
+};
+
+use super::{
+    Kernel, Spec,
+    cube::empty,
+    portable::{Matrices, column_sums, product, token_rows},
+};
+
+/// The side of the square of outputs that one cube computes, roughly.
+const TILE: usize = 128;
+const CUBES_PER_PROCESSOR: usize = 2;
+/// For wgpu, which does not say.
+const ASSUMED_PROCESSORS: u32 = 64;
+/// A shorter piece would spend more on writing its result than on computing it.
+const MIN_PIECE_TOKENS: usize = 256;
+
+/// `x weight`, for `x` as `[batch, time, inputs]` and `weight` as `[inputs, outputs]`.
+#[derive(Debug)]
+pub struct Linear {
+    /// The weight in the dtype of `x`, which is what the products read.
+    pub weight: Spec,
+}
+
+impl Kernel<CubeTensor> for Linear {
+    fn saved(&self) -> Vec<Spec> {
+        vec![self.weight.clone()]
+    }
+
+    fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
+        let [x, weight] = both(inputs);
+        let weight = cast(into_contiguous_aligned(weight), x.dtype);
+        let y = project(x, matrix(&weight));
+        [y].into_iter().chain(save.then_some(weight)).collect()
+    }
+
+    fn backward(
+        &self,
+        inputs: Vec<Option<CubeTensor>>,
+        saved: Vec<CubeTensor>,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: &[bool],
+    ) -> Vec<Option<CubeTensor>> {
+        let [x, weight] = both(inputs);
+        let y_grad = output_grads.into_iter().flatten().next().expect("the only output has a gradient");
+        let (y_grad, _) = token_rows(y_grad, 1);
+        vec![
+            wanted[0].then(|| project(y_grad.clone(), matrix(&saved[0]).transposed())),
+            wanted[1].then(|| cast(weight_grad(x, y_grad), weight.dtype)),
+        ]
+    }
+}
+
+fn both(inputs: Vec<Option<CubeTensor>>) -> [CubeTensor; 2] {
+    let inputs: Vec<_> = inputs.into_iter().flatten().collect();
+    inputs.try_into().expect("a linear layer takes x and a weight")
+}
+
+fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
+    let [batch, time, _] = x.meta.shape().dims();
+    let y = empty(&x, &Spec::new([batch, time, weight.dims[2]], x.dtype));
+    multiply(token_pieces(x, 1), weight, &y);
+    y
+}
+
+/// `xᵀ y_grad` in f32. Where that is too small to fill the device, equal pieces of the tokens are
+/// multiplied side by side and then added in order.
+fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
+    let ([batch, time, inputs], outputs) = (x.meta.shape().dims(), y_grad.meta.shape()[2]);
+    let processors =
+        x.client.properties().hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_PROCESSORS);
+    let (tokens, tiles) = (batch * time, inputs.div_ceil(TILE) * outputs.div_ceil(TILE));
+    let most = (CUBES_PER_PROCESSOR * processors as usize / tiles).min(tokens / MIN_PIECE_TOKENS);
+    let pieces = (2..=most).rfind(|&pieces| tokens.is_multiple_of(pieces)).unwrap_or(1);
+
+    let shape = if pieces == 1 { vec![inputs, outputs] } else { vec![pieces, inputs, outputs] };
+    let partials = empty(&x, &Spec::new(shape, DType::F32));
+    multiply(token_pieces(x, pieces).transposed(), token_pieces(y_grad, pieces), &partials);
+    match pieces {
+        1 => partials,
+        _ => column_sums(&partials, [pieces, 1, inputs * outputs], 0..1, &[inputs, outputs]),
+    }
+}
+
+fn stacked(tensor: CubeTensor, dims: [usize; 3], pitch: usize) -> Matrices {
+    Matrices { tensor, dims, strides: [dims[1] * pitch, pitch, 1] }
+}
+
+/// The rows of a `[batch, time, width]` tensor, in equal pieces.
+fn token_pieces(tensor: CubeTensor, pieces: usize) -> Matrices {
+    let [batch, time, width] = tensor.meta.shape().dims();
+    let (tensor, pitch) = token_rows(tensor, 1);
+    stacked(tensor, [pieces, batch * time / pieces, width], pitch)
+}
+
+fn matrix(weight: &CubeTensor) -> Matrices {
+    let ([inputs, outputs], strides) = (weight.meta.shape().dims(), weight.meta.strides());
+    Matrices {
+        tensor: weight.clone(),
+        dims: [1, inputs, outputs],
+        strides: [inputs * strides[0].max(strides[1]), strides[0], strides[1]],
+    }
+}
+
+/// Fills the contiguous `result` with `left right`, summed in f32. Tensor cores would round f32
+/// operands to TF32, so only half precision goes to them.
+fn multiply(left: Matrices, right: Matrices, result: &CubeTensor) {
+    let on_tensor_cores = left.tensor.dtype != DType::F32
+        && tensor_core_strategies().into_iter().any(|strategy| launch(strategy, &left, &right, result));
+    if !on_tensor_cores {
+        product(left, right, result);
+    }
+}
+
+/// In the order that they are tried. The first has one tiling for all shapes, so it compiles the
+/// fewest kernels.
+fn tensor_core_strategies() -> [Strategy; 2] {
+    [true, false].map(|multi_rows| {
+        Strategy::SimpleCyclicCmma(BlueprintStrategy::Inferred(SimpleArgs {
+            multi_rows,
+            ..Default::default()
+        }))
+    })
+}
+
+/// Returns whether the device and the shapes allowed the strategy.
+fn launch(strategy: Strategy, left: &Matrices, right: &Matrices, result: &CubeTensor) -> bool {
+    let [operand, out] = [left.tensor.dtype, result.dtype].map(dtype_to_storage_type);
+    let mut dtypes = MatmulElems::from_globals(&MatmulGlobalElems { lhs: operand, rhs: operand, out });
+    let [lhs, rhs] = [left, right].map(|matrices| InputBinding::new(binding(matrices), operand));
+    let ([batch, rows, _], columns) = (left.dims, right.dims[2]);
+    let out = binding(&stacked(result.clone(), [batch, rows, columns], columns));
+    let strategy = strategy.into();
+    launch_ref(&strategy, &result.client, lhs, rhs, out, &mut dtypes)
+        .inspect_err(|error| {
+            log::debug!("{strategy} cannot multiply {:?} by {:?}: {error}", left.dims, right.dims)
+        })
+        .is_ok()
+}
+
+fn binding(Matrices { tensor, dims, strides }: &Matrices) -> TensorBinding {
+    CubeTensor { meta: Box::new(Metadata::new(*dims, *strides)), ..tensor.clone() }.binding()
+}
