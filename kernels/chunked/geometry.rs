@@ -77,7 +77,7 @@ impl Geometry {
     pub fn walk(&self, #[comptime] backwards: bool) -> Walk {
         let state = CUBE_POS as u32 / self.value_blocks;
         let sequence = state / self.heads;
-        let mut chunks = (self.time + SIDE - 1) / SIDE;
+        let mut chunks = self.time.div_ceil(SIDE);
         let mut first_chunk = sequence * chunks;
         if self.time == 0 {
             first_chunk = self.table[sequence as usize];
@@ -94,17 +94,14 @@ impl Geometry {
     }
 
     pub fn chunk(&self, index: u32) -> Chunk {
-        let mut first_token = 0u32;
-        let mut tokens = 0u32;
+        let per_row = self.time.max(1).div_ceil(SIDE);
+        let offset = index % per_row * SIDE;
+        let mut first_token = index / per_row * self.time + offset;
+        let mut tokens = (self.time - offset).min(SIDE);
         if self.time == 0 {
             let entry = (self.sequences + 1 + 2 * index) as usize;
             first_token = self.table[entry];
             tokens = self.table[entry + 1];
-        } else {
-            let per_row = (self.time + SIDE - 1) / SIDE;
-            let offset = index % per_row * SIDE;
-            first_token = index / per_row * self.time + offset;
-            tokens = (self.time - offset).min(SIDE);
         }
         Chunk { index, first_token, tokens }
     }

@@ -21,7 +21,7 @@ pub struct Columns {
 #[derive(CubeType)]
 pub struct Fragment {
     pub(super) values: Array<f32>,
-    /// Registers need constant indices. Rolled loops keep a software driver's compile time short.
+    /// Whether loops are unrolled, as registers need constant indices.
     #[cube(comptime)]
     pub(super) hardware: bool,
 }
@@ -40,6 +40,13 @@ pub enum Triangle {
     Upper,
     StrictUpper,
     Diagonal,
+}
+
+/// A loop's end. Without the hardware it is hidden from the driver behind a grid size that is
+/// always 1, because a software driver would unroll every loop and compile for minutes.
+#[cube]
+pub(super) fn trips(#[comptime] count: usize, #[comptime] hardware: bool) -> usize {
+    if hardware { count.runtime() } else { count * CUBE_COUNT_Z as usize }
 }
 
 /// The row of this thread's element `e`.
@@ -94,7 +101,7 @@ impl Fragment {
     pub(super) fn filled(value: f32, #[comptime] hardware: bool) -> Fragment {
         let mut fragment = Fragment::uninitialised(hardware);
         #[unroll(hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, hardware) {
             fragment.values[e] = value;
         }
         fragment
@@ -103,7 +110,7 @@ impl Fragment {
     pub fn copy(&self) -> Fragment {
         let mut copy = Fragment::uninitialised(self.hardware);
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             copy.values[e] = self.values[e];
         }
         copy
@@ -115,7 +122,7 @@ impl Fragment {
 
     pub fn scale_rows(&mut self, factors: Rows) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] *= of_row(factors, e);
         }
     }
@@ -128,21 +135,21 @@ impl Fragment {
 
     pub fn scale_columns(&mut self, factors: &Columns) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] *= of_column(factors, e);
         }
     }
 
     pub fn add_columns(&mut self, terms: &Columns) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] += of_column(terms, e);
         }
     }
 
     pub fn multiply(&mut self, other: &Fragment) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] *= other.values[e];
         }
     }
@@ -150,7 +157,7 @@ impl Fragment {
     /// Adds `other`, with each row scaled by its factor.
     pub fn add_scaled(&mut self, other: &Fragment, factors: Rows) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] += other.values[e] * of_row(factors, e);
         }
     }
@@ -158,7 +165,7 @@ impl Fragment {
     /// Adds `sign` times the elementwise product of `a` and `b`.
     pub fn add_elementwise(&mut self, a: &Fragment, b: &Fragment, sign: f32) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] += sign * a.values[e] * b.values[e];
         }
     }
@@ -166,7 +173,7 @@ impl Fragment {
     /// Zeroes what lies outside `triangle`, whatever was there.
     pub fn keep(&mut self, #[comptime] triangle: Triangle) {
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             self.values[e] = select(is_in(e, triangle), self.values[e], 0.0f32);
         }
     }
@@ -181,7 +188,7 @@ impl Fragment {
         let mut first = 0.0f32;
         let mut second = 0.0f32;
         #[unroll(self.hardware)]
-        for i in 0..16usize {
+        for i in 0..trips(16usize, self.hardware) {
             let e = i / 2 * 4 + i % 2;
             first += self.values[e] * other.values[e];
             second += self.values[e + 2] * other.values[e + 2];
@@ -193,7 +200,7 @@ impl Fragment {
     pub fn exp(&self, space: &Space, #[comptime] sign: i32) -> Fragment {
         let mut result = Fragment::uninitialised(self.hardware);
         #[unroll(self.hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, self.hardware) {
             result.values[e] = space.exp2(self.values[e] * comptime![sign as f32 * std::f32::consts::LOG2_E]);
         }
         result
@@ -207,7 +214,7 @@ impl Fragment {
         let (coarse_columns, fine_columns) = (space.columns(coarse), space.columns(fine));
         let mut result = Fragment::uninitialised(hardware);
         #[unroll(hardware)]
-        for e in 0..32usize {
+        for e in 0..trips(32usize, hardware) {
             let difference = (of_row(coarse_rows, e) - of_column(&coarse_columns, e))
                 + (of_row(fine_rows, e) - of_column(&fine_columns, e));
             let is_lower = comptime![matches!(triangle, Triangle::Lower | Triangle::StrictLower)];
@@ -231,7 +238,7 @@ impl Fragment {
                 words[i] = ptx::pack(self.values[comptime![2 * i]], self.values[comptime![2 * i + 1]], kind);
             }
         } else {
-            for e in 0..32usize {
+            for e in 0..trips(32usize, false) {
                 words[e] = u32::reinterpret(self.values[e]);
             }
         }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Fragment, Rows, SIDE, Space, TILE,
-    fragment::{FragmentExpand, column, pair, row},
+    fragment::{FragmentExpand, column, pair, row, trips},
     lane,
     ptx::{self, Pair, Words},
     space::{SpaceExpand, granule_address},
@@ -76,7 +76,7 @@ impl Matrix {
     pub fn fetch(&self, space: &Space, region: Region, tile: u32) {
         let hardware = space.is_hardware();
         #[unroll(hardware)]
-        for pass in 0..4u32 {
+        for pass in 0..trips(4usize, hardware) as u32 {
             let address = granule_address(tile, copied_row(pass), lane() % 8);
             let holds = self.holds(region, pass);
             let index = select(holds, self.index(region, pass), 0u32) as usize;
@@ -95,7 +95,7 @@ impl Matrix {
                     space.set_words(address, words);
                 }
                 Format::F32 => {
-                    for i in 0..8usize {
+                    for i in 0..trips(8usize, false) {
                         let bits = self.data[index * 2 + i / 4].extract_dynamic(i % 4);
                         space
                             .set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
@@ -124,7 +124,7 @@ impl Matrix {
         let hardware = space.is_hardware();
         space.warp_barrier();
         #[unroll(hardware)]
-        for pass in 0..4u32 {
+        for pass in 0..trips(4usize, hardware) as u32 {
             let address = granule_address(tile, copied_row(pass), lane() % 8);
             let index = self.index(region, pass) as usize;
             if hardware {
@@ -196,7 +196,7 @@ impl Fragment {
     pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
         if row(2usize) == SIDE - 1 {
             #[unroll(self.hardware)]
-            for i in 0..16usize {
+            for i in 0..trips(16usize, self.hardware) {
                 let e = i / 2 * 4 + 2 + i % 2;
                 target[(index * SIDE + column(e)) as usize] = self.values[e];
             }
@@ -227,7 +227,7 @@ impl Floats {
         let hardware = space.is_hardware();
         let mut fragment = space.filled(0.0f32);
         #[unroll(hardware)]
-        for i in 0..16usize {
+        for i in 0..trips(16usize, hardware) {
             if self.holds(region, 2 * i) {
                 let values = self.data[self.index(region, 2 * i)];
                 fragment.values[2 * i] = values.extract(0usize);
@@ -239,7 +239,7 @@ impl Floats {
 
     pub fn write(&mut self, region: Region, fragment: &Fragment) {
         #[unroll(fragment.hardware)]
-        for i in 0..16usize {
+        for i in 0..trips(16usize, fragment.hardware) {
             if self.holds(region, 2 * i) {
                 let index = self.index(region, 2 * i);
                 self.data[index] = pair(fragment.values[2 * i], fragment.values[2 * i + 1]);
@@ -278,7 +278,7 @@ impl StateBuffer {
         for block in 0..key_blocks {
             let mut fragment = space.filled(0.0f32);
             #[unroll(hardware)]
-            for e in 0..32usize {
+            for e in 0..trips(32usize, hardware) {
                 let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
                 if select(value < self.values, self.keys, 0u32) > key {
                     fragment.values[e] = self.data[self.index(matrix, key, value)];
@@ -294,7 +294,7 @@ impl StateBuffer {
         for block in 0..blocks.len() {
             let fragment = blocks.index(block);
             #[unroll(fragment.hardware)]
-            for e in 0..32usize {
+            for e in 0..trips(32usize, fragment.hardware) {
                 let (key, value) = (comptime![block as u32 * SIDE] + row(e), value_block * SIDE + column(e));
                 if select(value < self.values, self.keys, 0u32) > key {
                     let index = self.index(matrix, key, value);

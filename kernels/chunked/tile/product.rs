@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Engine, Fragment, Packed, SIDE, Space, TILE,
-    fragment::{FragmentExpand, column, row},
+    fragment::{FragmentExpand, column, row, trips},
     lane,
     ptx::{self, Accumulator, Quad, Wgmma, Words},
     space::{SpaceExpand, block_address, element_address, granule_address},
@@ -138,9 +138,9 @@ impl Space {
                 }
             }
             Engine::Loops => {
-                for e in 0..32usize {
+                for e in 0..trips(32usize, false) {
                     let mut total = sum.values[e];
-                    for i in 0..comptime![blocks * SIDE] {
+                    for i in 0..trips(comptime![(blocks * SIDE) as usize], false) as u32 {
                         total += left.element(self, i / SIDE, row(e), i % SIDE)
                             * right.element(self, i / SIDE, i % SIDE, column(e));
                     }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Engine, Format, Fragment, Packed, TILE,
-    fragment::{Columns, Rows, column, pair, row},
+    fragment::{Columns, Rows, column, pair, row, trips},
     ptx::{self, Pair, Quad, Words},
 };
 
@@ -244,7 +244,7 @@ impl Space {
         let hardware = self.is_hardware();
         let mut values = Array::<f32>::new(16usize);
         #[unroll(hardware)]
-        for block in 0..8usize {
+        for block in 0..trips(8usize, hardware) {
             let two = self.pair(vector + column(block * 4) * 4);
             values[block * 2] = two.extract(0usize);
             values[block * 2 + 1] = two.extract(1usize);
@@ -275,7 +275,7 @@ impl Space {
                 }
             }
         } else {
-            for e in 0..32usize {
+            for e in 0..trips(32usize, false) {
                 fragment.values[e] = self.float(element_address(tile, row(e), column(e)));
             }
         }
@@ -303,7 +303,7 @@ impl Space {
                 ptx::store::<u32>(self.shared(address), packed.words[i], ".b32");
             }
         } else {
-            for e in 0..32usize {
+            for e in 0..trips(32usize, false) {
                 self.set_float(element_address(tile, row(e), column(e)), f32::reinterpret(packed.words[e]));
             }
         }

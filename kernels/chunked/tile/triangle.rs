@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Fragment, SIDE, Space, TILE, Triangle, WARPS,
-    fragment::{Rows, column, row},
+    fragment::{Rows, column, row, trips},
     lane, plain,
     ptx::{self, Words},
     space::{SpaceExpand, element_address, granule_address},
@@ -54,7 +54,7 @@ impl Space {
     pub fn solve(&self, a_transposed: &Fragment, weights: u32, system: u32, result: u32) {
         let hardware = self.is_hardware();
         #[unroll(hardware)]
-        for i in 0..16usize {
+        for i in 0..trips(16usize, hardware) {
             let address = system + row(2 * i) * PITCH + column(2 * i) * 4;
             self.set_pair(address, a_transposed.values[2 * i], a_transposed.values[2 * i + 1]);
         }
@@ -66,7 +66,7 @@ impl Space {
             let own = half * 32 + lane();
             let mut x = Array::<f32>::new(64usize);
             #[unroll(hardware)]
-            for block in 0..16usize {
+            for block in 0..trips(16usize, hardware) {
                 let quad = self.quad(system + own * PITCH + block as u32 * 16);
                 #[unroll]
                 for i in 0..4usize {
@@ -87,7 +87,7 @@ impl Space {
     fn substitute(&self, x: &mut Array<f32>, weights: u32, system: u32, #[comptime] first: usize) {
         let hardware = self.is_hardware();
         #[unroll(hardware)]
-        for m in first..comptime![first + 32] {
+        for m in first..trips(comptime![first + 32], hardware) {
             let factor = x[m] * self.float(weights + m as u32 * 4);
             #[unroll(hardware)]
             for block in (m + 1) / 4..16usize {
@@ -113,7 +113,7 @@ impl Space {
                 self.set_words(granule_address(tile, row, comptime![granule as u32]), words);
             }
         } else {
-            for column in 0..SIDE {
+            for column in 0..trips(64usize, false) as u32 {
                 self.set_float(element_address(tile, row, column), values[column as usize]);
             }
         }
