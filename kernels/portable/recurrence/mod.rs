@@ -3,7 +3,9 @@
 mod gates;
 mod key_grads;
 mod layout;
+mod replay;
 mod roles;
+mod state;
 mod sweep;
 
 use burn::tensor::DType;
@@ -13,7 +15,7 @@ use self::{
     gates::Gates,
     layout::{CHUNK, SizesLaunch, TILE},
     roles::{Preparation, Roles},
-    sweep::Blueprint,
+    state::{Blueprint, LANES},
 };
 use super::{
     baseline::{Launch, element},
@@ -171,7 +173,7 @@ impl Recurrence {
         };
         let mut blueprint = self.blueprint;
         blueprint.backward = packed.backward;
-        let cubes = sequences.count() * value_heads * value_size.div_ceil(4 * sweep::LANES);
+        let cubes = sequences.count() * value_heads * value_size.div_ceil(4 * LANES);
         let launch = Launch::new(inputs, cubes, blueprint.units(), blueprint.shared_bytes());
         // SAFETY: sequences lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
         unsafe {

@@ -1,0 +1,196 @@
+//! A state in the registers of a cube, and what one token does to it.
+//!
+//! The columns of a state are independent. A cube takes [`LANES`] quads of them and divides the
+//! rows among `parts` groups of units, which meet in shared memory to add up what they read.
+
+use cubecl::prelude::*;
+
+use super::layout::*;
+use crate::kernels::portable::baseline::MAX_SHARED_BYTES;
+
+pub const LANES: usize = 8;
+const MAX_STAGE: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Blueprint {
+    pub form: Form,
+    pub backward: bool,
+    pub parts: usize,
+    /// The quads of each key that one unit reads.
+    pub quads: usize,
+    /// The tokens that are in shared memory together. It divides [`CHUNK`], and is at most `parts`.
+    pub stage: usize,
+}
+
+impl Blueprint {
+    pub fn new(form: Form, key_size: usize) -> Self {
+        let parts = match key_size {
+            ..=16 => 4,
+            17..=128 => 8,
+            _ => 16,
+        };
+        let quads = key_size.div_ceil(4 * parts);
+        let mut blueprint = Self { form, backward: false, parts, quads, stage: parts.min(MAX_STAGE) };
+        while blueprint.shared_bytes() > MAX_SHARED_BYTES {
+            blueprint.stage /= 2;
+        }
+        blueprint
+    }
+
+    pub fn padded_keys(self) -> usize {
+        4 * self.parts * self.quads
+    }
+
+    pub fn units(self) -> usize {
+        self.parts * LANES
+    }
+
+    pub fn shared_bytes(self) -> usize {
+        let per_token = self.token_quads() + LANES + 1 + self.units();
+        (self.stage * per_token + self.exchange_quads()) * QUAD_BYTES
+    }
+
+    pub fn token_quads(self) -> usize {
+        self.form.slots() * self.parts * self.quads
+    }
+
+    pub fn exchange_quads(self) -> usize {
+        if self.form.has_probe() { 2 * self.units() } else { 1 }
+    }
+}
+
+/// One unit's rows of a state, for one quad of columns, and the keys of the tokens on the stage.
+#[derive(CubeType)]
+pub struct State {
+    pub rows: Array<Quad>,
+    pub keys: Shared<[Quad]>,
+    pub part: usize,
+    #[cube(comptime)]
+    pub blueprint: Blueprint,
+}
+
+#[cube]
+impl State {
+    /// Which row of the whole state `rows[i]` is. Parts interleave, so that their reads of shared
+    /// memory fall in different banks.
+    pub fn row(&self, #[comptime] i: usize) -> usize {
+        4 * self.part + comptime!(i / 4 * 4 * self.blueprint.parts + i % 4)
+    }
+
+    fn key(&self, step: usize, #[comptime] slot: usize, #[comptime] quad: usize) -> Quad {
+        let offset = comptime!((slot * self.blueprint.quads + quad) * self.blueprint.parts);
+        self.keys[step * comptime!(self.blueprint.token_quads()) + self.part + offset]
+    }
+
+    /// This unit's share of `Mᵀkey`.
+    fn read(&self, step: usize, #[comptime] slot: usize) -> Quad {
+        let mut sum = Quad::new(0.0f32);
+        #[unroll]
+        for quad in 0..comptime!(self.blueprint.quads) {
+            let key = self.key(step, slot, quad);
+            #[unroll]
+            for i in 0..4usize {
+                sum = add_scaled(sum, key.extract(i), self.rows[4 * quad + i]);
+            }
+        }
+        sum
+    }
+
+    /// `M += key ⊗ value`
+    fn write(&mut self, step: usize, #[comptime] slot: usize, value: Quad) {
+        #[unroll]
+        for quad in 0..comptime!(self.blueprint.quads) {
+            let key = self.key(step, slot, quad);
+            #[unroll]
+            for i in 0..4usize {
+                self.rows[4 * quad + i] = add_scaled(self.rows[4 * quad + i], key.extract(i), value);
+            }
+        }
+    }
+
+    fn decay(&mut self, step: usize, gate: Quad) {
+        #[unroll]
+        for quad in 0..comptime!(self.blueprint.quads) {
+            let decays = if comptime!(self.blueprint.form.has_gates()) {
+                Quad::new(gate.extract(GATE_DECAY))
+            } else {
+                self.key(step, DECAY, quad)
+            };
+            #[unroll]
+            for i in 0..4usize {
+                self.rows[4 * quad + i] *= Quad::new(decays.extract(i));
+            }
+        }
+    }
+
+    /// Adds up every part's `share`. Tokens alternate between two halves, so one barrier is enough.
+    fn total(&self, exchange: &mut Shared<[Quad]>, step: usize, share: Quad) -> Quad {
+        let half = step % 2 * comptime!(self.blueprint.units());
+        exchange[half + UNIT_POS as usize] = share;
+        sync_cube();
+        sum_parts(&*exchange, half, comptime!(self.blueprint.parts))
+    }
+
+    /// Applies a token. Returns this unit's share of the output, and the probe.
+    pub fn forward(
+        &mut self,
+        exchange: &mut Shared<[Quad]>,
+        step: usize,
+        value: Quad,
+        gate: Quad,
+    ) -> (Quad, Quad) {
+        let mut probe = value;
+        if comptime!(self.blueprint.form == Form::LowRank) {
+            probe = self.total(exchange, step, self.read(step, PROBE));
+            self.decay(step, gate);
+            self.write(step, CORRECTION, probe);
+            self.write(step, KEY, value);
+        } else {
+            if comptime!(self.blueprint.form == Form::Delta) {
+                let recalled = self.total(exchange, step, self.read(step, KEY));
+                probe = add_scaled(value, -gate.extract(GATE_DECAY), recalled);
+            }
+            self.decay(step, gate);
+            self.write(step, KEY, probe * Quad::new(gate.extract(GATE_STRENGTH)));
+        }
+        (self.read(step, QUERY), probe)
+    }
+
+    /// Takes the state's gradient back over a token. Returns this unit's share of the value's
+    /// gradient, before the strength, and the gradient of what the probe read from the state.
+    pub fn backward(
+        &mut self,
+        exchange: &mut Shared<[Quad]>,
+        step: usize,
+        grad: Quad,
+        gate: Quad,
+    ) -> (Quad, Quad) {
+        self.write(step, QUERY, grad);
+        let share = self.read(step, KEY);
+        let mut probe = share;
+        if comptime!(self.blueprint.form == Form::LowRank) {
+            probe = self.total(exchange, step, self.read(step, CORRECTION));
+            self.decay(step, gate);
+            self.write(step, PROBE, probe);
+        } else if comptime!(self.blueprint.form == Form::Delta) {
+            let factor = -gate.extract(GATE_DECAY) * gate.extract(GATE_STRENGTH);
+            probe = self.total(exchange, step, share) * Quad::new(factor);
+            self.decay(step, gate);
+            self.write(step, KEY, probe);
+        } else {
+            self.decay(step, gate);
+        }
+        (share, probe)
+    }
+}
+
+#[cube]
+pub fn sum_parts(shares: &Shared<[Quad]>, first: usize, #[comptime] parts: usize) -> Quad {
+    let own = first + UNIT_POS as usize % LANES;
+    let mut sum = shares[own];
+    #[unroll]
+    for part in 1..parts {
+        sum += shares[own + part * LANES];
+    }
+    sum
+}
