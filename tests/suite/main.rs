@@ -1,6 +1,8 @@
 //! Every test of the crate, in one binary because each binary links all of Burn.
 //! `docs/testing.md` says what is proved and which variables narrow a run.
 
+mod device;
 mod fixtures;
 mod ops;
+mod products;
 mod support;
