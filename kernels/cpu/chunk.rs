@@ -5,7 +5,7 @@ use std::iter::zip;
 use super::{
     float::Float,
     recurrence::Step,
-    tensor::{Line, zeros},
+    tensor::{CACHE_LINE, Line, zeros},
 };
 
 /// The tokens between saved states. A panel's states over one chunk should fit the L2 cache.
@@ -21,7 +21,6 @@ pub struct Matrix<F> {
 
 impl<F: Float> Matrix<F> {
     pub fn new(rows: usize, size: usize, lanes: usize) -> Self {
-        const CACHE_LINE: usize = 64;
         let stride = size.next_multiple_of(lanes);
         let buffer = zeros::<F>(rows * stride + CACHE_LINE / size_of::<F>());
         let start = buffer.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<F>();

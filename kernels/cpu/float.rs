@@ -14,17 +14,19 @@ pub trait Float: num_traits::Float + NumAssignOps + Into<f64> + Pod + Debug + Se
 
     fn of(value: f64) -> Self;
     fn data(values: Vec<Self>, shape: Shape) -> TensorData;
-    /// `exp`, with zero in place of a subnormal result.
+    /// `exp`, with no subnormal result.
     fn exp_flushed(self) -> Self;
 
     fn splat<S: Simd>(self, simd: S) -> Self::Vector<S>;
     fn product<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
     fn fma<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, c: Self::Vector<S>) -> Self::Vector<S>;
 
-    /// Zero in place of a subnormal, on which many processors take a hundred times as long.
+    /// Rounds away a subnormal, on which many processors take a hundred times as long.
     #[inline(always)]
     fn flushed(self) -> Self {
-        if self.abs() < Self::min_positive_value() { Self::zero() } else { self }
+        // The numbers around this one are whole multiples of the least normal number.
+        let offset = (Self::min_positive_value() + Self::min_positive_value()) / Self::epsilon();
+        self + offset - offset
     }
 }
 
@@ -117,6 +119,6 @@ pub fn dot<F: Float>(a: &[F], b: &[F]) -> F {
     for (a, b) in zip(a, b) {
         add_product(&mut sums, a, b);
     }
-    let rest = zip(a_rest, b_rest).map(|(&a, &b)| a * b);
-    sums.into_iter().chain(rest).fold(F::zero(), |sum, term| sum + term)
+    add_product(&mut sums, a_rest, b_rest);
+    ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
 }

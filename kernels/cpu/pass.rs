@@ -99,7 +99,7 @@ impl<S: Simd, const FEEDBACK: bool, const SECOND: bool> Sweeper<S, FEEDBACK, SEC
             let sweep = Sweep {
                 before: rows,
                 after: rows,
-                decay: Decay::OfRows(chunk.decay.row(t)),
+                decay: Decay::of_rows(chunk.decay.row(t)),
                 writes: [
                     (chunk.key.row(t), self.get(&chunk.value, t)),
                     (chunk.second_key.row(t), self.get(&chunk.second_value, t)),
@@ -122,7 +122,7 @@ impl<S: Simd, const FEEDBACK: bool, const SECOND: bool> Sweeper<S, FEEDBACK, SEC
             let sweep = Sweep {
                 before: rows,
                 after: rows,
-                decay: Decay::OfRows(chunk.decay.row(t + 1)),
+                decay: Decay::of_rows(chunk.decay.row(t + 1)),
                 writes: [
                     (chunk.query.row(t), self.get(&grads.output, t)),
                     (chunk.probe.row(t + 1), self.get(&grads.value, t + 1)),
@@ -151,7 +151,7 @@ impl<S: Simd, const FEEDBACK: bool, const SECOND: bool> Sweeper<S, FEEDBACK, SEC
             let sweep = Sweep {
                 before,
                 after,
-                decay: Decay::OfLanes(self.get(&chunk.decay, t)),
+                decay: Decay::of_lanes(self.get(&chunk.decay, t)),
                 writes: [
                     (chunk.value.row(t), self.get(&chunk.key, t)),
                     (chunk.second_value.row(t), self.get(&chunk.second_key, t)),
@@ -179,7 +179,7 @@ impl<S: Simd, const FEEDBACK: bool, const SECOND: bool> Sweeper<S, FEEDBACK, SEC
             let sweep = Sweep {
                 before: rows,
                 after: rows,
-                decay: Decay::OfLanes(self.get(&chunk.decay, t + 1)),
+                decay: Decay::of_lanes(self.get(&chunk.decay, t + 1)),
                 writes: [
                     (grads.output.row(t), self.get(&chunk.query, t)),
                     (grads.value.row(t + 1), self.get(&chunk.probe, t + 1)),

@@ -14,7 +14,7 @@ use super::{
     pass::{Adjoint, Pass},
     recurrence::{Input, Recurrence, Terms},
     sweep::lanes,
-    tensor::{Line, Rows, carve, finish, finish_like, rows_by_head, sum_rows, zeros},
+    tensor::{Line, Rows, carve, fetch, finish, finish_like, rows_by_head, sum_rows, zeros},
 };
 use crate::kernels::{Kernel, Problem, Spec};
 
@@ -176,6 +176,7 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
             for (t, value) in values.chunks_exact(value_size).enumerate() {
                 chunk.value.row_mut(t + 1).copy_from_slice(value);
             }
+            fetch((first..first + length).map(|token| output_grad.row(token)));
             for t in 0..length {
                 adjoint.grads.output.row_mut(t + 1).copy_from_slice(output_grad.row(first + t));
             }
@@ -193,6 +194,9 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
     }
 
     fn load(&self, inputs: &[Line<F>; N], first: usize, length: usize, chunk: &mut Chunk<F>) {
+        for input in inputs {
+            fetch((first..first + length).map(|token| input.row(token)));
+        }
         for t in 0..length {
             let step = chunk.token_mut(t + 1);
             step.value.fill(F::zero());

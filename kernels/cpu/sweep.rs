@@ -22,9 +22,22 @@ pub fn lanes<F: Float>() -> usize {
     Arch::new().dispatch(Width::<F>(PhantomData))
 }
 
-pub enum Decay<'a, F: Float, S: Simd> {
-    OfRows(&'a [F]),
-    OfLanes(Lanes<F, S>),
+/// A decay for each row, or else for each lane. An enum's shared bytes would keep it out of registers.
+pub struct Decay<'a, F: Float, S: Simd> {
+    rows: Option<&'a [F]>,
+    lanes: Lanes<F, S>,
+}
+
+impl<'a, F: Float, S: Simd> Decay<'a, F, S> {
+    #[inline(always)]
+    pub fn of_rows(rows: &'a [F]) -> Self {
+        Self { rows: Some(rows), lanes: zero() }
+    }
+
+    #[inline(always)]
+    pub fn of_lanes(lanes: Lanes<F, S>) -> Self {
+        Self { rows: None, lanes }
+    }
 }
 
 /// One step of a panel: `after = decay before + Σ column ⊗ lanes`, summed over each of `writes`.
@@ -53,10 +66,7 @@ impl<F: Float, S: Simd> Sweep<'_, F, S> {
         let columns = [&self.writes[0].0[..rows], &self.writes[1].0[..rows]];
         let reads = [&self.reads[0][..rows], &self.reads[1][..rows]];
         let overlap = self.overlap.map(|overlap| &overlap[..rows]);
-        let decay: Decay<F, S> = match self.decay {
-            Decay::OfRows(decays) => Decay::OfRows(&decays[..rows]),
-            lanes => lanes,
-        };
+        let row_decays = self.decay.rows.map(|decays| &decays[..rows]);
 
         let mut sums = [starts[0], starts[1], zero()];
         for row in 0..rows {
@@ -66,9 +76,9 @@ impl<F: Float, S: Simd> Sweep<'_, F, S> {
                 new = fma::<F, S>(simd, [columns[1][row].splat(simd); 2], self.writes[1].1, new);
             }
             // Fused last, so that a strongly decayed state is never rounded to a subnormal by itself.
-            let decay = match decay {
-                Decay::OfRows(decays) => [decays[row].splat(simd); 2],
-                Decay::OfLanes(decays) => decays,
+            let decay = match row_decays {
+                Some(decays) => [decays[row].splat(simd); 2],
+                None => self.decay.lanes,
             };
             new = fma::<F, S>(simd, decay, before[row].get(), new);
             self.after[row].set(new);

@@ -7,6 +7,8 @@ use burn::backend::{Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps}
 use super::float::Float;
 use crate::kernels::{Sequences, Spec};
 
+pub const CACHE_LINE: usize = 64;
+
 /// A tensor as rows of `size` neighbouring elements, found by its first three indices.
 pub struct Rows<F> {
     tensor: FlexTensor,
@@ -70,6 +72,16 @@ impl<'a, F> Line<'a, F> {
     #[inline(always)]
     pub fn row(&self, index: usize) -> &'a [F] {
         &self.storage[(self.start + index as isize * self.stride) as usize..][..self.size]
+    }
+}
+
+/// Brings rows into the cache. One head's rows lie too far apart for the processor to foresee them,
+/// and a loop that does nothing else waits for many at once.
+pub fn fetch<'a, F: Float>(rows: impl Iterator<Item = &'a [F]>) {
+    for row in rows {
+        for &x in row.iter().step_by(CACHE_LINE / size_of::<F>()) {
+            std::hint::black_box(x);
+        }
     }
 }
 
