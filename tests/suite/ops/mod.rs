@@ -41,6 +41,7 @@ mod plans;
 mod properties;
 mod refusals;
 mod repeatability;
+mod threads;
 mod yardstick;
 
 pub use fixtures::check_fixture;
