@@ -21,7 +21,7 @@ pub struct Columns {
 #[derive(CubeType)]
 pub struct Fragment {
     pub(super) values: Array<f32>,
-    /// Whether loops are unrolled, as registers need constant indices.
+    /// See [`trips`].
     #[cube(comptime)]
     pub(super) hardware: bool,
 }
@@ -42,8 +42,8 @@ pub enum Triangle {
     Diagonal,
 }
 
-/// A loop's end. Without the hardware it is hidden from the driver behind a grid size that is
-/// always 1, because a software driver would unroll every loop and compile for minutes.
+/// A loop's end. NVRTC unrolls a constant loop, which keeps arrays in registers. A software driver
+/// would too, and compile for minutes, so it gets the end times a grid size that is always 1.
 #[cube]
 pub(super) fn trips(#[comptime] count: usize, #[comptime] hardware: bool) -> usize {
     if hardware { count.runtime() } else { count * CUBE_COUNT_Z as usize }
@@ -100,7 +100,6 @@ impl Fragment {
 
     pub(super) fn filled(value: f32, #[comptime] hardware: bool) -> Fragment {
         let mut fragment = Fragment::uninitialised(hardware);
-        #[unroll(hardware)]
         for e in 0..trips(32usize, hardware) {
             fragment.values[e] = value;
         }
@@ -109,7 +108,6 @@ impl Fragment {
 
     pub fn copy(&self) -> Fragment {
         let mut copy = Fragment::uninitialised(self.hardware);
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             copy.values[e] = self.values[e];
         }
@@ -121,7 +119,6 @@ impl Fragment {
     }
 
     pub fn scale_rows(&mut self, factors: Rows) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] *= of_row(factors, e);
         }
@@ -134,21 +131,18 @@ impl Fragment {
     }
 
     pub fn scale_columns(&mut self, factors: &Columns) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] *= of_column(factors, e);
         }
     }
 
     pub fn add_columns(&mut self, terms: &Columns) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] += of_column(terms, e);
         }
     }
 
     pub fn multiply(&mut self, other: &Fragment) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] *= other.values[e];
         }
@@ -156,7 +150,6 @@ impl Fragment {
 
     /// Adds `other`, with each row scaled by its factor.
     pub fn add_scaled(&mut self, other: &Fragment, factors: Rows) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] += other.values[e] * of_row(factors, e);
         }
@@ -164,7 +157,6 @@ impl Fragment {
 
     /// Adds `sign` times the elementwise product of `a` and `b`.
     pub fn add_elementwise(&mut self, a: &Fragment, b: &Fragment, sign: f32) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] += sign * a.values[e] * b.values[e];
         }
@@ -172,7 +164,6 @@ impl Fragment {
 
     /// Zeroes what lies outside `triangle`, whatever was there.
     pub fn keep(&mut self, #[comptime] triangle: Triangle) {
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] = select(is_in(e, triangle), self.values[e], 0.0f32);
         }
@@ -187,7 +178,6 @@ impl Fragment {
     pub fn row_dots(&self, other: &Fragment) -> Rows {
         let mut first = 0.0f32;
         let mut second = 0.0f32;
-        #[unroll(self.hardware)]
         for i in 0..trips(16usize, self.hardware) {
             let e = i / 2 * 4 + i % 2;
             first += self.values[e] * other.values[e];
@@ -199,7 +189,6 @@ impl Fragment {
     /// `exp(sign x)` of each element.
     pub fn exp(&self, space: &Space, #[comptime] sign: i32) -> Fragment {
         let mut result = Fragment::uninitialised(self.hardware);
-        #[unroll(self.hardware)]
         for e in 0..trips(32usize, self.hardware) {
             result.values[e] = space.exp2(self.values[e] * comptime![sign as f32 * std::f32::consts::LOG2_E]);
         }
@@ -213,7 +202,6 @@ impl Fragment {
         let (coarse_rows, fine_rows) = (space.rows(coarse), space.rows(fine));
         let (coarse_columns, fine_columns) = (space.columns(coarse), space.columns(fine));
         let mut result = Fragment::uninitialised(hardware);
-        #[unroll(hardware)]
         for e in 0..trips(32usize, hardware) {
             let difference = (of_row(coarse_rows, e) - of_column(&coarse_columns, e))
                 + (of_row(fine_rows, e) - of_column(&fine_columns, e));
@@ -250,11 +238,6 @@ impl Fragment {
 impl Packed {
     /// The words of sixteen columns.
     pub(super) fn block(&self, #[comptime] block: usize) -> Words {
-        let mut words = Words::empty();
-        #[unroll]
-        for i in 0..4usize {
-            words.insert(i, self.words[comptime![block * 4 + i]]);
-        }
-        words
+        ptx::gather::<u32, Const<4>>(&self.words, comptime![block * 4])
     }
 }

@@ -75,7 +75,6 @@ impl Matrix {
     /// Starts to copy a region to a tile. See [`Space::commit_copies`].
     pub fn fetch(&self, space: &Space, region: Region, tile: u32) {
         let hardware = space.is_hardware();
-        #[unroll(hardware)]
         for pass in 0..trips(4usize, hardware) as u32 {
             let address = granule_address(tile, copied_row(pass), lane() % 8);
             let holds = self.holds(region, pass);
@@ -123,7 +122,6 @@ impl Matrix {
     pub fn store(&mut self, space: &Space, region: Region, tile: u32) {
         let hardware = space.is_hardware();
         space.warp_barrier();
-        #[unroll(hardware)]
         for pass in 0..trips(4usize, hardware) as u32 {
             let address = granule_address(tile, copied_row(pass), lane() % 8);
             let index = self.index(region, pass) as usize;
@@ -195,7 +193,6 @@ impl Fragment {
     /// Writes the last row as vector `index` of `target`.
     pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
         if row(2usize) == SIDE - 1 {
-            #[unroll(self.hardware)]
             for i in 0..trips(16usize, self.hardware) {
                 let e = i / 2 * 4 + 2 + i % 2;
                 target[(index * SIDE + column(e)) as usize] = self.values[e];
@@ -226,7 +223,6 @@ impl Floats {
     pub fn read(&self, space: &Space, region: Region) -> Fragment {
         let hardware = space.is_hardware();
         let mut fragment = space.filled(0.0f32);
-        #[unroll(hardware)]
         for i in 0..trips(16usize, hardware) {
             if self.holds(region, 2 * i) {
                 let values = self.data[self.index(region, 2 * i)];
@@ -238,7 +234,6 @@ impl Floats {
     }
 
     pub fn write(&mut self, region: Region, fragment: &Fragment) {
-        #[unroll(fragment.hardware)]
         for i in 0..trips(16usize, fragment.hardware) {
             if self.holds(region, 2 * i) {
                 let index = self.index(region, 2 * i);
@@ -277,7 +272,6 @@ impl StateBuffer {
         #[unroll]
         for block in 0..key_blocks {
             let mut fragment = space.filled(0.0f32);
-            #[unroll(hardware)]
             for e in 0..trips(32usize, hardware) {
                 let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
                 if select(value < self.values, self.keys, 0u32) > key {
@@ -293,7 +287,6 @@ impl StateBuffer {
         #[unroll]
         for block in 0..blocks.len() {
             let fragment = blocks.index(block);
-            #[unroll(fragment.hardware)]
             for e in 0..trips(32usize, fragment.hardware) {
                 let (key, value) = (comptime![block as u32 * SIDE] + row(e), value_block * SIDE + column(e));
                 if select(value < self.values, self.keys, 0u32) > key {

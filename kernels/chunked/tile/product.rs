@@ -6,7 +6,7 @@ use super::{
     Engine, Fragment, Packed, SIDE, Space, TILE,
     fragment::{FragmentExpand, column, row, trips},
     lane,
-    ptx::{self, Accumulator, Quad, Wgmma, Words},
+    ptx::{self, Accumulator, Wgmma, Words},
     space::{SpaceExpand, block_address, element_address, granule_address},
     warp,
 };
@@ -77,11 +77,7 @@ impl Space {
     pub fn add_register_product(&self, sum: &mut Fragment, left: &Packed, right: Operand) {
         match comptime![self.engine] {
             Engine::Wgmma => {
-                let mut words = Vector::<u32, Const<16>>::empty();
-                #[unroll]
-                for i in 0..16usize {
-                    words.insert(i, left.words[i]);
-                }
+                let words = ptx::gather::<u32, Const<16>>(&left.words, 0usize);
                 let product = comptime![Wgmma {
                     left_transposed: None,
                     right_transposed: right.transposed,
@@ -160,11 +156,7 @@ impl Space {
             #[unroll]
             for half in 0..2usize {
                 let first = comptime![block * 8 + half * 4];
-                let mut addend = Quad::empty();
-                #[unroll]
-                for i in 0..4usize {
-                    addend.insert(i, sum.values[comptime![first + i]]);
-                }
+                let addend = ptx::gather::<f32, Const<4>>(&sum.values, first);
                 let result = ptx::mma(
                     left,
                     quarters.extract(comptime![2 * half]),
@@ -183,12 +175,7 @@ impl Space {
 #[cube]
 impl Fragment {
     fn accumulator(&self) -> Accumulator {
-        let mut accumulator = Accumulator::empty();
-        #[unroll]
-        for e in 0..32usize {
-            accumulator.insert(e, self.values[e]);
-        }
-        accumulator
+        ptx::gather::<f32, Const<32>>(&self.values, 0usize)
     }
 
     fn set(&mut self, accumulator: Accumulator) {

@@ -1,11 +1,40 @@
 //! The PTX instructions behind the hardware engines. Addresses are in the shared state space.
 
-use cubecl::prelude::*;
+use cubecl::{intrinsic, ir::dialect::vector::CompositeConstructOp, prelude::*};
 
 pub type Words = Vector<u32, Const<4>>;
 pub type Quad = Vector<f32, Const<4>>;
 pub type Pair = Vector<f32, Const<2>>;
 pub type Accumulator = Vector<f32, Const<32>>;
+
+/// An input of `gpu_asm!`, which would pass a mutable variable's address in place of its value.
+#[cube]
+#[allow(unused_variables)]
+fn read<T: CubePrimitive>(value: T) -> T {
+    intrinsic!(|scope| value.read_value(scope).into())
+}
+
+/// `N` consecutive registers as one operand. Inserting them one by one would copy it `N` times.
+#[cube]
+pub fn gather<T: Scalar, N: Size>(array: &Array<T>, #[comptime] first: usize) -> Vector<T, N> {
+    let mut values = Sequence::<T>::new();
+    #[unroll]
+    for i in 0..N::value() {
+        values.push(array[comptime![first + i]]);
+    }
+    construct::<T, N>(values)
+}
+
+#[cube]
+#[allow(unused_variables)]
+fn construct<T: Scalar, N: Size>(values: Sequence<T>) -> Vector<T, N> {
+    intrinsic!(|scope| {
+        let values = values.iter_cloned().map(|value| value.read_value(scope)).collect();
+        let vector = Vector::<T, N>::__expand_as_type(scope);
+        let construct = CompositeConstructOp::new(scope.ctx_mut(), vector, values);
+        scope.register_with_result(&construct).into()
+    })
+}
 
 #[cube]
 pub fn shared_address(pointer: *const u32) -> u32 {
@@ -23,7 +52,7 @@ pub fn load<T: CubePrimitive>(address: u32, #[comptime] kind: &str) -> T {
     let value: T;
     gpu_asm!(
         "ld.shared{kind} {value}, [{address}];",
-        value = out(_) value, address = in(_) address, options(explicit_mem, reads_address_space shared),
+        value = out(_) value, address = in(_) read::<u32>(address), options(explicit_mem, reads_address_space shared),
     );
     value
 }
@@ -32,7 +61,7 @@ pub fn load<T: CubePrimitive>(address: u32, #[comptime] kind: &str) -> T {
 pub fn store<T: CubePrimitive>(address: u32, value: T, #[comptime] kind: &str) {
     gpu_asm!(
         "st.shared{kind} [{address}], {value};",
-        address = in(_) address, value = in(_) value, options(explicit_mem, writes_address_space shared),
+        address = in(_) read::<u32>(address), value = in(_) read::<T>(value), options(explicit_mem, writes_address_space shared),
     );
 }
 
@@ -42,7 +71,7 @@ pub fn load_matrices(address: u32, #[comptime] transpose: bool) -> Words {
     let words: Words;
     gpu_asm!(
         "ldmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 {words}, [{address}];",
-        words = out(_) words, address = in(_) address, options(explicit_mem, reads_address_space shared),
+        words = out(_) words, address = in(_) read::<u32>(address), options(explicit_mem, reads_address_space shared),
     );
     words
 }
@@ -51,7 +80,7 @@ pub fn load_matrices(address: u32, #[comptime] transpose: bool) -> Words {
 pub fn store_matrices(address: u32, words: Words) {
     gpu_asm!(
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{address}], {words};",
-        address = in(_) address, words = in(_) words, options(explicit_mem, writes_address_space shared),
+        address = in(_) read::<u32>(address), words = in(_) read::<Words>(words), options(explicit_mem, writes_address_space shared),
     );
 }
 
@@ -60,7 +89,7 @@ pub fn store_matrices(address: u32, words: Words) {
 pub fn copy_async(address: u32, source: *const Words, valid_bytes: u32) {
     gpu_asm!(
         "cp.async.cg.shared.global [{address}], [{source}], 16, {valid_bytes};",
-        address = in(_) address, source = mem_in(_) source, valid_bytes = in(_) valid_bytes,
+        address = in(_) read::<u32>(address), source = mem_in(_) source, valid_bytes = in(_) read::<u32>(valid_bytes),
         options(explicit_mem, writes_address_space shared),
     );
 }
@@ -87,7 +116,7 @@ pub fn pack(low: f32, high: f32, #[comptime] kind: &str) -> u32 {
     let word: u32;
     gpu_asm!(
         "cvt.rn.{kind}x2.f32 {word}, {high}, {low};",
-        word = out(_) word, high = in(_) high, low = in(_) low, options(pure, nomem),
+        word = out(_) word, high = in(_) read::<f32>(high), low = in(_) read::<f32>(low), options(pure, nomem),
     );
     word
 }
@@ -98,7 +127,7 @@ pub fn f16_pair_to_bf16(pair: u32) -> u32 {
     gpu_asm!(
         "{{ .reg .b16 h0, h1; .reg .f32 f0, f1; mov.b32 {{h0, h1}}, {pair};",
         "cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; cvt.rn.bf16x2.f32 {word}, f1, f0; }}",
-        word = out(_) word, pair = in(_) pair, options(pure, nomem),
+        word = out(_) word, pair = in(_) read::<u32>(pair), options(pure, nomem),
     );
     word
 }
@@ -106,7 +135,7 @@ pub fn f16_pair_to_bf16(pair: u32) -> u32 {
 #[cube]
 pub fn exp2(x: f32) -> f32 {
     let y: f32;
-    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) x, options(pure, nomem));
+    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
     y
 }
 
@@ -116,7 +145,7 @@ pub fn mma(a: Words, b0: u32, b1: u32, c: Quad) -> Quad {
     let d: Quad;
     gpu_asm!(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {d}, {a}, {{{b0}, {b1}}}, {c};",
-        d = out(_) d, a = in(_) a, b0 = in(_) b0, b1 = in(_) b1, c = in(_) c, options(nomem),
+        d = out(_) d, a = in(_) read::<Words>(a), b0 = in(_) read::<u32>(b0), b1 = in(_) read::<u32>(b1), c = in(_) read::<Quad>(c), options(nomem),
     );
     d
 }
@@ -193,7 +222,7 @@ pub fn wgmma<Left: CubePrimitive>(
     // the comment only tells it that the operands are used.
     gpu_asm!(
         "{{ /* {result} {addend} {right} {left} */ {instructions} }}",
-        result = out(_) result, addend = in(_) addend, right = in(_) right, left = in(_) left,
+        result = out(_) result, addend = in(_) read::<Accumulator>(addend), right = in(_) read::<u32>(right), left = in(_) read::<Left>(left),
         options(explicit_mem, reads_address_space shared),
     );
     result

@@ -243,7 +243,6 @@ impl Space {
     pub fn columns(&self, vector: u32) -> Columns {
         let hardware = self.is_hardware();
         let mut values = Array::<f32>::new(16usize);
-        #[unroll(hardware)]
         for block in 0..trips(8usize, hardware) {
             let two = self.pair(vector + column(block * 4) * 4);
             values[block * 2] = two.extract(0usize);

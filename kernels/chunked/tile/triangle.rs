@@ -53,7 +53,6 @@ impl Space {
     /// No thread may still be using the [`SYSTEM_BYTES`] at `system`. It ends in a barrier.
     pub fn solve(&self, a_transposed: &Fragment, weights: u32, system: u32, result: u32) {
         let hardware = self.is_hardware();
-        #[unroll(hardware)]
         for i in 0..trips(16usize, hardware) {
             let address = system + row(2 * i) * PITCH + column(2 * i) * 4;
             self.set_pair(address, a_transposed.values[2 * i], a_transposed.values[2 * i + 1]);
@@ -65,7 +64,6 @@ impl Space {
         if half < 2 {
             let own = half * 32 + lane();
             let mut x = Array::<f32>::new(64usize);
-            #[unroll(hardware)]
             for block in 0..trips(16usize, hardware) {
                 let quad = self.quad(system + own * PITCH + block as u32 * 16);
                 #[unroll]
@@ -85,18 +83,31 @@ impl Space {
 
     /// Adds the effect of the 32 finished entries from `first` on to the entries after them.
     fn substitute(&self, x: &mut Array<f32>, weights: u32, system: u32, #[comptime] first: usize) {
-        let hardware = self.is_hardware();
-        #[unroll(hardware)]
-        for m in first..trips(comptime![first + 32], hardware) {
-            let factor = x[m] * self.float(weights + m as u32 * 4);
-            #[unroll(hardware)]
-            for block in (m + 1) / 4..16usize {
-                let quad = self.quad(system + m as u32 * PITCH + block as u32 * 16);
+        if self.is_hardware() {
+            // Too long for the compiler to unroll unasked, and rolled, `x` would leave the registers.
+            #[unroll]
+            for m in first..comptime![first + 32] {
+                let factor = x[m] * self.float(weights + m as u32 * 4);
                 #[unroll]
-                for i in 0..4usize {
-                    x[block * 4 + i] += quad.extract(i) * factor;
+                for block in comptime![(m + 1) / 4]..16usize {
+                    self.add_four(x, block, system + m as u32 * PITCH, factor);
                 }
             }
+        } else {
+            for m in first..trips(comptime![first + 32], false) {
+                let factor = x[m] * self.float(weights + m as u32 * 4);
+                for block in (m + 1) / 4..16usize {
+                    self.add_four(x, block, system + m as u32 * PITCH, factor);
+                }
+            }
+        }
+    }
+
+    fn add_four(&self, x: &mut Array<f32>, block: usize, row: u32, factor: f32) {
+        let quad = self.quad(row + block as u32 * 16);
+        #[unroll]
+        for i in 0..4usize {
+            x[block * 4 + i] += quad.extract(i) * factor;
         }
     }
 
