@@ -59,10 +59,10 @@ fn more_sequences_than_a_grid_axis_holds(op: Op) {
             let Some(mut results) = report.attempt(&row, target, || run_repeated(&row, batch, target)) else {
                 continue;
             };
-            let oracle = row.oracle(target);
+            let once = row.run(target).unwrap();
             for (name, sum) in results.extract_if(.., |(name, _)| is_shared(op, name)) {
                 let got = Arrays::from([(name.clone(), Array::download(sum))]);
-                let want = Arrays::from([(name.clone(), oracle[&name].map(|x| x * batch as f64))]);
+                let want = Arrays::from([(name.clone(), once[&name].map(|x| x * batch as f64))]);
                 // Equal terms round the same way each time. The rows past 65,535 are 6% of 70,000.
                 report.compare(&row, target, &got, &want, |_| Tolerance::OfLargest(0.03));
             }
