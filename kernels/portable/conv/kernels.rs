@@ -21,6 +21,8 @@ pub struct Filter<N: Size> {
     weight: Box<[Vector<f32, N>]>,
     has_bias: u32,
     has_state: u32,
+    /// Where the start states lie in their buffer.
+    first_state: usize,
     vectors: usize,
 }
 
@@ -54,13 +56,12 @@ impl<N: Size> Filter<N> {
     }
 
     /// A window whose places `1..width` hold the inputs before `token`. Before the start of the
-    /// sequence these are the start state, which lies from `states[first_state]` on.
+    /// sequence these are the start state.
     fn window<E: Float>(
         &self,
         x: &Stream<E, N>,
         xs: &[Vector<E, N>],
         states: &[Vector<f32, N>],
-        first_state: usize,
         chunk: &Chunk,
         token: usize,
         #[comptime] width: usize,
@@ -73,7 +74,7 @@ impl<N: Size> Filter<N> {
                 window[place] = Vector::cast_from(xs[(token + place - width) * x.pitch + x.vector]);
             } else if self.has_state != 0 {
                 let row = chunk.sequence * (width - 1) + elapsed + place - 1;
-                window[place] = states[first_state + row * self.vectors + x.vector];
+                window[place] = states[self.first_state + row * self.vectors + x.vector];
             }
         }
         window
@@ -190,7 +191,7 @@ pub fn conv_forward<E: Float, N: Size>(
     let mut x = Stream::<E, N>::new(pitch, vector, chunk.end);
     x.advance(xs, chunk.start);
     let taps = filter.taps(biases, vector, width);
-    let mut window = filter.window::<E>(&x, xs, states, 0usize, &chunk, chunk.start, width);
+    let mut window = filter.window::<E>(&x, xs, states, &chunk, chunk.start, width);
 
     for first in range_stepped(chunk.start, chunk.end, AHEAD) {
         x.advance(xs, first + AHEAD);
@@ -208,7 +209,7 @@ pub fn conv_forward<E: Float, N: Size>(
     }
 
     if chunk.end == chunk.span.end {
-        let last = filter.window::<E>(&x, xs, states, 0usize, &chunk, chunk.end, width);
+        let last = filter.window::<E>(&x, xs, states, &chunk, chunk.end, width);
         #[unroll]
         for place in 1..width {
             final_states[(chunk.sequence * (width - 1) + place - 1) * filter.vectors + vector] = last[place];
@@ -242,7 +243,7 @@ pub fn conv_backward<E: Float, N: Size>(
     }
     let vector = index % vectors;
     let chunk = chunks.chunk(index / vectors);
-    let own_state = (1 + chunk.sequence * lag) * vectors + vector;
+    let own_state = filter.first_state + chunk.sequence * lag * vectors + vector;
     let own_final_grad = own_state + chunks.sequences * lag * vectors;
 
     let mut x = Stream::<E, N>::new(pitch, vector, chunk.span.end.min(chunk.end + lag));
@@ -250,7 +251,7 @@ pub fn conv_backward<E: Float, N: Size>(
     x.advance(xs, chunk.start);
     y_grad.advance(y_grads, chunk.start);
     let taps = filter.taps(&*edges, vector, width);
-    let mut window = filter.window::<E>(&x, xs, &*edges, vectors, &chunk, chunk.start, width);
+    let mut window = filter.window::<E>(&x, xs, &*edges, &chunk, chunk.start, width);
     let mut window_grads = Array::<Vector<f32, N>>::new(width);
     let mut tap_grads = Array::<Vector<f32, N>>::new(width + 1);
 

@@ -118,11 +118,17 @@ impl Inputs {
         Self { x, pitch: pitch / vector_size, weight, bias, state }
     }
 
-    fn filter<N: cubecl::prelude::Size>(&self, launch: &Launch, vectors: usize) -> FilterLaunch<N> {
+    fn filter<N: cubecl::prelude::Size>(
+        &self,
+        launch: &Launch,
+        first_state: usize,
+        vectors: usize,
+    ) -> FilterLaunch<N> {
         FilterLaunch::new(
             launch.bind(&self.weight),
             self.bias.is_some().into(),
             self.state.is_some().into(),
+            first_state,
             vectors,
         )
     }
@@ -146,7 +152,7 @@ impl Kernel<CubeTensor> for Conv {
                 launch.dim(),
                 self.vector_size,
                 chunks.bind(&launch),
-                inputs.filter(&launch, self.vectors()),
+                inputs.filter(&launch, 0, self.vectors()),
                 launch.bind(x),
                 launch.bind_optional(inputs.bias.as_ref()),
                 launch.bind_optional(state.as_ref()),
@@ -182,7 +188,7 @@ impl Kernel<CubeTensor> for Conv {
                 launch.dim(),
                 self.vector_size,
                 chunks.bind(&launch),
-                inputs.filter(&launch, self.vectors()),
+                inputs.filter(&launch, self.edge(0).offset / self.vector_size, self.vectors()),
                 launch.bind(x),
                 launch.bind(&y_grad),
                 launch.bind(&x_grad),

@@ -230,8 +230,12 @@ fn share_gate_grads(
                 sum += replay.staged[2 * other + lane / 2];
             }
             let mut share = Quad::new(0.0f32);
-            share.insert(GATE_DECAY, select(lane % 2 == 0, sum.extract(0usize), sum.extract(2usize)));
-            share.insert(GATE_STRENGTH, select(lane % 2 == 0, sum.extract(1usize), sum.extract(3usize)));
+            share
+                .insert(GATE_DECAY, select(lane.is_multiple_of(2), sum.extract(0usize), sum.extract(2usize)));
+            share.insert(
+                GATE_STRENGTH,
+                select(lane.is_multiple_of(2), sum.extract(1usize), sum.extract(3usize)),
+            );
             gates[sizes.gate(token, head) + 1 + tile] = share;
         }
         sync_cube();

@@ -77,7 +77,7 @@ pub fn sweep<E: Float>(
         }
         if part < stage {
             staged_inputs[unit] = input;
-            if unit % LANES == 0 {
+            if unit.is_multiple_of(LANES) {
                 staged_gates[part] = gate;
             }
         }
@@ -121,10 +121,8 @@ pub fn sweep<E: Float>(
                     state.forward(&mut exchange, step, staged, staged_gates[step])
                 };
                 shares[step * units + unit] = share;
-                if comptime!(blueprint.form.has_probe()) {
-                    if is_traced && part == step {
-                        trace[sizes.first_probe + sizes.value(first + step, head, quad)] = probe;
-                    }
+                if comptime!(blueprint.form.has_probe()) && is_traced && part == step {
+                    trace[sizes.first_probe + sizes.value(first + step, head, quad)] = probe;
                 }
             }
             sync_cube();
