@@ -10,7 +10,7 @@ use burn_recurrent::{
 };
 
 use super::{Case, Op};
-use crate::support::{Array, Arrays, Target, backward, gradient, track};
+use crate::support::{Array, Arrays, Layout, Target, backward, gradient, track};
 
 /// An op's inputs on a device, by name.
 #[derive(Clone, Default)]
@@ -149,7 +149,10 @@ impl Case {
 
     fn upload_one(&self, name: &str, array: &Array, device: &Device, dtype: DType) -> DispatchTensor {
         assert_eq!(array.shape, self.shape(name), "the shape of `{name}`");
-        self.layout.upload(&array.resized(&self.padded_shape(name)), device, dtype)
+        let padded = array.resized(&self.padded_shape(name));
+        // An axis that is padded with zeros is no longer a broadcast.
+        let is_lost = padded.shape != array.shape && self.layout.values(&padded) != padded;
+        if is_lost { Layout::Contiguous } else { self.layout }.upload(&padded, device, dtype)
     }
 
     fn download(&self, name: &str, tensor: Option<DispatchTensor>, dtype: DType) -> Result<Array, String> {
