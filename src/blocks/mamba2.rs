@@ -174,7 +174,7 @@ impl Mamba2 {
         let (dt, a) = (self.step_size(&pass, step), -pass.wide(self.log_decay_rate.val()).exp());
         let call = self.recurrence(&pass, SsdInputs { x, dt, a, b, c });
         let (o, recurrent) = call.with_state(state.recurrent).run()?;
-        let y = pass.project(self.gate_then_norm(&pass, o, z), &self.output);
+        let y = pass.project_wide(self.gate_then_norm(&pass, o, z), &self.output);
         Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
     }
 
