@@ -28,6 +28,11 @@ use crate::{
     windows::Windows,
 };
 
+/// glibc hands a step's freed tensors back to the system, and faulting them in again costs a sixth
+/// of a step on the CPU.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Validations before the last one read this fraction of the held-out text.
 const INTERIM_SHARE: f64 = 1.0 / 16.0;
 

@@ -97,13 +97,13 @@ struct Sizes {
 impl Preset {
     fn sizes(self, architecture: Architecture) -> Sizes {
         let tiny = Sizes {
-            width: 128,
+            width: 96,
             layers: 2,
             head_size: 32,
             batch_size: 16,
             context: 64,
-            steps: 3000,
-            learning_rate: 4e-3,
+            steps: 3500,
+            learning_rate: 6e-3,
         };
         let small = Sizes {
             width: 256,
@@ -114,9 +114,10 @@ impl Preset {
             steps: 1200,
             learning_rate: 2e-3,
         };
-        // A Mamba2 layer is one block, where the others' are two.
+        // A Mamba2 layer is one block where the others' are two, and an RWKV-7 step costs the most.
         match (self, architecture) {
             (Self::Tiny, Architecture::Mamba2) => Sizes { layers: 3, ..tiny },
+            (Self::Tiny, Architecture::Rwkv7) => Sizes { steps: 3000, ..tiny },
             (Self::Tiny, _) => tiny,
             (Self::Small, Architecture::Mamba2) => Sizes { layers: 6, ..small },
             (Self::Small, _) => small,
