@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    ops,
+    blocks, ops,
     support::{Fixture, Report},
 };
 
@@ -29,7 +29,9 @@ fn fixtures() {
             "wkv7" | "gated_delta" | "ssd" | "causal_conv" => {
                 ops::check_fixture(&fixture, &mut report, &mut counts);
             }
-            // The layers' kinds go here.
+            "rwkv7_time_mix" | "rwkv7_channel_mix" | "gated_delta_net" | "mamba2" => {
+                blocks::check_fixture(&fixture, &mut report, &mut counts);
+            }
             kind => report.fail(file.display(), "reading", format!("the kind `{kind}` is unknown")),
         }
     }

@@ -1,0 +1,50 @@
+//! The language model, its checkpoints and its training.
+
+mod checkpoints;
+mod loss;
+mod optimizer;
+mod pretrain;
+mod stack;
+mod training;
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn_recurrent::{
+    blocks::{GatedDeltaNetConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SwiGluConfig},
+    models::{Architecture, LanguageModel, LanguageModelConfig},
+};
+
+use crate::{
+    blocks::harness::{randomised, set_weights, weights},
+    support::Random,
+};
+
+const ARCHITECTURES: [Architecture; 3] =
+    [Architecture::Rwkv7, Architecture::GatedDelta, Architecture::Mamba2];
+
+/// Every kind of block, with others between the two time-mix blocks and one head in each.
+fn hybrid(vocabulary: usize, width: usize) -> LanguageModelConfig {
+    let rank = Some(width / 2);
+    let time_mix = Rwkv7TimeMixConfig::new(width).with_head_size(width).with_layers(2).with_gate_rank(rank);
+    let time_mix = time_mix.with_decay_rank(rank).with_rate_rank(rank).with_residual_rank(rank);
+    let blocks = vec![
+        Mamba2Config::new(width).with_expand(1).with_head_size(width).with_state_size(width).into(),
+        time_mix.clone().into(),
+        GatedDeltaNetConfig::new(width).with_key_size(width).with_value_size(width).into(),
+        SwiGluConfig::new(width).with_hidden_width(Some(width)).into(),
+        time_mix.with_layer(1).into(),
+        Rwkv7ChannelMixConfig::new(width).with_hidden_width(Some(width)).into(),
+    ];
+    LanguageModelConfig::new(Architecture::GatedDelta, vocabulary, width, blocks)
+}
+
+fn with_random_weights(config: &LanguageModelConfig, device: &Device, dtype: DType) -> LanguageModel {
+    let model = config.init_with_seed(0, device);
+    let weights = randomised(&weights(&model), &mut Random::new(0));
+    set_weights(model, &weights, dtype)
+}
+
+fn tokens(rows: usize, ids: impl IntoIterator<Item = i32>, device: &Device) -> Tensor<2, Int> {
+    let ids = Vec::from_iter(ids);
+    let time = ids.len() / rows;
+    Tensor::from_data(TensorData::new(ids, [rows, time]), device)
+}
