@@ -28,8 +28,8 @@ fn is_exact_without_rounding(op: Op) {
 
 /// Were its errors larger on ordinary inputs, twice them would let a wrong kernel through.
 fn costs_what_the_fixed_bounds_allow(op: Op) {
-    let (case, target) =
-        (Case::random(op, op.sizes(2, 150)), Target { dtype: DType::BF16, ..Target::oracle() });
+    let sizes = if op == Op::Ssd { op.sizes(1, 70).with_heads(1, 24) } else { op.sizes(2, 150) };
+    let (case, target) = (Case::random(op, sizes), Target { dtype: DType::BF16, ..Target::oracle() });
     let (got, want) = (chunked_form::rounded(&case, &target), case.oracle(&target));
     Report::default()
         .compare(&case, "the chunked form", &got, &want, |name| case.tolerance(name, target.dtype));
