@@ -2,37 +2,31 @@
 
 use cubecl::prelude::*;
 
-use super::tile::{Region, SIDE};
-use crate::kernels::Sequences;
+use super::{
+    schedule::PIECE_ENTRY,
+    tile::{Region, SIDE},
+};
 
 /// The chunks of every sequence, numbered in order, and the heads. A chunk never crosses a boundary.
 #[derive(CubeType, CubeLaunch)]
 pub struct Geometry {
-    /// See [`table`]. Unused when each row is one sequence.
+    /// See [`Schedule::table`](super::schedule::Schedule::table). Unused unless sequences are packed.
     pub table: Box<[u32]>,
     /// The length of every sequence, or 0 if they are packed.
     pub time: u32,
-    pub sequences: u32,
     pub chunks: u32,
+    pub pieces: u32,
+    pub piece_chunks: u32,
     pub heads: u32,
     pub key_heads: u32,
     /// Value head `h` reads key head `h / run % key_heads`.
     pub run: u32,
     pub key_blocks: u32,
     pub value_blocks: u32,
-}
-
-/// Each sequence's first chunk and then the number of chunks, followed by each chunk's first token
-/// and length.
-pub fn table(sequences: &Sequences) -> Vec<u32> {
-    let (mut firsts, mut chunks) = (vec![0], Vec::new());
-    for span in sequences.spans() {
-        for start in span.clone().step_by(SIDE as usize) {
-            chunks.extend([start as u32, SIDE.min((span.end - start) as u32)]);
-        }
-        firsts.push(chunks.len() as u32 / 2);
-    }
-    [firsts, chunks].concat()
+    /// 1 in the launch of a scan that only summarises pieces.
+    pub summarising: u32,
+    /// A scan's cubes for each piece and head: the value blocks, then any of the transition.
+    pub walked_blocks: u32,
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -50,18 +44,23 @@ impl Chunk {
     }
 }
 
-/// A cube that walks one sequence's chunks, with one block of one head's values.
+/// A cube that walks one piece of a sequence, with one block of one head's values.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Walk {
     /// Which matrix of a start or final state.
     pub state: u32,
+    /// Numbers the pairs of a piece and a head.
+    pub summary: u32,
     pub head: u32,
     pub value_block: u32,
     pub chunks: u32,
     first_chunk: u32,
+    /// The pieces that come before this one in the walk's direction, or 0 when summarising.
+    pub pieces_to_join: u32,
+    pub is_last: bool,
     #[cube(comptime)]
-    backwards: bool,
+    pub backwards: bool,
 }
 
 #[cube]
@@ -70,25 +69,49 @@ impl Walk {
     pub fn chunk(&self, step: u32) -> u32 {
         if self.backwards { self.first_chunk + self.chunks - 1 - step } else { self.first_chunk + step }
     }
+
+    pub fn summary_to_join(&self, geometry: &Geometry, step: u32) -> u32 {
+        let distance = (self.pieces_to_join - step) * geometry.heads;
+        if self.backwards { self.summary + distance } else { self.summary - distance }
+    }
 }
 
 #[cube]
 impl Geometry {
     pub fn walk(&self, #[comptime] backwards: bool) -> Walk {
-        let state = CUBE_POS as u32 / self.value_blocks;
-        let sequence = state / self.heads;
-        let mut chunks = self.time.div_ceil(SIDE);
-        let mut first_chunk = sequence * chunks;
+        let position = CUBE_POS as u32 / self.walked_blocks;
+        let head = position % self.heads;
+        let mut piece = position / self.heads;
+
+        let row_chunks = self.time.max(1).div_ceil(SIDE);
+        let row_pieces = row_chunks.div_ceil(self.piece_chunks);
+        let mut sequence = piece / row_pieces;
+        let mut before = piece % row_pieces;
+        let mut after = row_pieces - 1 - before;
+        let mut first_chunk = sequence * row_chunks + before * self.piece_chunks;
+        let mut chunks = (row_chunks - before * self.piece_chunks).min(self.piece_chunks);
         if self.time == 0 {
-            first_chunk = self.table[sequence as usize];
-            chunks = self.table[sequence as usize + 1] - first_chunk;
+            let entry = (piece * PIECE_ENTRY) as usize;
+            first_chunk = self.table[entry];
+            chunks = self.table[entry + 1];
+            sequence = self.table[entry + 2];
+            piece = self.table[entry + 3];
+            before = self.table[entry + 4];
+            after = self.table[entry + 5];
         }
+        let (behind, ahead) =
+            (select(backwards.runtime(), after, before), select(backwards.runtime(), before, after));
+        let is_summary = self.summarising == 1;
         Walk {
-            state,
-            head: state % self.heads,
-            value_block: CUBE_POS as u32 % self.value_blocks,
-            chunks,
+            state: sequence * self.heads + head,
+            summary: piece * self.heads + head,
+            head,
+            value_block: CUBE_POS as u32 % self.walked_blocks,
+            // Nothing reads the summary of a whole sequence.
+            chunks: select(is_summary && before + after == 0, 0u32, chunks),
             first_chunk,
+            pieces_to_join: select(is_summary, 0u32, behind),
+            is_last: ahead == 0,
             backwards,
         }
     }
@@ -99,7 +122,7 @@ impl Geometry {
         let mut first_token = index / per_row * self.time + offset;
         let mut tokens = (self.time - offset).min(SIDE);
         if self.time == 0 {
-            let entry = (self.sequences + 1 + 2 * index) as usize;
+            let entry = (self.pieces * PIECE_ENTRY + 2 * index) as usize;
             first_token = self.table[entry];
             tokens = self.table[entry + 1];
         }

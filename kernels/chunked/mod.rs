@@ -4,8 +4,10 @@
 //! them, a forward and a backward scan carry the state through each sequence in registers.
 
 mod geometry;
+mod launcher;
 mod plan;
 mod scalar_decay;
+mod schedule;
 mod state;
 mod tile;
 mod vector_decay;

@@ -1,31 +1,32 @@
-//! What the launch code of every chunked recurrence shares.
+//! The engine, the schedule and the buffer sizes of a chunked recurrence, within the device's limits.
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
-use cubecl::prelude::*;
+use burn_cubecl::CubeDevice;
 
 use super::{
-    geometry::{self, GeometryLaunch},
-    tile::{
-        Engine, FloatsLaunch, Format, LaunchLaunch, MatrixLaunch, SIDE, Space, StateBufferLaunch, THREADS,
-    },
+    schedule::Schedule,
+    tile::{Engine, SIDE, Space},
 };
-use crate::kernels::{HeadMapping, Operation, Problem, Spec, cube};
+use crate::kernels::{Operation, Problem, Spec, cube};
 
 /// Set to `ada`, this makes a newer card plan as Ada does, so that one card can test both plans.
 const PLAN_AS: &str = "BURN_RECURRENT_PLAN_AS";
 const ADA_SHARED_BYTES: u32 = 99 << 10;
 const HOPPER_SHARED_BYTES: u32 = 227 << 10;
 /// The elements that move in one access.
-const GRANULE: usize = 8;
+pub const GRANULE: usize = 8;
+/// The scans' shared memory and registers allow this many cubes on an SM.
+const CUBES_PER_SM: usize = 2;
+/// What a device that does not count its SMs is scheduled as, so that long sequences are split.
+const EMULATED_SMS: u32 = 16;
 
 #[derive(Debug)]
 pub struct Plan {
     pub problem: Problem,
     device: CubeDevice,
-    engine: Engine,
+    pub engine: Engine,
     shared_bytes: u32,
-    chunks: usize,
+    pub schedule: Schedule,
     pub key_blocks: usize,
     pub value_blocks: usize,
 }
@@ -44,21 +45,28 @@ impl Plan {
                 "it needs head sizes that are multiples of {GRANULE}, not {key_size} and {value_size}"
             ));
         }
-        let side = SIDE as usize;
+        let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
+        let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),
             engine,
             shared_bytes,
-            chunks: problem.sequences.spans().map(|span| span.len().div_ceil(side)).sum(),
-            key_blocks: key_size.div_ceil(side),
-            value_blocks: value_size.div_ceil(side),
+            schedule: Schedule::new(
+                &problem.sequences,
+                problem.value_heads * value_blocks,
+                CUBES_PER_SM * sms as usize,
+            ),
+            key_blocks,
+            value_blocks,
         };
         let keys = Spec::new([problem.sequences.tokens(), problem.key_heads, key_size], problem.dtype);
         plan.check_tiles("the keys", &keys)?;
         plan.check_tiles("the output", &problem.output())?;
         plan.check_tiles("the saved states", &plan.states())?;
         plan.check_floats("the state", &problem.state(), 1)?;
+        plan.check_floats("the pieces' states", &plan.locals(), 4)?;
+        plan.check_floats("the pieces' transitions", &plan.transitions(), 4)?;
         Ok(plan)
     }
 
@@ -89,16 +97,40 @@ impl Plan {
 
     /// The number of pairs of a chunk and a value head.
     pub fn items(&self) -> usize {
-        self.chunks * self.problem.value_heads
+        self.schedule.chunks * self.problem.value_heads
     }
 
-    pub fn chunks(&self) -> usize {
-        self.chunks
+    /// Whether a piece's transition is a matrix, and not just a decay.
+    pub fn is_dense(&self) -> bool {
+        self.problem.operation != Operation::Ssd
     }
 
-    /// The number of cubes in a scan.
-    pub fn walks(&self) -> usize {
-        self.problem.sequences.count() * self.problem.value_heads * self.value_blocks
+    /// The blocks of columns that a forward summary walks beside the values.
+    pub fn transition_blocks(&self) -> usize {
+        if self.schedule.is_split && self.is_dense() { self.key_blocks } else { 0 }
+    }
+
+    /// The number of cubes in a scan with this many blocks for each piece and head.
+    pub fn walks(&self, blocks: usize) -> usize {
+        self.schedule.pieces * self.problem.value_heads * blocks
+    }
+
+    /// Checks that every launch of a scan can have `bytes` of space.
+    pub fn check_scan_space(&self, bytes: u32) -> Result<(), String> {
+        self.check_space(self.walks(self.value_blocks + self.transition_blocks()), bytes)
+    }
+
+    pub fn locals(&self) -> Spec {
+        self.summaries(self.key_blocks * self.value_blocks)
+    }
+
+    pub fn transitions(&self) -> Spec {
+        self.summaries(if self.is_dense() { self.key_blocks.pow(2) } else { 1 })
+    }
+
+    fn summaries(&self, fragments: usize) -> Spec {
+        let floats = if self.schedule.is_split { self.walks(fragments) * (SIDE * SIDE) as usize } else { 4 };
+        Spec::new([floats], DType::F32)
     }
 
     /// A buffer with this many operand tiles for each item.
@@ -116,7 +148,7 @@ impl Plan {
         Spec::new([self.items().max(1), per_item, SIDE as usize], DType::F32)
     }
 
-    fn scratch(&self, cubes: usize, bytes: u32) -> Spec {
+    pub fn scratch(&self, cubes: usize, bytes: u32) -> Spec {
         let per_cube = Space::scratch_len(bytes) as usize;
         Spec::new(if self.engine.is_hardware() { [1, 1] } else { [cubes.max(1), per_cube] }, DType::F32)
     }
@@ -140,153 +172,4 @@ fn hardware(device: &CubeDevice) -> Result<(Engine, u32), String> {
         Some(80..) => Ok((Engine::Mma, shared_bytes)),
         _ => Err(format!("it needs compute capability 8.0 or later, not {target}")),
     }
-}
-
-/// Builds the arguments of one forward's or one backward's launches.
-pub struct Launcher<'a> {
-    plan: &'a Plan,
-    /// The table of a packed batch.
-    table: CubeTensor,
-}
-
-/// The first arguments of any launch.
-pub struct Grid {
-    pub count: CubeCount,
-    pub dim: CubeDim,
-    pub launch: LaunchLaunch,
-}
-
-impl<'a> Launcher<'a> {
-    pub fn new(plan: &'a Plan, beside: &CubeTensor) -> Self {
-        let sequences = &plan.problem.sequences;
-        let table = match sequences.is_packed() {
-            true => cube::upload(beside, &geometry::table(sequences)),
-            false => cube::empty(beside, &Spec::new([4], DType::U32)),
-        };
-        Self { plan, table }
-    }
-
-    pub fn client(&self) -> &Client {
-        &self.table.client
-    }
-
-    pub fn empty(&self, spec: &Spec) -> CubeTensor {
-        cube::empty(&self.table, spec)
-    }
-
-    /// Stands in for a buffer that a launch never touches.
-    pub fn unused(&self) -> CubeTensor {
-        self.empty(&Spec::new([1, 1, 1, GRANULE], self.plan.tiles(1).dtype))
-    }
-
-    /// A result with a row for each token. The kernels do not visit padding, so that is zeroed.
-    pub fn per_token(&self, spec: &Spec) -> CubeTensor {
-        if self.plan.problem.sequences.has_padding() { self.zeros(spec) } else { self.empty(spec) }
-    }
-
-    pub fn grad_of(&self, input: &CubeTensor) -> CubeTensor {
-        self.per_token(&Spec::new(input.meta.shape().clone(), input.dtype))
-    }
-
-    pub fn zeros(&self, spec: &Spec) -> CubeTensor {
-        cube::zeros(&self.table, spec)
-    }
-
-    pub fn grid(&self, cubes: usize, bytes: u32) -> Grid {
-        let scratch = self.empty(&self.plan.scratch(cubes, bytes));
-        Grid {
-            count: cube::grid(self.client(), cubes),
-            dim: CubeDim::new_1d(THREADS),
-            launch: LaunchLaunch::new(buffer(&scratch), cubes as u32, self.plan.engine),
-        }
-    }
-
-    pub fn geometry(&self) -> GeometryLaunch {
-        let Plan { problem, chunks, key_blocks, value_blocks, .. } = self.plan;
-        let time = if problem.sequences.is_packed() { 0 } else { problem.sequences.time };
-        let run = match problem.head_mapping {
-            HeadMapping::Consecutive => problem.value_heads / problem.key_heads,
-            HeadMapping::Cyclic => 1,
-        };
-        GeometryLaunch::new(
-            buffer(&self.table),
-            time as u32,
-            problem.sequences.count() as u32,
-            *chunks as u32,
-            problem.value_heads as u32,
-            problem.key_heads as u32,
-            run as u32,
-            *key_blocks as u32,
-            *value_blocks as u32,
-        )
-    }
-
-    /// A dense start or final state. An absent one reads as zeros, and ignores writes.
-    pub fn state(&self, state: Option<&CubeTensor>) -> StateBufferLaunch {
-        let (keys, values) = (self.plan.problem.key_size as u32, self.plan.problem.value_size as u32);
-        let (key_stride, value_stride) =
-            if self.plan.problem.operation == Operation::Ssd { (1, keys) } else { (values, 1) };
-        match state {
-            Some(state) => StateBufferLaunch::new(buffer(state), keys, values, key_stride, value_stride),
-            None => StateBufferLaunch::new(buffer(&self.unused()), 0, 0, 0, 0),
-        }
-    }
-}
-
-pub fn buffer(tensor: &CubeTensor) -> BufferArg {
-    tensor.clone().into_buffer_arg()
-}
-
-fn format(tensor: &CubeTensor) -> Format {
-    match tensor.dtype {
-        DType::BF16 => Format::Bf16,
-        DType::F16 => Format::F16,
-        _ => Format::F32,
-    }
-}
-
-/// The row and head strides of `[batch, time, heads, size]` activations that can be read in place.
-fn granule_strides(tensor: &CubeTensor) -> Option<[u32; 2]> {
-    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
-    let stride = |dim: usize| if shape[dim] == 1 { 0 } else { strides[dim] };
-    let row = if shape[1] == 1 { stride(0) } else { stride(1) };
-    let rows_are_even = shape[0] == 1 || strides[0] == row * shape[1];
-    let is_aligned = tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
-        && row % GRANULE == 0
-        && stride(2) % GRANULE == 0;
-    let can_index = tensor.handle.size() / 16 <= i32::MAX as u64;
-    (!tensor.meta.is_tiled() && strides[3] == 1 && rows_are_even && is_aligned && can_index)
-        .then_some([(row / GRANULE) as u32, (stride(2) / GRANULE) as u32])
-}
-
-/// The activations themselves if a [`matrix`] can be made of them, and otherwise a dense copy.
-pub fn readable(tensor: CubeTensor) -> CubeTensor {
-    if granule_strides(&tensor).is_some() { tensor } else { into_contiguous(tensor) }
-}
-
-/// [`readable`] activations.
-pub fn matrix(tensor: &CubeTensor) -> MatrixLaunch {
-    let [row, head] = granule_strides(tensor).expect("a dense tensor's rows are whole granules");
-    MatrixLaunch::new(buffer(tensor), row, head, (tensor.meta.shape()[3] / GRANULE) as u32, format(tensor))
-}
-
-/// A buffer of [`Plan::tiles`].
-pub fn tiles(tensor: &CubeTensor) -> MatrixLaunch {
-    let granules = SIDE / GRANULE as u32;
-    MatrixLaunch::new(buffer(tensor), granules, 0, granules, format(tensor))
-}
-
-/// A dense f32 `[batch, time, heads, size]` tensor.
-pub fn floats(tensor: &CubeTensor) -> FloatsLaunch {
-    let shape = tensor.meta.shape();
-    FloatsLaunch::new(buffer(tensor), shape[2] as u32, shape[3] as u32)
-}
-
-/// Splits a list whose length the op fixes.
-pub fn unpack<T, const N: usize>(items: Vec<T>) -> [T; N] {
-    items.try_into().unwrap_or_else(|items: Vec<T>| panic!("expected {N} tensors, not {}", items.len()))
-}
-
-pub fn required(input: Option<CubeTensor>) -> CubeTensor {
-    input.expect("the op's check supplies every required input")
 }

@@ -1,11 +1,131 @@
 //! A state, or its gradient, that a cube carries from chunk to chunk in registers.
+//!
+//! A piece of a sequence maps its start state `S` to `transition S + local`. Where a sequence is
+//! split, a first launch of the scan only summarises: it finds `local` from a zero state, and the
+//! columns of `transition` as further blocks of values, from the identity and with nothing written.
+//! In the second launch, each piece applies the summaries before it to the sequence's start state.
+//! A gradient goes the other way, through the same transitions transposed.
 
 use cubecl::prelude::*;
 
 use super::{
     geometry::{Geometry, Walk},
-    tile::{Fragment, Matrix, Space, TILE, plain, transposed},
+    tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, transposed},
 };
+
+/// Where a walk's state comes from and goes to.
+#[derive(CubeType, CubeLaunch)]
+pub struct Ends {
+    pub start: StateBuffer,
+    pub end: StateBuffer,
+    /// Fragments by piece, head, value block and key block.
+    pub locals: Box<[Quad]>,
+    /// Fragments by piece, head, block of columns and block of rows, or one that holds the decay.
+    pub transitions: Box<[Quad]>,
+    /// Whether a transition is a matrix, and not just a decay.
+    #[cube(comptime)]
+    pub dense: bool,
+}
+
+#[cube]
+impl Ends {
+    /// The state at a walk's start. It may use the first `2 key_blocks + 2` tiles of the space.
+    pub fn begin(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        walk: Walk,
+        #[comptime] key_blocks: u32,
+    ) -> Sequence<Fragment> {
+        let mut state = self.start.read(space, walk.state, walk.value_block, key_blocks);
+        if self.dense {
+            #[unroll]
+            for block in 0..state.len() {
+                if walk.value_block == geometry.value_blocks + block as u32 {
+                    state.index_mut(block).fill(1.0f32);
+                    state.index_mut(block).keep(Triangle::Diagonal);
+                }
+            }
+        }
+        for step in 0..walk.pieces_to_join {
+            self.join(space, geometry, walk, walk.summary_to_join(geometry, step), &mut state);
+        }
+        state
+    }
+
+    /// Leaves the state as a summary, or as the sequence's result. `decay` is the whole walk's.
+    pub fn finish(
+        &mut self,
+        space: &Space,
+        geometry: &Geometry,
+        walk: Walk,
+        state: &Sequence<Fragment>,
+        decay: f32,
+    ) {
+        let blocks = comptime![state.len() as u32];
+        if geometry.summarising == 1 {
+            #[unroll]
+            for block in 0..state.len() {
+                if walk.value_block < geometry.value_blocks {
+                    let first = (walk.summary * geometry.value_blocks + walk.value_block) * blocks;
+                    state.index(block).spill(&mut self.locals, first + block as u32);
+                } else if self.dense {
+                    let first = (walk.summary * blocks + walk.value_block - geometry.value_blocks) * blocks;
+                    state.index(block).spill(&mut self.transitions, first + block as u32);
+                }
+            }
+            if comptime![!self.dense && !walk.backwards] && walk.value_block == 0 {
+                space.filled(decay).spill(&mut self.transitions, walk.summary);
+            }
+        } else if walk.is_last {
+            self.end.write(walk.state, walk.value_block, state);
+        }
+    }
+
+    /// Applies one piece's summary to the state.
+    fn join(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        walk: Walk,
+        summary: u32,
+        state: &mut Sequence<Fragment>,
+    ) {
+        let blocks = comptime![state.len() as u32];
+        let first_local = (summary * geometry.value_blocks + walk.value_block) * blocks;
+        if self.dense {
+            // Both factors are split in two, or a slow decay would be rounded once for every piece.
+            let matrix = comptime![2 * blocks * TILE].runtime();
+            #[unroll]
+            for block in 0..state.len() {
+                space.put_split(comptime![2 * block as u32 * TILE].runtime(), state.index(block));
+            }
+            #[unroll]
+            for block in 0..state.len() {
+                let (row, sum) = (block as u32, state.index_mut(block));
+                sum.reload(&self.locals, first_local + row);
+                for column in 0..geometry.key_blocks {
+                    let index = if walk.backwards { row * blocks + column } else { column * blocks + row };
+                    let mut transition = space.filled(0.0f32);
+                    transition.reload(&self.transitions, summary * blocks * blocks + index);
+                    space.put_split(matrix, &transition);
+                    space.barrier();
+                    space.add_split_product(sum, matrix, walk.backwards, 2 * column * TILE);
+                    space.rendezvous();
+                }
+            }
+        } else {
+            let mut operand = space.filled(0.0f32);
+            #[unroll]
+            for block in 0..state.len() {
+                operand.reload(&self.transitions, summary);
+                state.index_mut(block).multiply(&operand);
+                operand.reload(&self.locals, first_local + block as u32);
+                state.index_mut(block).add(&operand);
+            }
+        }
+    }
+}
 
 /// Rounds each block of the state to an operand.
 #[cube]
@@ -33,15 +153,23 @@ pub fn save(
     }
 }
 
-/// Adds `keysᵀ values`.
+/// Starts to add `keysᵀ values`. See [`settle`].
 #[cube]
-pub fn add_outer(space: &Space, state: &mut Sequence<Fragment>, keys: u32, values: u32) {
+pub fn start_outer(space: &Space, state: &mut Sequence<Fragment>, keys: u32, values: u32) {
     #[unroll]
     for block in 0..state.len() {
-        space.add_product(
+        space.start_adding(
             state.index_mut(block),
             transposed(keys + comptime![block as u32 * TILE]),
             plain(values),
         );
+    }
+}
+
+#[cube]
+pub fn settle(space: &Space, state: &mut Sequence<Fragment>) {
+    #[unroll]
+    for block in 0..state.len() {
+        space.settle(state.index_mut(block));
     }
 }

@@ -109,39 +109,57 @@ impl Inputs {
             self.state_grads.fetch(space, state, stage.state_grad);
             let vectors = comptime![gates::vectors(self.delta)];
             space.fetch_vectors(&self.gates, item * vectors, stage.gates.address, vectors);
+        } else if self.delta && self.normalised == 1 && task.key_block + 1 < geometry.key_blocks {
+            // The next pass cannot load until this one ends, but its first tiles can wait in the cache.
+            let next = task.key_block + 1;
+            let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, 0u32));
+            self.q.anticipate(space, task.chunk.region(task.key_head, next));
+            self.k.anticipate(space, task.chunk.region(task.key_head, next));
+            self.states.anticipate(space, geometry.state_tile(item, next, 0u32));
+            self.state_grads.anticipate(space, geometry.state_tile(item, next, 0u32));
         }
         space.commit_copies();
     }
 
-    /// Adds what passes through the chunk's start and end states, for one block of values.
-    fn add_state_terms(
+    /// Adds what passes through the chunk's start and end states, for one block of values. The
+    /// products for `by_query` and `by_key` run while those terms are added.
+    fn add_block(
         &self,
         space: &Space,
         stage: Stage,
         query_grad: &mut Fragment,
         key_grad: &mut Fragment,
+        by_query: &mut Fragment,
+        by_key: &mut Fragment,
     ) -> StateTerms {
         let gates = stage.gates;
+        let mut term = space.start_product(plain(stage.output_grad), transposed(stage.state), 1u32);
+        let carried = space.get(stage.state).row_dots(&space.get(stage.state_grad))
+            * Rows::new(gates.whole_decay(space));
         let (since_start, key_norm) = (gates.decay_since_start(space), gates.key_norm(space));
-
         let factor = since_start * gates.query_norm(space) * Rows::new(self.scale);
-        let term = space.product(plain(stage.output_grad), transposed(stage.state), 1u32);
+        space.settle(&mut term);
+        space.start_adding(by_query, plain(stage.errors), transposed(stage.output_grad));
         let mut read = term.row_dots(&space.get(QUERIES)) * factor;
         query_grad.add_scaled(&term, factor);
+
         if self.delta {
             let factor = -since_start * key_norm;
             let term = space.product(plain(stage.value_grad), transposed(stage.state), 1u32);
+            space.start_adding(by_key, plain(stage.errors), transposed(stage.value_grad));
             read += term.row_dots(&space.get(KEYS)) * factor;
             key_grad.add_scaled(&term, factor);
         }
 
-        let factor = gates.decay_until_end(space) * key_norm;
-        let term = space.product(plain(stage.errors), transposed(stage.state_grad), 1u32);
+        let mut term = space.start_product(plain(stage.errors), transposed(stage.state_grad), 1u32);
+        let (factor, strength) = (gates.decay_until_end(space) * key_norm, gates.strength(space));
+        space.settle(&mut term);
+        space.settle(by_query);
+        if self.delta {
+            space.settle(by_key);
+        }
         let written = term.row_dots(&space.get(KEYS)) * factor;
-        key_grad.add_scaled(&term, factor * gates.strength(space));
-
-        let carried = space.get(stage.state).row_dots(&space.get(stage.state_grad))
-            * Rows::new(gates.whole_decay(space));
+        key_grad.add_scaled(&term, factor * strength);
         StateTerms { read, written, carried }
     }
 
@@ -169,14 +187,10 @@ impl Inputs {
             space.barrier();
             self.fetch(space, geometry, task, step + 1);
             let stage = stage(step, self.delta);
-            let terms = self.add_state_terms(space, stage, query_grad, key_grad);
+            let terms = self.add_block(space, stage, query_grad, key_grad, &mut by_query, &mut by_key);
             read += terms.read;
             written += terms.written;
             carried += terms.carried;
-            space.add_product(&mut by_query, plain(stage.errors), transposed(stage.output_grad));
-            if self.delta {
-                space.add_product(&mut by_key, plain(stage.errors), transposed(stage.value_grad));
-            }
         }
 
         let stage = stage(first_step + geometry.value_blocks - 1, self.delta);
@@ -227,11 +241,14 @@ impl Inputs {
         // A token's decay acts on the pairs whose writer comes before it and whose reader does not.
         let mut crossing = space.filled(0.0f32);
         space.add_running_sum(&mut crossing, pairs_tile, 1u32, Triangle::StrictLower);
+
+        space.start_adding(query_grad, transposed(by_query_tile), plain(KEYS));
+        space.start_adding(key_grad, plain(by_query_tile), plain(QUERIES));
+
         crossing.keep(Triangle::Upper);
         space.emit_row_sums(crossing.row_sums(), partials, first + partial::OWN);
-
-        space.add_product(query_grad, transposed(by_query_tile), plain(KEYS));
-        space.add_product(key_grad, plain(by_query_tile), plain(QUERIES));
+        space.settle(query_grad);
+        space.settle(key_grad);
         if self.delta {
             space.add_product(key_grad, plain(by_key_tile), plain(KEYS));
             space.add_product(key_grad, transposed(by_key_tile), plain(KEYS));
@@ -239,14 +256,9 @@ impl Inputs {
     }
 }
 
-/// Takes from a block of a normalised row's gradient its part along the row, once that is known.
+/// Adds a multiple of each row, in the tile after the gradient's, to a finished gradient.
 #[cube]
-fn project(space: &Space, grad: &mut Matrix, rows: &Matrix, region: Region, factors: Rows, tiles: u32) {
-    grad.fetch(space, region, tiles);
-    rows.fetch(space, region, tiles + TILE);
-    space.commit_copies();
-    space.await_copies(0u32);
-    space.rendezvous();
+fn project(space: &Space, grad: &mut Matrix, region: Region, factors: Rows, tiles: u32) {
     let mut projected = space.get(tiles);
     projected.add_scaled(&space.get(tiles + TILE), factors);
     grad.emit(space, region, &projected, tiles);
@@ -270,7 +282,8 @@ pub fn gradients(
     let (chunk, key_head) =
         (geometry.chunk(head_of_chunk / geometry.key_heads), head_of_chunk % geometry.key_heads);
 
-    // Each row's dot product with its gradient, and in the end the multiple of it to add.
+    // The norm takes from a gradient its part along the row, which is known after the last pass.
+    // These hold each row's dot product with its gradient, and in the end the multiple to add.
     let mut along_query = Rows::new(0.0f32);
     let mut along_key = Rows::new(0.0f32);
     for pass in 0..passes {
@@ -281,11 +294,16 @@ pub fn gradients(
         inputs.fetch(&space, &geometry, task, 0u32);
         let mut query_grad = space.filled(0.0f32);
         let mut key_grad = space.filled(0.0f32);
-        for member in 0..geometry.heads / geometry.key_heads {
+        let members = geometry.heads / geometry.key_heads;
+        for member in 0..members {
             inputs.add_head(&space, &geometry, task, member, &mut query_grad, &mut key_grad, partials);
         }
 
+        space.rendezvous();
         if delta && is_normalised {
+            if pass == passes - 1 && pass > 0 {
+                fetch_to_project(&space, &inputs, &q_grad, &k_grad, chunk.region(key_head, 0u32));
+            }
             along_query += query_grad.row_dots(&space.get(QUERIES));
             along_key += key_grad.row_dots(&space.get(KEYS));
             if pass == passes - 1 {
@@ -297,21 +315,28 @@ pub fn gradients(
                 key_grad.add_scaled(&space.get(KEYS), along_key);
             }
         }
-        space.rendezvous();
         q_grad.emit(&space, region, &query_grad, QUERIES);
         k_grad.emit(&space, region, &key_grad, KEYS);
     }
     if delta {
         for block in 0..passes - 1 {
-            project(&space, &mut q_grad, &inputs.q, chunk.region(key_head, block), along_query, FIRST_STAGE);
-            project(
-                &space,
-                &mut k_grad,
-                &inputs.k,
-                chunk.region(key_head, block),
-                along_key,
-                FIRST_STAGE + 2 * TILE,
-            );
+            let region = chunk.region(key_head, block);
+            if block > 0 {
+                fetch_to_project(&space, &inputs, &q_grad, &k_grad, region);
+            }
+            space.await_copies(0u32);
+            space.rendezvous();
+            project(&space, &mut q_grad, region, along_query, FIRST_STAGE);
+            project(&space, &mut k_grad, region, along_key, FIRST_STAGE + 2 * TILE);
         }
     }
+}
+
+#[cube]
+fn fetch_to_project(space: &Space, inputs: &Inputs, q_grad: &Matrix, k_grad: &Matrix, region: Region) {
+    q_grad.fetch(space, region, FIRST_STAGE);
+    inputs.q.fetch(space, region, FIRST_STAGE + TILE);
+    k_grad.fetch(space, region, FIRST_STAGE + 2 * TILE);
+    inputs.k.fetch(space, region, FIRST_STAGE + 3 * TILE);
+    space.commit_copies();
 }

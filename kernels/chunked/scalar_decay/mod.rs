@@ -12,7 +12,8 @@ use burn::tensor::DType;
 use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 
 use super::{
-    plan::{Grid, Launcher, Plan, buffer, matrix, readable, required, tiles, unpack},
+    launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, required, tiles, unpack},
+    plan::Plan,
     tile::WARPS,
 };
 use crate::kernels::{Kernel, Operation, Spec};
@@ -75,7 +76,7 @@ impl ScalarDecay {
         let layout = layout(plan.stages(|stages| layout(stages).bytes()));
         let kernel = Self { plan, layout, scale, epsilon };
         let plan = &kernel.plan;
-        plan.check_space(plan.walks(), layout.bytes())?;
+        plan.check_scan_space(layout.bytes())?;
         plan.check_space(plan.items(), if delta { prepare::bytes(key_blocks) } else { 0 })?;
         plan.check_space(kernel.gradient_cubes(), gradients::bytes(delta))?;
         plan.check_floats(
@@ -93,7 +94,7 @@ impl ScalarDecay {
 
     fn gradient_cubes(&self) -> usize {
         let plan = &self.plan;
-        plan.chunks() * plan.problem.key_heads * if self.is_normalised() { 1 } else { plan.key_blocks }
+        plan.schedule.chunks * plan.problem.key_heads * if self.is_normalised() { 1 } else { plan.key_blocks }
     }
 
     fn partials(&self) -> Spec {
@@ -182,10 +183,11 @@ impl ScalarDecay {
 }
 
 impl Kernel<CubeTensor> for ScalarDecay {
-    /// Each chunk's gates and start state, then the delta rule's inverses and errors.
+    /// Each chunk's gates and start state, the pieces' transitions, then the delta rule's inverses and errors.
     fn saved(&self) -> Vec<Spec> {
         let plan = &self.plan;
-        let mut saved = vec![plan.vectors(gates::vectors(self.layout.delta) as usize), plan.states()];
+        let mut saved =
+            vec![plan.vectors(gates::vectors(self.layout.delta) as usize), plan.states(), plan.transitions()];
         if self.layout.delta {
             saved.extend([plan.tiles(1), plan.tiles(plan.value_blocks)]);
         }
@@ -198,8 +200,9 @@ impl Kernel<CubeTensor> for ScalarDecay {
         let start = inputs.start.clone().map(into_contiguous);
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &inputs.q));
         let specs = self.saved();
-        let [gates, states, inverses, errors] = [(0, true), (1, save), (2, delta), (3, delta && save)]
-            .map(|(index, is_used)| if is_used { on.empty(&specs[index]) } else { on.unused() });
+        let [gates, states, transitions, inverses, errors] =
+            [(0, true), (1, save), (2, true), (3, delta), (4, delta && save)]
+                .map(|(index, is_used)| if is_used { on.empty(&specs[index]) } else { on.unused() });
         let (output, end) = (on.per_token(&plan.problem.output()), on.empty(&plan.problem.state()));
 
         let Grid { count, dim, launch } = self.warp_grid(&on);
@@ -237,25 +240,40 @@ impl Kernel<CubeTensor> for ScalarDecay {
                 );
             }
         }
-        let Grid { count, dim, launch } = on.grid(plan.walks(), self.layout.bytes());
-        // SAFETY: as above, and the saved buffers are only touched when they are real.
-        unsafe {
-            scan::forward::launch_unchecked(
-                on.client(),
-                count,
-                dim,
-                launch,
-                on.geometry(),
-                self.scan_inputs(&on, &inputs, &inputs.v, &gates, &inverses),
-                on.state(start.as_ref()),
-                save.into(),
-                matrix(&output),
-                on.state(Some(&end)),
-                tiles(&states),
-                tiles(&errors),
-            );
-        }
-        let saved = [gates, states, inverses, errors].into_iter().take(if save { specs.len() } else { 0 });
+        on.scan(
+            Direction::Forward,
+            self.layout.bytes(),
+            [start.as_ref(), Some(&end)],
+            &transitions,
+            |scan| {
+                let Scan { grid: Grid { count, dim, launch }, geometry, ends, is_summary } = scan;
+                let (inputs, save) = (
+                    self.scan_inputs(&on, &inputs, &inputs.v, &gates, &inverses),
+                    u32::from(save && !is_summary),
+                );
+                // SAFETY: as above, and the saved buffers are only touched when they are real.
+                unsafe {
+                    scan::forward::launch_unchecked(
+                        on.client(),
+                        count,
+                        dim,
+                        launch,
+                        geometry,
+                        ends,
+                        inputs,
+                        save,
+                        matrix(&output),
+                        tiles(&states),
+                        tiles(&errors),
+                    );
+                }
+            },
+        );
+        let saved = [gates, states, transitions, inverses, errors].into_iter().take(if save {
+            specs.len()
+        } else {
+            0
+        });
         [output, end].into_iter().chain(saved).collect()
     }
 
@@ -269,30 +287,38 @@ impl Kernel<CubeTensor> for ScalarDecay {
         let delta = self.layout.delta;
         let inputs = Tensors::from_inputs(inputs, delta);
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &inputs.q));
-        saved.resize_with(4, || on.unused());
-        let [gates, states, inverses, errors] = unpack(saved);
+        saved.resize_with(5, || on.unused());
+        let [gates, states, transitions, inverses, errors] = unpack(saved);
         let [output_grad, end_grad] = unpack(output_grads);
         let output_grad = output_grad.map_or_else(|| on.zeros(&plan.problem.output()), readable);
         let end_grad = end_grad.map(into_contiguous);
 
         let (v, state_grads) = (on.grad_of(&inputs.v), on.empty(&plan.states()));
         let start = inputs.start.as_ref().map(|_| on.empty(&plan.problem.state()));
-        let Grid { count, dim, launch } = on.grid(plan.walks(), self.layout.bytes());
-        // SAFETY: as in the forward.
-        unsafe {
-            scan::backward::launch_unchecked(
-                on.client(),
-                count,
-                dim,
-                launch,
-                on.geometry(),
-                self.scan_inputs(&on, &inputs, &output_grad, &gates, &inverses),
-                on.state(end_grad.as_ref()),
-                matrix(&v),
-                on.state(start.as_ref()),
-                tiles(&state_grads),
-            );
-        }
+        on.scan(
+            Direction::Backward,
+            self.layout.bytes(),
+            [end_grad.as_ref(), start.as_ref()],
+            &transitions,
+            |scan| {
+                let Scan { grid: Grid { count, dim, launch }, geometry, ends, .. } = scan;
+                let inputs = self.scan_inputs(&on, &inputs, &output_grad, &gates, &inverses);
+                // SAFETY: as in the forward.
+                unsafe {
+                    scan::backward::launch_unchecked(
+                        on.client(),
+                        count,
+                        dim,
+                        launch,
+                        geometry,
+                        ends,
+                        inputs,
+                        matrix(&v),
+                        tiles(&state_grads),
+                    );
+                }
+            },
+        );
         drop(inverses);
 
         let (q, k, partials) = (on.grad_of(&inputs.q), on.grad_of(&inputs.k), on.empty(&self.partials()));

@@ -6,9 +6,9 @@ use cubecl::prelude::*;
 use super::gates::{self, Gates, KEY_NORM, QUERY_NORM};
 use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
-    state,
+    state::{self, Ends},
     tile::{
-        Fragment, Launch, Matrix, Region, Rows, Space, StateBuffer, TILE, Triangle, VECTOR, Words, plain,
+        Format, Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain,
         transposed,
     },
 };
@@ -96,7 +96,9 @@ impl Inputs {
         if step < walk.chunks {
             let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
             let keys = chunk.region(geometry.key_head(walk.head), 0u32);
-            self.q.fetch_blocks(space, keys, stage.queries, layout.key_blocks);
+            if walk.backwards || geometry.summarising == 0 {
+                self.q.fetch_blocks(space, keys, stage.queries, layout.key_blocks);
+            }
             self.k.fetch_blocks(space, keys, stage.keys, layout.key_blocks);
             self.values.fetch(space, chunk.region(walk.head, walk.value_block), stage.values);
             let vectors = comptime![gates::vectors(layout.delta)];
@@ -160,6 +162,16 @@ fn decay(state: &mut Sequence<Fragment>, factor: f32) {
     }
 }
 
+/// Puts `diag(strength) x` for the inverse to multiply, and rounds `x` to match. The inverse takes
+/// differences of neighbours where keys repeat, and a rounding cancels there only if both share it.
+#[cube]
+fn put_for_inverse(space: &Space, tile: u32, x: &mut Fragment, strength: Rows) {
+    let rounded = space.put_rounded(tile, &x.times_rows(strength));
+    let is_tiny = strength.abs().less_than(&Rows::new(1e-6f32));
+    x.scale_rows(select_many(is_tiny, Rows::new(1.0f32), Rows::new(0.0f32)));
+    x.add_scaled(&rounded, select_many(is_tiny, Rows::new(0.0f32), strength.recip()));
+}
+
 /// Writes the output and the final state. If `save` is 1, it keeps each chunk's start state and
 /// the delta rule's errors.
 #[cube(launch_unchecked)]
@@ -167,11 +179,10 @@ fn decay(state: &mut Sequence<Fragment>, factor: f32) {
 pub fn forward(
     launch: Launch,
     geometry: Geometry,
+    mut ends: Ends,
     inputs: Inputs,
-    start: StateBuffer,
     save: u32,
     mut output: Matrix,
-    mut end: StateBuffer,
     mut saved_states: Matrix,
     mut saved_errors: Matrix,
 ) {
@@ -180,63 +191,81 @@ pub fn forward(
     let space = Space::open(launch, comptime![layout.bytes()]);
     let (state_tiles, inverse) = (comptime![layout.state()].runtime(), comptime![layout.inverse()].runtime());
     let walk = geometry.walk(false);
+    let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
     inputs.fetch_inverse(&space, &geometry, walk, 0u32);
-    let mut state = start.read(&space, walk.state, walk.value_block, blocks);
-    let skip = inputs.skip(walk.head);
+    let (skip, has_output) = (inputs.skip(walk.head), geometry.summarising == 0);
+    let mut walk_decay = 1.0f32;
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step, &state);
         let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
         let (item, gates) = (geometry.item(chunk.index, walk.head), stage.gates);
-        if save == 1 {
-            state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
+        let since_start = gates.decay_since_start(&space);
+
+        let mut read = space.filled(0.0f32);
+        let mut scores = read.operand();
+        if has_output {
+            let mut overlaps = space.start_product(plain(stage.queries), transposed(stage.keys), blocks);
+            let mut from_state = space.start_product(plain(stage.queries), plain(state_tiles), blocks);
+            if save == 1 {
+                state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
+            }
+            let mut weights = gates.decays(&space, Triangle::Lower);
+            gates.scale_columns_by_strength(&space, &mut weights);
+            gates.normalise_columns(&space, &mut weights, KEY_NORM);
+            space.settle(&mut overlaps);
+            space.settle(&mut from_state);
+            weights.multiply(&overlaps);
+            scores.set(&weights, Format::Bf16);
+            read.assign(&from_state.times_rows(since_start));
         }
 
-        let mut scores = space.product(plain(stage.queries), transposed(stage.keys), blocks);
-        scores.multiply(&gates.decays(&space, Triangle::Lower));
-        gates.scale_columns_by_strength(&space, &mut scores);
-        gates.normalise_columns(&space, &mut scores, KEY_NORM);
-        let scores = scores.operand();
-        let mut read = space.product(plain(stage.queries), plain(state_tiles), blocks);
-        let since_start = gates.decay_since_start(&space);
-        read.scale_rows(since_start);
-
         // What each token writes, before its strength: the value, less what the key already recalls.
-        let mut errors = space.get(stage.values);
         let (strength, key_norm) = (gates.strength(&space), gates.key_norm(&space));
+        let (kept, whole_decay) =
+            (strength * key_norm * gates.decay_until_end(&space), gates.whole_decay(&space));
+        let mut errors = space.get(stage.values);
         if comptime![layout.delta] {
-            let recalled = space.product(plain(stage.keys), plain(state_tiles), blocks);
+            let mut recalled = space.start_product(plain(stage.keys), plain(state_tiles), blocks);
+            decay(&mut state, whole_decay);
+            space.settle(&mut recalled);
             errors.add_scaled(&recalled, -since_start * key_norm);
-            space.put(stage.values, &errors.times_rows(strength));
+            put_for_inverse(&space, stage.values, &mut errors, strength);
             inputs.await_inverse(&space);
             space.add_product(&mut errors, transposed(inverse), plain(stage.values));
             space.put(stage.queries, &errors);
         } else {
+            decay(&mut state, whole_decay);
+            read.add_scaled(&errors, skip);
             space.rendezvous();
         }
-        space.put(state_tiles, &errors.times_rows(strength * key_norm * gates.decay_until_end(&space)));
+        space.put(state_tiles, &errors.times_rows(kept));
         space.barrier();
-        inputs.fetch_inverse(&space, &geometry, walk, step + 1);
 
-        let region = chunk.region(walk.head, walk.value_block);
-        if comptime![layout.delta] {
-            if save == 1 {
-                saved_errors.store(&space, geometry.value_tile(item, walk.value_block), stage.queries);
-            }
-            space.add_register_product(&mut read, &scores, plain(stage.queries));
-            read.scale_rows(gates.query_norm(&space) * Rows::new(inputs.scale));
-            output.emit(&space, region, &read, stage.values);
+        let (written, spare) = if comptime![layout.delta] {
+            (stage.queries, stage.values)
         } else {
-            read.add_scaled(&errors, skip);
-            space.add_register_product(&mut read, &scores, plain(stage.values));
-            output.emit(&space, region, &read, stage.queries);
+            (stage.values, stage.queries)
+        };
+        space.start_adding_registers(&mut read, &scores, plain(written));
+        state::start_outer(&space, &mut state, stage.keys, state_tiles);
+        inputs.fetch_inverse(&space, &geometry, walk, step + 1);
+        if comptime![layout.delta] && save == 1 {
+            saved_errors.store(&space, geometry.value_tile(item, walk.value_block), written);
         }
-        decay(&mut state, gates.whole_decay(&space));
-        state::add_outer(&space, &mut state, stage.keys, state_tiles);
+        space.settle(&mut read);
+        state::settle(&space, &mut state);
+        if has_output {
+            if comptime![layout.delta] {
+                read.scale_rows(gates.query_norm(&space) * Rows::new(inputs.scale));
+            }
+            output.emit(&space, chunk.region(walk.head, walk.value_block), &read, spare);
+        }
+        walk_decay *= whole_decay;
         inputs.end(&space, &geometry, walk, step);
     }
-    end.write(walk.state, walk.value_block, &state);
+    ends.finish(&space, &geometry, walk, &state, walk_decay);
 }
 
 /// Writes the gradients of the values, of the start state, and of the state at each chunk's end.
@@ -244,10 +273,9 @@ pub fn forward(
 pub fn backward(
     launch: Launch,
     geometry: Geometry,
+    mut ends: Ends,
     inputs: Inputs,
-    end_grad: StateBuffer,
     mut value_grad: Matrix,
-    mut start_grad: StateBuffer,
     mut state_grads: Matrix,
 ) {
     let layout = comptime![inputs.layout];
@@ -255,65 +283,68 @@ pub fn backward(
     let space = Space::open(launch, comptime![layout.bytes()]);
     let (state_tiles, inverse) = (comptime![layout.state()].runtime(), comptime![layout.inverse()].runtime());
     let walk = geometry.walk(true);
+    let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
     inputs.fetch_inverse(&space, &geometry, walk, 0u32);
-    let mut state = end_grad.read(&space, walk.state, walk.value_block, blocks);
-    let (skip, scale) = (inputs.skip(walk.head), Rows::new(inputs.scale));
+    let (skip, scale, has_output) =
+        (inputs.skip(walk.head), Rows::new(inputs.scale), geometry.summarising == 0);
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step, &state);
         let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
-        let gates = stage.gates;
-        state::save(
-            &space,
-            &geometry,
-            walk,
-            geometry.item(chunk.index, walk.head),
-            state_tiles,
-            &mut state_grads,
-            blocks,
-        );
+        let (item, gates) = (geometry.item(chunk.index, walk.head), stage.gates);
 
-        let mut scores = space.product(plain(stage.keys), transposed(stage.queries), blocks);
-        scores.multiply(&gates.decays(&space, Triangle::Upper));
-        if comptime![layout.delta] {
-            scores.scale_rows(scale);
-            gates.normalise_columns(&space, &mut scores, QUERY_NORM);
+        // The gradient of what each token writes. Only the delta rule's state depends on it.
+        let mut written = space.filled(0.0f32);
+        if comptime![layout.delta] || has_output {
+            let mut overlaps = space.start_product(plain(stage.keys), transposed(stage.queries), blocks);
+            let mut from_state = space.start_product(plain(stage.keys), plain(state_tiles), blocks);
+            if has_output {
+                state::save(&space, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
+            }
+            let mut weights = gates.decays(&space, Triangle::Upper);
+            if comptime![layout.delta] {
+                weights.scale_rows(scale);
+                gates.normalise_columns(&space, &mut weights, QUERY_NORM);
+            }
+            space.settle(&mut overlaps);
+            space.settle(&mut from_state);
+            weights.multiply(&overlaps);
+            written.assign(&from_state.times_rows(gates.decay_until_end(&space)));
+            space.add_register_product(&mut written, &weights.operand(), plain(stage.values));
+            space.rendezvous();
         }
-        let scores = scores.operand();
-        // The gradient of what each token writes.
-        let mut written = space.product(plain(stage.keys), plain(state_tiles), blocks);
-        written.scale_rows(gates.decay_until_end(&space));
-        space.add_register_product(&mut written, &scores, plain(stage.values));
-        space.rendezvous();
 
         let output_grad = space.get(stage.values);
         let (strength, since_start) = (gates.strength(&space), gates.decay_since_start(&space));
         space.put(stage.values, &output_grad.times_rows(since_start * gates.query_norm(&space) * scale));
+        decay(&mut state, gates.whole_decay(&space));
         if comptime![layout.delta] {
             let key_norm = gates.key_norm(&space);
             written.scale_rows(key_norm);
-            space.put(state_tiles, &written.times_rows(strength));
+            put_for_inverse(&space, state_tiles, &mut written, strength);
             inputs.await_inverse(&space);
             space.add_product(&mut written, plain(inverse), plain(state_tiles));
+            state::start_outer(&space, &mut state, stage.queries, stage.values);
             written.scale_rows(strength);
             space.rendezvous();
             space.put(state_tiles, &written.times_rows(-since_start * key_norm));
+            space.barrier();
+            state::settle(&space, &mut state);
+            state::start_outer(&space, &mut state, stage.keys, state_tiles);
         } else {
+            space.barrier();
+            state::start_outer(&space, &mut state, stage.queries, stage.values);
             written.scale_rows(strength);
             written.add_scaled(&output_grad, skip);
         }
-        space.barrier();
         inputs.fetch_inverse(&space, &geometry, walk, step + 1);
-
-        decay(&mut state, gates.whole_decay(&space));
-        state::add_outer(&space, &mut state, stage.queries, stage.values);
-        if comptime![layout.delta] {
-            state::add_outer(&space, &mut state, stage.keys, state_tiles);
+        state::settle(&space, &mut state);
+        if has_output {
+            space.rendezvous();
+            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &written, stage.values);
         }
-        space.rendezvous();
-        value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &written, stage.values);
         inputs.end(&space, &geometry, walk, step);
     }
-    start_grad.write(walk.state, walk.value_block, &state);
+    ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }

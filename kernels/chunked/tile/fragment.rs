@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Format, Space, lane,
-    ptx::{self, Pair, Words},
+    ptx::{self, Pair, Quad, Words},
     warp,
 };
 
@@ -70,7 +70,7 @@ pub fn pair(first: f32, second: f32) -> Pair {
 
 #[cube]
 fn of_row(rows: Rows, e: usize) -> f32 {
-    select(e / 2 % 2 == 0, rows.extract(0usize), rows.extract(1usize))
+    select(e % 4 < 2, rows.extract(0usize), rows.extract(1usize))
 }
 
 #[cube]
@@ -100,18 +100,30 @@ impl Fragment {
 
     pub(super) fn filled(value: f32, #[comptime] hardware: bool) -> Fragment {
         let mut fragment = Fragment::uninitialised(hardware);
-        for e in 0..trips(32usize, hardware) {
-            fragment.values[e] = value;
-        }
+        fragment.fill(value);
         fragment
+    }
+
+    pub fn fill(&mut self, value: f32) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = value;
+        }
     }
 
     pub fn copy(&self) -> Fragment {
         let mut copy = Fragment::uninitialised(self.hardware);
-        for e in 0..trips(32usize, self.hardware) {
-            copy.values[e] = self.values[e];
-        }
+        copy.assign(self);
         copy
+    }
+
+    pub fn assign(&mut self, other: &Fragment) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = other.values[e];
+        }
+    }
+
+    pub fn add(&mut self, other: &Fragment) {
+        self.add_scaled(other, Rows::new(1.0f32));
     }
 
     pub fn scale(&mut self, factor: f32) {
@@ -176,14 +188,15 @@ impl Fragment {
 
     /// This thread's part of each row's dot product with `other`'s.
     pub fn row_dots(&self, other: &Fragment) -> Rows {
-        let mut first = 0.0f32;
-        let mut second = 0.0f32;
-        for i in 0..trips(16usize, self.hardware) {
-            let e = i / 2 * 4 + i % 2;
-            first += self.values[e] * other.values[e];
-            second += self.values[e + 2] * other.values[e + 2];
+        // Four chains of additions, so that none waits on the one before.
+        let mut sums = Quad::new(0.0f32);
+        for block in 0..trips(8usize, self.hardware) {
+            #[unroll]
+            for i in 0..4usize {
+                sums.insert(i, sums.extract(i) + self.values[block * 4 + i] * other.values[block * 4 + i]);
+            }
         }
-        pair(first, second)
+        pair(sums.extract(0usize) + sums.extract(1usize), sums.extract(2usize) + sums.extract(3usize))
     }
 
     /// `exp(sign x)` of each element.
@@ -218,24 +231,47 @@ impl Fragment {
     }
 
     pub(super) fn pack(&self, #[comptime] format: Format) -> Packed {
-        let mut words = Array::<u32>::new(comptime![if self.hardware { 16usize } else { 32usize }]);
-        if self.hardware {
-            #[unroll]
-            for i in 0..16usize {
-                let kind = comptime![if format == Format::F16 { "f16" } else { "bf16" }];
-                words[i] = ptx::pack(self.values[comptime![2 * i]], self.values[comptime![2 * i + 1]], kind);
-            }
-        } else {
-            for e in 0..trips(32usize, false) {
-                words[e] = u32::reinterpret(self.values[e]);
-            }
-        }
-        Packed { words }
+        let mut packed = Packed::uninitialised(self.hardware);
+        packed.set(self, format);
+        packed
     }
 }
 
 #[cube]
 impl Packed {
+    pub(super) fn uninitialised(#[comptime] hardware: bool) -> Packed {
+        Packed { words: Array::<u32>::new(comptime![if hardware { 16usize } else { 32usize }]) }
+    }
+
+    pub fn set(&mut self, fragment: &Fragment, #[comptime] format: Format) {
+        if fragment.hardware {
+            let kind = comptime![if format == Format::F16 { "f16" } else { "bf16" }];
+            for i in 0..16usize {
+                self.words[i] = ptx::pack(fragment.values[2 * i], fragment.values[2 * i + 1], kind);
+            }
+        } else {
+            for e in 0..trips(32usize, false) {
+                self.words[e] = u32::reinterpret(fragment.values[e]);
+            }
+        }
+    }
+
+    /// The values of bf16 words.
+    pub(super) fn unpack(&self, #[comptime] hardware: bool) -> Fragment {
+        let mut fragment = Fragment::uninitialised(hardware);
+        if hardware {
+            for i in 0..16usize {
+                fragment.values[2 * i] = f32::reinterpret(self.words[i] << 16);
+                fragment.values[2 * i + 1] = f32::reinterpret(self.words[i] & 0xffff_0000u32);
+            }
+        } else {
+            for e in 0..trips(32usize, false) {
+                fragment.values[e] = f32::reinterpret(self.words[e]);
+            }
+        }
+        fragment
+    }
+
     /// The words of sixteen columns.
     pub(super) fn block(&self, #[comptime] block: usize) -> Words {
         ptx::gather::<u32, Const<4>>(&self.words, comptime![block * 4])

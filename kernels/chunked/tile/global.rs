@@ -3,10 +3,10 @@
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, Rows, SIDE, Space, TILE,
+    Fragment, Rows, SIDE, Space, THREADS, TILE,
     fragment::{FragmentExpand, column, pair, row, trips},
     lane,
-    ptx::{self, Pair, Words},
+    ptx::{self, Pair, Quad, Words},
     space::{SpaceExpand, granule_address},
     warp,
 };
@@ -104,6 +104,16 @@ impl Matrix {
         }
     }
 
+    /// Asks the L2 cache for a region that will be fetched later.
+    pub fn anticipate(&self, space: &Space, region: Region) {
+        if space.is_hardware() && UNIT_POS_X < region.rows {
+            let index = (region.first_row + UNIT_POS_X) * self.row_stride
+                + region.head * self.head_stride
+                + region.block * 8;
+            ptx::prefetch(self.data[index as usize..].as_ptr());
+        }
+    }
+
     /// Fetches a region and the blocks of columns after it to consecutive tiles.
     pub fn fetch_blocks(&self, space: &Space, region: Region, tiles: u32, #[comptime] blocks: u32) {
         #[unroll]
@@ -190,6 +200,29 @@ pub fn emit_rows(values: Rows, target: &mut [f32], index: u32) {
 
 #[cube]
 impl Fragment {
+    /// Writes this as fragment `index` of a buffer, as it lies in the registers.
+    pub fn spill(&self, buffer: &mut [Quad], index: u32) {
+        for block in 0..trips(8usize, self.hardware) {
+            let mut quad = Quad::empty();
+            #[unroll]
+            for i in 0..4usize {
+                quad.insert(i, self.values[block * 4 + i]);
+            }
+            buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize] = quad;
+        }
+    }
+
+    /// Reads what [`spill`](Self::spill) wrote.
+    pub fn reload(&mut self, buffer: &[Quad], index: u32) {
+        for block in 0..trips(8usize, self.hardware) {
+            let quad = buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize];
+            #[unroll]
+            for i in 0..4usize {
+                self.values[block * 4 + i] = quad.extract(i);
+            }
+        }
+    }
+
     /// Writes the last row as vector `index` of `target`.
     pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
         if row(2usize) == SIDE - 1 {

@@ -17,7 +17,7 @@ pub use global::{
     Floats, FloatsLaunch, Format, Matrix, MatrixLaunch, Region, StateBuffer, StateBufferLaunch, emit_rows,
 };
 pub use product::{plain, transposed};
-pub use ptx::Words;
+pub use ptx::{Quad, Words};
 pub use space::{Launch, LaunchLaunch, Space, lane, warp};
 pub use triangle::SYSTEM_BYTES;
 

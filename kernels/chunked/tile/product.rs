@@ -63,18 +63,57 @@ impl Operand {
 impl Space {
     /// The sum of the products of `blocks` consecutive tiles of `left` and of `right`.
     pub fn product(&self, left: Operand, right: Operand, #[comptime] blocks: u32) -> Fragment {
-        let mut result = self.filled(0.0f32);
-        self.multiply(&mut result, left, right, blocks, false);
+        let mut result = self.start_product(left, right, blocks);
+        self.settle(&mut result);
         result
     }
 
     /// Adds one tile's product to `sum`.
     pub fn add_product(&self, sum: &mut Fragment, left: Operand, right: Operand) {
-        self.multiply(sum, left, right, 1u32, true);
+        self.start_adding(sum, left, right);
+        self.settle(sum);
     }
 
     /// Adds a product whose left operand is in registers.
     pub fn add_register_product(&self, sum: &mut Fragment, left: &Packed, right: Operand) {
+        self.start_adding_registers(sum, left, right);
+        self.settle(sum);
+    }
+
+    /// Adds the product of two pairs of tiles from [`put_split`](Self::put_split).
+    pub fn add_split_product(
+        &self,
+        sum: &mut Fragment,
+        left: u32,
+        #[comptime] transpose_left: bool,
+        right: u32,
+    ) {
+        for term in 0..trips(3usize, self.is_hardware()) as u32 {
+            let left = Operand { tile: left + term % 2 * TILE, transposed: transpose_left };
+            self.add_product(sum, left, plain(right + term / 2 * TILE));
+        }
+    }
+
+    /// Waits for all started products. Until `result` has been through here, nothing may
+    /// touch it, not even another product, and its operands must stay as they are.
+    pub fn settle(&self, result: &mut Fragment) {
+        if comptime![self.engine == Engine::Wgmma] {
+            result.set(ptx::await_wgmma(result.accumulator()));
+        }
+    }
+
+    /// Starts a [`product`](Self::product), which may run beside other work until it is settled.
+    pub fn start_product(&self, left: Operand, right: Operand, #[comptime] blocks: u32) -> Fragment {
+        let mut result = self.filled(0.0f32);
+        self.multiply(&mut result, left, right, blocks, false);
+        result
+    }
+
+    pub fn start_adding(&self, sum: &mut Fragment, left: Operand, right: Operand) {
+        self.multiply(sum, left, right, 1u32, true);
+    }
+
+    pub fn start_adding_registers(&self, sum: &mut Fragment, left: &Packed, right: Operand) {
         match comptime![self.engine] {
             Engine::Wgmma => {
                 let words = ptx::gather::<u32, Const<16>>(&left.words, 0usize);
@@ -97,7 +136,7 @@ impl Space {
             Engine::Loops => {
                 self.put_packed(self.exchange(), left);
                 self.warp_barrier();
-                self.add_product(sum, plain(self.exchange()), right);
+                self.start_adding(sum, plain(self.exchange()), right);
                 self.warp_barrier();
             }
         }

@@ -95,6 +95,11 @@ pub fn copy_async(address: u32, source: *const Words, valid_bytes: u32) {
 }
 
 #[cube]
+pub fn prefetch(source: *const Words) {
+    gpu_asm!("prefetch.global.L2 [{source}];", source = mem_in(_) source, options(explicit_mem));
+}
+
+#[cube]
 pub fn commit_copies() {
     gpu_asm!("cp.async.commit_group;", options(explicit_mem, writes_address_space shared));
 }
@@ -150,7 +155,13 @@ pub fn mma(a: Words, b0: u32, b1: u32, c: Quad) -> Quad {
     d
 }
 
-/// A whole product by `wgmma`: issued, committed and awaited.
+/// `gpu_asm!` has no operands that are both read and written, so the accumulator's 32 registers are
+/// moved from the inputs to the outputs. `ptxas` makes them the same registers again.
+fn pass_accumulator() -> String {
+    (0..32).map(|index| format!("mov.f32 %{index}, %{};", 32 + index)).collect()
+}
+
+/// A whole product by `wgmma`, which runs until [`await_wgmma`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wgmma {
     /// Whether the left operand is transposed, or `None` if it is in registers.
@@ -164,7 +175,6 @@ impl Wgmma {
     /// The instructions, over the registers that [`wgmma`] binds: the result, the addend, the right
     /// operand's descriptor, and then the left operand's descriptor or registers.
     fn instructions(self) -> String {
-        const ADDEND: u32 = 32;
         const RIGHT: u32 = 64;
         const LEFT: u32 = 65;
         // A descriptor's high word: eight-row groups lie 1,024 bytes apart, with the 128-byte swizzle.
@@ -180,7 +190,7 @@ impl Wgmma {
 
         let mut text = String::from(".reg .b32 low; .reg .b64 left, right;\n");
         if self.accumulate {
-            text.extend((0..32).map(|index| format!("mov.f32 %{index}, %{};", ADDEND + index)));
+            text += &pass_accumulator();
         }
         text += "wgmma.fence.sync.aligned;\n";
         for step in 0..4 * self.blocks {
@@ -199,7 +209,7 @@ impl Wgmma {
                 u8::from(!self.right_transposed),
             );
         }
-        text + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        text + "wgmma.commit_group.sync.aligned;"
     }
 }
 
@@ -223,6 +233,19 @@ pub fn wgmma<Left: CubePrimitive>(
     gpu_asm!(
         "{{ /* {result} {addend} {right} {left} */ {instructions} }}",
         result = out(_) result, addend = in(_) read::<Accumulator>(addend), right = in(_) read::<u32>(right), left = in(_) read::<Left>(left),
+        options(explicit_mem, reads_address_space shared),
+    );
+    result
+}
+
+/// Waits for every `wgmma`, and ties later uses of the accumulator to that.
+#[cube]
+pub fn await_wgmma(accumulator: Accumulator) -> Accumulator {
+    let moves = comptime![pass_accumulator()];
+    let result: Accumulator;
+    gpu_asm!(
+        "/* {result} {accumulator} */ wgmma.wait_group.sync.aligned 0; {moves}",
+        result = out(_) result, accumulator = in(_) read::<Accumulator>(accumulator),
         options(explicit_mem, reads_address_space shared),
     );
     result

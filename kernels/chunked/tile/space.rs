@@ -257,8 +257,9 @@ impl Space {
 
     /// Reads this warp's rows of a tile.
     pub fn get(&self, tile: u32) -> Fragment {
-        let mut fragment = Fragment::uninitialised(self.is_hardware());
-        if self.is_hardware() {
+        let hardware = comptime![self.engine.is_hardware()];
+        let mut packed = Packed::uninitialised(hardware);
+        if hardware {
             #[unroll]
             for block in 0..4usize {
                 let words = ptx::load_matrices(
@@ -267,23 +268,27 @@ impl Space {
                 );
                 #[unroll]
                 for i in 0..4usize {
-                    let word = words.extract(i);
-                    fragment.values[comptime![block * 8 + i * 2]] = f32::reinterpret(word << 16);
-                    fragment.values[comptime![block * 8 + i * 2 + 1]] =
-                        f32::reinterpret(word & 0xffff_0000u32);
+                    packed.words[comptime![block * 4 + i]] = words.extract(i);
                 }
             }
         } else {
             for e in 0..trips(32usize, false) {
-                fragment.values[e] = self.float(element_address(tile, row(e), column(e)));
+                packed.words[e] = u32::reinterpret(self.float(element_address(tile, row(e), column(e))));
             }
         }
-        fragment
+        packed.unpack(hardware)
     }
 
     /// Rounds a fragment to an operand, in this warp's rows of a tile.
     pub fn put(&self, tile: u32, fragment: &Fragment) {
         self.put_packed(tile, &fragment.pack(Format::Bf16));
+    }
+
+    /// Does as [`put`](Self::put), and returns the values that the tile now holds.
+    pub fn put_rounded(&self, tile: u32, fragment: &Fragment) -> Fragment {
+        let packed = fragment.pack(Format::Bf16);
+        self.put_packed(tile, &packed);
+        packed.unpack(comptime![self.engine.is_hardware()])
     }
 
     pub(super) fn put_packed(&self, tile: u32, packed: &Packed) {

@@ -20,10 +20,8 @@ pub const SYSTEM_BYTES: u32 = SIDE * PITCH;
 impl Space {
     /// Puts a fragment in two consecutive tiles whose sum keeps 16 of its bits.
     pub fn put_split(&self, tiles: u32, fragment: &Fragment) {
-        self.put(tiles, fragment);
-        self.warp_barrier();
         let mut rest = fragment.copy();
-        rest.add_scaled(&self.get(tiles), Rows::new(-1.0f32));
+        rest.add_scaled(&self.put_rounded(tiles, fragment), Rows::new(-1.0f32));
         self.put(tiles + TILE, &rest);
     }
 

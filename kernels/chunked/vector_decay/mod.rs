@@ -7,7 +7,10 @@ mod scan;
 use burn::tensor::DType;
 use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 
-use super::plan::{Grid, Launcher, Plan, buffer, floats, matrix, readable, required, tiles, unpack};
+use super::{
+    launcher::{Direction, Grid, Launcher, Scan, buffer, floats, matrix, readable, required, tiles, unpack},
+    plan::Plan,
+};
 use crate::kernels::{Kernel, Spec};
 
 /// Writers grow by the inverse of a chunk's decay. At this bound that is e^64, which leaves f32 and
@@ -36,7 +39,7 @@ impl VectorDecay {
         }
         let layout = |stages| scan::Layout { key_blocks: plan.key_blocks as u32, stages };
         let layout = layout(plan.stages(|stages| layout(stages).bytes()));
-        plan.check_space(plan.walks(), layout.bytes())?;
+        plan.check_scan_space(layout.bytes())?;
         plan.check_space(plan.items() * plan.key_blocks, gradients::BYTES)?;
         let problem = &plan.problem;
         plan.check_floats(
@@ -56,7 +59,7 @@ impl VectorDecay {
 }
 
 impl Kernel<CubeTensor> for VectorDecay {
-    /// The fields of [`Prepared`], each chunk's start state, and its corrections.
+    /// The fields of [`Prepared`], each chunk's start state and corrections, and the pieces' transitions.
     fn saved(&self) -> Vec<Spec> {
         let plan = &self.plan;
         let scaled = plan.tiles(prepare::KEY_VECTORS as usize * plan.key_blocks);
@@ -66,6 +69,7 @@ impl Kernel<CubeTensor> for VectorDecay {
             plan.vectors(plan.key_blocks),
             plan.states(),
             plan.tiles(plan.value_blocks),
+            plan.transitions(),
         ]
     }
 
@@ -74,7 +78,7 @@ impl Kernel<CubeTensor> for VectorDecay {
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
         let (w, start) = (into_contiguous(required(w)), start.map(into_contiguous));
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
-        let [scaled, inverses, decays, states, corrections] = unpack(self.saved());
+        let [scaled, inverses, decays, states, corrections, transitions] = unpack(self.saved());
         let prepared =
             Prepared { scaled: on.empty(&scaled), inverses: on.empty(&inverses), decays: on.empty(&decays) };
         let [states, corrections] =
@@ -101,27 +105,43 @@ impl Kernel<CubeTensor> for VectorDecay {
                 buffer(&prepared.decays),
             );
         }
-        let Grid { count, dim, launch } = on.grid(plan.walks(), self.layout.bytes());
-        // SAFETY: as above, and the saved buffers are only written when they are real.
-        unsafe {
-            scan::forward::launch_unchecked(
-                on.client(),
-                count,
-                dim,
-                launch,
-                on.geometry(),
-                self.scan_inputs(&prepared, &v),
-                on.state(start.as_ref()),
-                save.into(),
-                matrix(&output),
-                on.state(Some(&end)),
-                tiles(&states),
-                tiles(&corrections),
-            );
-        }
+        let transitions = on.empty(&transitions);
+        on.scan(
+            Direction::Forward,
+            self.layout.bytes(),
+            [start.as_ref(), Some(&end)],
+            &transitions,
+            |scan| {
+                let Scan { grid: Grid { count, dim, launch }, geometry, ends, is_summary } = scan;
+                let (inputs, save) = (self.scan_inputs(&prepared, &v), u32::from(save && !is_summary));
+                // SAFETY: as above, and the saved buffers are only written when they are real.
+                unsafe {
+                    scan::forward::launch_unchecked(
+                        on.client(),
+                        count,
+                        dim,
+                        launch,
+                        geometry,
+                        ends,
+                        inputs,
+                        save,
+                        matrix(&output),
+                        tiles(&states),
+                        tiles(&corrections),
+                    );
+                }
+            },
+        );
         let mut results = vec![output, end];
         if save {
-            results.extend([prepared.scaled, prepared.inverses, prepared.decays, states, corrections]);
+            results.extend([
+                prepared.scaled,
+                prepared.inverses,
+                prepared.decays,
+                states,
+                corrections,
+                transitions,
+            ]);
         }
         results
     }
@@ -136,7 +156,7 @@ impl Kernel<CubeTensor> for VectorDecay {
         let [r, w, _, v, _, _, start] = unpack(inputs);
         let (r, w, v) = (required(r), into_contiguous(required(w)), readable(required(v)));
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
-        let [scaled, inverses, decays, states, corrections] = unpack(saved);
+        let [scaled, inverses, decays, states, corrections, transitions] = unpack(saved);
         let prepared = Prepared { scaled, inverses, decays };
         let [output_grad, end_grad] = unpack(output_grads);
         let output_grad = output_grad.map_or_else(|| on.zeros(&plan.problem.output()), readable);
@@ -145,23 +165,26 @@ impl Kernel<CubeTensor> for VectorDecay {
         let (v_grad, start_grad) = (on.grad_of(&v), start.map(|_| on.empty(&plan.problem.state())));
         let (state_grads, correction_grads) =
             (on.empty(&plan.states()), on.empty(&plan.tiles(plan.value_blocks)));
-        let Grid { count, dim, launch } = on.grid(plan.walks(), self.layout.bytes());
-        // SAFETY: as in the forward.
-        unsafe {
-            scan::backward::launch_unchecked(
-                on.client(),
-                count,
-                dim,
-                launch,
-                on.geometry(),
-                self.scan_inputs(&prepared, &output_grad),
-                on.state(end_grad.as_ref()),
-                matrix(&v_grad),
-                on.state(start_grad.as_ref()),
-                tiles(&state_grads),
-                tiles(&correction_grads),
-            );
-        }
+        let ends = [end_grad.as_ref(), start_grad.as_ref()];
+        on.scan(Direction::Backward, self.layout.bytes(), ends, &transitions, |scan| {
+            let Scan { grid: Grid { count, dim, launch }, geometry, ends, .. } = scan;
+            let inputs = self.scan_inputs(&prepared, &output_grad);
+            // SAFETY: as in the forward.
+            unsafe {
+                scan::backward::launch_unchecked(
+                    on.client(),
+                    count,
+                    dim,
+                    launch,
+                    geometry,
+                    ends,
+                    inputs,
+                    matrix(&v_grad),
+                    tiles(&state_grads),
+                    tiles(&correction_grads),
+                );
+            }
+        });
         drop(prepared.inverses);
 
         let [r_grad, w_grad, k_grad, a_grad, b_grad] = [&r, &w, &r, &r, &r].map(|like| on.grad_of(like));

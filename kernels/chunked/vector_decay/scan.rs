@@ -6,10 +6,9 @@ use cubecl::prelude::*;
 use super::prepare::{A, B, K, KEY_VECTORS, R, scaled_tile};
 use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
-    state,
+    state::{self, Ends},
     tile::{
-        Fragment, Launch, Matrix, Packed, Region, Space, StateBuffer, TILE, Triangle, VECTOR, Words, plain,
-        transposed,
+        Format, Fragment, Launch, Matrix, Region, Space, TILE, Triangle, VECTOR, Words, plain, transposed,
     },
 };
 
@@ -91,13 +90,14 @@ impl Inputs {
         if step < walk.chunks {
             let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, self.layout));
             let item = geometry.item(chunk.index, walk.head);
+            // A summary needs neither what makes the output nor what only the values' gradient reads.
+            let unread = comptime![if walk.backwards { K } else { R }];
             #[unroll]
             for tile in 0..comptime![KEY_VECTORS * blocks] {
-                self.scaled.fetch(
-                    space,
-                    scaled_tile(geometry, item, tile / blocks, tile % blocks),
-                    stage.r + tile * TILE,
-                );
+                if comptime![tile / blocks != unread] || geometry.summarising == 0 {
+                    let region = scaled_tile(geometry, item, tile / blocks, tile % blocks);
+                    self.scaled.fetch(space, region, stage.r + tile * TILE);
+                }
             }
             self.values.fetch(space, chunk.region(walk.head, walk.value_block), stage.values);
             self.inverses.fetch(space, Region::tile(item), stage.inverse);
@@ -123,18 +123,25 @@ impl Inputs {
     }
 }
 
-/// The overlaps in `triangle` of one vector's tokens with another's.
+/// What the tokens at `readers` get from the state, and from the `values` that `writers` write
+/// inside `triangle`.
 #[cube]
-fn scores(
+fn read(
     space: &Space,
-    rows: u32,
-    columns: u32,
+    readers: u32,
+    state: u32,
+    writers: u32,
+    values: u32,
     #[comptime] blocks: u32,
     #[comptime] triangle: Triangle,
-) -> Packed {
-    let mut scores = space.product(plain(rows), transposed(columns), blocks);
+) -> Fragment {
+    let mut scores = space.product(plain(readers), transposed(writers), blocks);
+    let mut result = space.start_product(plain(readers), plain(state), blocks);
     scores.keep(triangle);
-    scores.operand()
+    let scores = scores.operand();
+    space.settle(&mut result);
+    space.add_register_product(&mut result, &scores, plain(values));
+    result
 }
 
 #[cube]
@@ -152,11 +159,10 @@ fn decay(space: &Space, state: &mut Sequence<Fragment>, decays: u32) {
 pub fn forward(
     launch: Launch,
     geometry: Geometry,
+    mut ends: Ends,
     inputs: Inputs,
-    start: StateBuffer,
     save: u32,
     mut output: Matrix,
-    mut end: StateBuffer,
     mut saved_states: Matrix,
     mut saved_corrections: Matrix,
 ) {
@@ -165,8 +171,9 @@ pub fn forward(
     let space = Space::open(launch, comptime![layout.bytes()]);
     let (state_tiles, spare) = (comptime![layout.state()].runtime(), comptime![layout.spare()].runtime());
     let walk = geometry.walk(false);
+    let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
-    let mut state = start.read(&space, walk.state, walk.value_block, blocks);
+    let has_output = geometry.summarising == 0;
 
     for step in 0..walk.chunks {
         state::put(&space, state_tiles, &state);
@@ -177,43 +184,57 @@ pub fn forward(
             state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
         }
 
-        let a_by_k = scores(&space, stage.a, stage.k, blocks, Triangle::StrictLower);
-        let mut corrections = space.product(plain(stage.a), plain(state_tiles), blocks);
-        space.add_register_product(&mut corrections, &a_by_k, plain(stage.values));
-        space.put(spare, &corrections);
-        let r_by_k = scores(&space, stage.r, stage.k, blocks, Triangle::Lower);
-        let mut read = space.product(plain(stage.r), plain(state_tiles), blocks);
-        space.add_register_product(&mut read, &r_by_k, plain(stage.values));
-        let r_by_b = scores(&space, stage.r, stage.b, blocks, Triangle::Lower);
+        let seen = read(&space, stage.a, state_tiles, stage.k, stage.values, blocks, Triangle::StrictLower);
+        // Where keys repeat, the inverse subtracts neighbours, whose roundings cancel only if shared.
+        let mut corrections = space.put_rounded(spare, &seen);
+        let mut result = space.filled(0.0f32);
+        let mut scores = result.operand();
+        if has_output {
+            result.assign(&read(
+                &space,
+                stage.r,
+                state_tiles,
+                stage.k,
+                stage.values,
+                blocks,
+                Triangle::Lower,
+            ));
+            let mut overlaps = space.product(plain(stage.r), transposed(stage.b), blocks);
+            overlaps.keep(Triangle::Lower);
+            scores.set(&overlaps, Format::Bf16);
+        }
         space.barrier();
 
         space.add_product(&mut corrections, transposed(stage.inverse), plain(spare));
+        state::start_outer(&space, &mut state, stage.k, stage.values);
         space.put(stage.a, &corrections);
         space.barrier();
+        state::settle(&space, &mut state);
+        space.start_adding_registers(&mut result, &scores, plain(stage.a));
+        state::start_outer(&space, &mut state, stage.b, stage.a);
         if save == 1 {
             saved_corrections.store(&space, geometry.value_tile(item, walk.value_block), stage.a);
         }
-        space.add_register_product(&mut read, &r_by_b, plain(stage.a));
-        output.emit(&space, chunk.region(walk.head, walk.value_block), &read, stage.r);
-        state::add_outer(&space, &mut state, stage.b, stage.a);
-        state::add_outer(&space, &mut state, stage.k, stage.values);
+        space.settle(&mut result);
+        state::settle(&space, &mut state);
+        if has_output {
+            output.emit(&space, chunk.region(walk.head, walk.value_block), &result, stage.r);
+        }
         decay(&space, &mut state, stage.decays);
         inputs.end(&space, &geometry, walk, step);
     }
-    end.write(walk.state, walk.value_block, &state);
+    ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }
 
 /// Writes the gradients of the values, of the start state, of each chunk's corrections, and of its
 /// end state before the chunk's decay.
 #[cube(launch_unchecked)]
-#[allow(clippy::too_many_arguments)]
 pub fn backward(
     launch: Launch,
     geometry: Geometry,
+    mut ends: Ends,
     inputs: Inputs,
-    end_grad: StateBuffer,
     mut value_grad: Matrix,
-    mut start_grad: StateBuffer,
     mut state_grads: Matrix,
     mut correction_grads: Matrix,
 ) {
@@ -222,8 +243,9 @@ pub fn backward(
     let space = Space::open(launch, comptime![layout.bytes()]);
     let (state_tiles, spare) = (comptime![layout.state()].runtime(), comptime![layout.spare()].runtime());
     let walk = geometry.walk(true);
+    let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
-    let mut state = end_grad.read(&space, walk.state, walk.value_block, blocks);
+    let has_output = geometry.summarising == 0;
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step);
@@ -232,27 +254,44 @@ pub fn backward(
         decay(&space, &mut state, stage.decays);
         state::put(&space, state_tiles, &state);
         space.barrier();
-        state::save(&space, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
 
-        let b_by_r = scores(&space, stage.b, stage.r, blocks, Triangle::Upper);
-        let mut corrections = space.product(plain(stage.b), plain(state_tiles), blocks);
-        space.add_register_product(&mut corrections, &b_by_r, plain(stage.values));
-        space.put(spare, &corrections);
-        let k_by_r = scores(&space, stage.k, stage.r, blocks, Triangle::Upper);
-        let mut values = space.product(plain(stage.k), plain(state_tiles), blocks);
-        space.add_register_product(&mut values, &k_by_r, plain(stage.values));
-        let k_by_a = scores(&space, stage.k, stage.a, blocks, Triangle::StrictUpper);
+        let seen = read(&space, stage.b, state_tiles, stage.r, stage.values, blocks, Triangle::Upper);
+        let mut corrections = space.put_rounded(spare, &seen);
+        let mut result = space.filled(0.0f32);
+        let mut scores = result.operand();
+        if has_output {
+            state::save(&space, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
+            result.assign(&read(
+                &space,
+                stage.k,
+                state_tiles,
+                stage.r,
+                stage.values,
+                blocks,
+                Triangle::Upper,
+            ));
+            let mut overlaps = space.product(plain(stage.k), transposed(stage.a), blocks);
+            overlaps.keep(Triangle::StrictUpper);
+            scores.set(&overlaps, Format::Bf16);
+        }
         space.barrier();
 
         space.add_product(&mut corrections, plain(stage.inverse), plain(spare));
+        state::start_outer(&space, &mut state, stage.r, stage.values);
         space.put(stage.b, &corrections);
         space.barrier();
-        correction_grads.store(&space, geometry.value_tile(item, walk.value_block), stage.b);
-        space.add_register_product(&mut values, &k_by_a, plain(stage.b));
-        value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &values, stage.k);
-        state::add_outer(&space, &mut state, stage.r, stage.values);
-        state::add_outer(&space, &mut state, stage.a, stage.b);
+        state::settle(&space, &mut state);
+        space.start_adding_registers(&mut result, &scores, plain(stage.b));
+        state::start_outer(&space, &mut state, stage.a, stage.b);
+        if has_output {
+            correction_grads.store(&space, geometry.value_tile(item, walk.value_block), stage.b);
+        }
+        space.settle(&mut result);
+        state::settle(&space, &mut state);
+        if has_output {
+            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &result, stage.k);
+        }
         inputs.end(&space, &geometry, walk, step);
     }
-    start_grad.write(walk.state, walk.value_block, &state);
+    ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }

@@ -35,6 +35,7 @@ mod fixtures;
 pub mod harness;
 mod known_values;
 mod limits;
+mod long_memory;
 mod parity;
 mod plain_loops;
 mod plans;

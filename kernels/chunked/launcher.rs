@@ -1,0 +1,217 @@
+//! Turns a plan and its tensors into the arguments of launches.
+
+use burn::tensor::DType;
+use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use cubecl::prelude::*;
+
+use super::{
+    geometry::GeometryLaunch,
+    plan::{GRANULE, Plan},
+    state::EndsLaunch,
+    tile::{FloatsLaunch, Format, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS},
+};
+use crate::kernels::{HeadMapping, Operation, Spec, cube};
+
+/// Builds the arguments of one forward's or one backward's launches.
+pub struct Launcher<'a> {
+    plan: &'a Plan,
+    /// The table of a packed batch.
+    table: CubeTensor,
+}
+
+/// The first arguments of any launch.
+pub struct Grid {
+    pub count: CubeCount,
+    pub dim: CubeDim,
+    pub launch: LaunchLaunch,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+/// The first arguments of one launch of a scan.
+pub struct Scan {
+    pub grid: Grid,
+    pub geometry: GeometryLaunch,
+    pub ends: EndsLaunch,
+    pub is_summary: bool,
+}
+
+impl<'a> Launcher<'a> {
+    pub fn new(plan: &'a Plan, beside: &CubeTensor) -> Self {
+        let sequences = &plan.problem.sequences;
+        let table = match sequences.is_packed() {
+            true => cube::upload(beside, &plan.schedule.table(sequences)),
+            false => cube::empty(beside, &Spec::new([4], DType::U32)),
+        };
+        Self { plan, table }
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.table.client
+    }
+
+    pub fn empty(&self, spec: &Spec) -> CubeTensor {
+        cube::empty(&self.table, spec)
+    }
+
+    /// Stands in for a buffer that a launch never touches.
+    pub fn unused(&self) -> CubeTensor {
+        self.empty(&Spec::new([1, 1, 1, GRANULE], self.plan.tiles(1).dtype))
+    }
+
+    /// A result with a row for each token. The kernels do not visit padding, so that is zeroed.
+    pub fn per_token(&self, spec: &Spec) -> CubeTensor {
+        if self.plan.problem.sequences.has_padding() { self.zeros(spec) } else { self.empty(spec) }
+    }
+
+    pub fn grad_of(&self, input: &CubeTensor) -> CubeTensor {
+        self.per_token(&Spec::new(input.meta.shape().clone(), input.dtype))
+    }
+
+    pub fn zeros(&self, spec: &Spec) -> CubeTensor {
+        cube::zeros(&self.table, spec)
+    }
+
+    pub fn grid(&self, cubes: usize, bytes: u32) -> Grid {
+        let scratch = self.empty(&self.plan.scratch(cubes, bytes));
+        Grid {
+            count: cube::grid(self.client(), cubes),
+            dim: CubeDim::new_1d(THREADS),
+            launch: LaunchLaunch::new(buffer(&scratch), cubes as u32, self.plan.engine),
+        }
+    }
+
+    /// Launches a scan from the state `start` to the state `end`, after a first launch to summarise
+    /// the pieces if the sequences are split. A forward scan writes `transitions`, and a backward reads it.
+    pub fn scan(
+        &self,
+        direction: Direction,
+        bytes: u32,
+        [start, end]: [Option<&CubeTensor>; 2],
+        transitions: &CubeTensor,
+        mut launch: impl FnMut(Scan),
+    ) {
+        let plan = self.plan;
+        let locals = self.empty(&plan.locals());
+        let mut pass = |is_summary: bool, blocks: usize, [start, end]: [Option<&CubeTensor>; 2]| {
+            launch(Scan {
+                grid: self.grid(plan.walks(blocks), bytes),
+                geometry: self.scan_geometry(is_summary, blocks),
+                ends: EndsLaunch::new(
+                    self.state(start),
+                    self.state(end),
+                    buffer(&locals),
+                    buffer(transitions),
+                    plan.is_dense(),
+                ),
+                is_summary,
+            });
+        };
+        if plan.schedule.is_split {
+            let transition_blocks =
+                if direction == Direction::Forward { plan.transition_blocks() } else { 0 };
+            pass(true, plan.value_blocks + transition_blocks, [None, None]);
+        }
+        pass(false, plan.value_blocks, [start, end]);
+    }
+
+    pub fn geometry(&self) -> GeometryLaunch {
+        self.scan_geometry(false, self.plan.value_blocks)
+    }
+
+    fn scan_geometry(&self, is_summary: bool, walked_blocks: usize) -> GeometryLaunch {
+        let Plan { problem, schedule, key_blocks, value_blocks, .. } = self.plan;
+        let time = if problem.sequences.is_packed() { 0 } else { problem.sequences.time };
+        let run = match problem.head_mapping {
+            HeadMapping::Consecutive => problem.value_heads / problem.key_heads,
+            HeadMapping::Cyclic => 1,
+        };
+        GeometryLaunch::new(
+            buffer(&self.table),
+            time as u32,
+            schedule.chunks as u32,
+            schedule.pieces as u32,
+            schedule.piece_chunks as u32,
+            problem.value_heads as u32,
+            problem.key_heads as u32,
+            run as u32,
+            *key_blocks as u32,
+            *value_blocks as u32,
+            is_summary.into(),
+            walked_blocks as u32,
+        )
+    }
+
+    /// A dense start or final state. An absent one reads as zeros, and ignores writes.
+    fn state(&self, state: Option<&CubeTensor>) -> StateBufferLaunch {
+        let (keys, values) = (self.plan.problem.key_size as u32, self.plan.problem.value_size as u32);
+        let (key_stride, value_stride) =
+            if self.plan.problem.operation == Operation::Ssd { (1, keys) } else { (values, 1) };
+        match state {
+            Some(state) => StateBufferLaunch::new(buffer(state), keys, values, key_stride, value_stride),
+            None => StateBufferLaunch::new(buffer(&self.unused()), 0, 0, 0, 0),
+        }
+    }
+}
+
+pub fn buffer(tensor: &CubeTensor) -> BufferArg {
+    tensor.clone().into_buffer_arg()
+}
+
+fn format(tensor: &CubeTensor) -> Format {
+    match tensor.dtype {
+        DType::BF16 => Format::Bf16,
+        DType::F16 => Format::F16,
+        _ => Format::F32,
+    }
+}
+
+/// The row and head strides of `[batch, time, heads, size]` activations that can be read in place.
+fn granule_strides(tensor: &CubeTensor) -> Option<[u32; 2]> {
+    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
+    let stride = |dim: usize| if shape[dim] == 1 { 0 } else { strides[dim] };
+    let row = if shape[1] == 1 { stride(0) } else { stride(1) };
+    let rows_are_even = shape[0] == 1 || strides[0] == row * shape[1];
+    let is_aligned = tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
+        && row % GRANULE == 0
+        && stride(2) % GRANULE == 0;
+    let can_index = tensor.handle.size() / 16 <= i32::MAX as u64;
+    (!tensor.meta.is_tiled() && strides[3] == 1 && rows_are_even && is_aligned && can_index)
+        .then_some([(row / GRANULE) as u32, (stride(2) / GRANULE) as u32])
+}
+
+/// The activations themselves if a [`matrix`] can be made of them, and otherwise a dense copy.
+pub fn readable(tensor: CubeTensor) -> CubeTensor {
+    if granule_strides(&tensor).is_some() { tensor } else { into_contiguous(tensor) }
+}
+
+/// [`readable`] activations.
+pub fn matrix(tensor: &CubeTensor) -> MatrixLaunch {
+    let [row, head] = granule_strides(tensor).expect("a dense tensor's rows are whole granules");
+    MatrixLaunch::new(buffer(tensor), row, head, (tensor.meta.shape()[3] / GRANULE) as u32, format(tensor))
+}
+
+/// A buffer of [`Plan::tiles`].
+pub fn tiles(tensor: &CubeTensor) -> MatrixLaunch {
+    let granules = SIDE / GRANULE as u32;
+    MatrixLaunch::new(buffer(tensor), granules, 0, granules, format(tensor))
+}
+
+/// A dense f32 `[batch, time, heads, size]` tensor.
+pub fn floats(tensor: &CubeTensor) -> FloatsLaunch {
+    let shape = tensor.meta.shape();
+    FloatsLaunch::new(buffer(tensor), shape[2] as u32, shape[3] as u32)
+}
+
+/// Splits a list whose length the op fixes.
+pub fn unpack<T, const N: usize>(items: Vec<T>) -> [T; N] {
+    items.try_into().unwrap_or_else(|items: Vec<T>| panic!("expected {N} tensors, not {}", items.len()))
+}
+
+pub fn required(input: Option<CubeTensor>) -> CubeTensor {
+    input.expect("the op's check supplies every required input")
+}
