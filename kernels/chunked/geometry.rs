@@ -19,8 +19,12 @@ pub struct Geometry {
     pub piece_chunks: u32,
     pub heads: u32,
     pub key_heads: u32,
+    /// The value heads that share a key head.
+    pub group: u32,
     /// Value head `h` reads key head `h / run % key_heads`.
     pub run: u32,
+    /// From one value head of a group to the next.
+    pub member_step: u32,
     pub key_blocks: u32,
     pub value_blocks: u32,
     /// 1 in the launch of a scan that only summarises pieces.
@@ -53,11 +57,15 @@ pub struct Walk {
     /// Numbers the pairs of a piece and a head.
     pub summary: u32,
     pub head: u32,
+    pub key_head: u32,
     pub value_block: u32,
     pub chunks: u32,
     first_chunk: u32,
+    first_token: u32,
+    tokens: u32,
     /// The pieces that come before this one in the walk's direction, or 0 when summarising.
     pub pieces_to_join: u32,
+    pub is_first: bool,
     pub is_last: bool,
     #[cube(comptime)]
     pub backwards: bool,
@@ -66,8 +74,13 @@ pub struct Walk {
 #[cube]
 impl Walk {
     /// The chunk of a step.
-    pub fn chunk(&self, step: u32) -> u32 {
-        if self.backwards { self.first_chunk + self.chunks - 1 - step } else { self.first_chunk + step }
+    pub fn chunk(&self, step: u32) -> Chunk {
+        let offset = if self.backwards { self.chunks - 1 - step } else { step };
+        Chunk {
+            index: self.first_chunk + offset,
+            first_token: self.first_token + offset * SIDE,
+            tokens: (self.tokens - offset * SIDE).min(SIDE),
+        }
     }
 
     pub fn summary_to_join(&self, geometry: &Geometry, step: u32) -> u32 {
@@ -89,28 +102,36 @@ impl Geometry {
         let mut before = piece % row_pieces;
         let mut after = row_pieces - 1 - before;
         let mut first_chunk = sequence * row_chunks + before * self.piece_chunks;
-        let mut chunks = (row_chunks - before * self.piece_chunks).min(self.piece_chunks);
+        let skipped = before * self.piece_chunks * SIDE;
+        let mut first_token = sequence * self.time + skipped;
+        let mut tokens = (self.time - skipped).min(self.piece_chunks * SIDE);
         if self.time == 0 {
             let entry = (piece * PIECE_ENTRY) as usize;
             first_chunk = self.table[entry];
-            chunks = self.table[entry + 1];
+            tokens = self.table[entry + 1];
             sequence = self.table[entry + 2];
             piece = self.table[entry + 3];
             before = self.table[entry + 4];
             after = self.table[entry + 5];
+            first_token = self.table[entry + 6];
         }
         let (behind, ahead) =
             (select(backwards.runtime(), after, before), select(backwards.runtime(), before, after));
-        let is_summary = self.summarising == 1;
+        let (is_summary, value_block) = (self.summarising == 1, CUBE_POS as u32 % self.walked_blocks);
+        // Nothing reads the last piece's summary, or the first piece's transition.
+        let is_unread = ahead == 0 || (behind == 0 && value_block >= self.value_blocks);
         Walk {
             state: sequence * self.heads + head,
             summary: piece * self.heads + head,
             head,
-            value_block: CUBE_POS as u32 % self.walked_blocks,
-            // Nothing reads the summary of a whole sequence.
-            chunks: select(is_summary && before + after == 0, 0u32, chunks),
+            key_head: self.key_head(head),
+            value_block,
+            chunks: select(is_summary && is_unread, 0u32, tokens.div_ceil(SIDE)),
             first_chunk,
+            first_token,
+            tokens,
             pieces_to_join: select(is_summary, 0u32, behind),
+            is_first: behind == 0,
             is_last: ahead == 0,
             backwards,
         }
@@ -135,7 +156,7 @@ impl Geometry {
 
     /// The value head that is the `member`th to read `key_head`.
     pub fn value_head(&self, key_head: u32, member: u32) -> u32 {
-        (member / self.run * self.key_heads + key_head) * self.run + member % self.run
+        key_head * self.run + member * self.member_step
     }
 
     /// Numbers the pairs of a chunk and a value head, by which saved tensors are laid out.

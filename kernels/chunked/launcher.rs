@@ -17,6 +17,7 @@ pub struct Launcher<'a> {
     plan: &'a Plan,
     /// The table of a packed batch.
     table: CubeTensor,
+    unused: CubeTensor,
 }
 
 /// The first arguments of any launch.
@@ -43,11 +44,13 @@ pub struct Scan {
 impl<'a> Launcher<'a> {
     pub fn new(plan: &'a Plan, beside: &CubeTensor) -> Self {
         let sequences = &plan.problem.sequences;
-        let table = match sequences.is_packed() {
-            true => cube::upload(beside, &plan.schedule.table(sequences)),
-            false => cube::empty(beside, &Spec::new([4], DType::U32)),
+        let unused = cube::empty(beside, &Spec::new([1, 1, 1, GRANULE], plan.tiles(1).dtype));
+        let table = if sequences.is_packed() {
+            cube::upload(beside, &plan.schedule.table(sequences))
+        } else {
+            unused.clone()
         };
-        Self { plan, table }
+        Self { plan, table, unused }
     }
 
     pub fn client(&self) -> &Client {
@@ -60,7 +63,7 @@ impl<'a> Launcher<'a> {
 
     /// Stands in for a buffer that a launch never touches.
     pub fn unused(&self) -> CubeTensor {
-        self.empty(&Spec::new([1, 1, 1, GRANULE], self.plan.tiles(1).dtype))
+        self.unused.clone()
     }
 
     /// A result with a row for each token. The kernels do not visit padding, so that is zeroed.
@@ -77,7 +80,11 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn grid(&self, cubes: usize, bytes: u32) -> Grid {
-        let scratch = self.empty(&self.plan.scratch(cubes, bytes));
+        let scratch = if self.plan.engine.is_hardware() {
+            self.unused()
+        } else {
+            self.empty(&self.plan.scratch(cubes, bytes))
+        };
         Grid {
             count: cube::grid(self.client(), cubes),
             dim: CubeDim::new_1d(THREADS),
@@ -96,8 +103,8 @@ impl<'a> Launcher<'a> {
         mut launch: impl FnMut(Scan),
     ) {
         let plan = self.plan;
-        let locals = self.empty(&plan.locals());
-        let mut pass = |is_summary: bool, blocks: usize, [start, end]: [Option<&CubeTensor>; 2]| {
+        let locals = if plan.schedule.is_split { self.empty(&plan.locals()) } else { self.unused() };
+        let mut pass = |is_summary: bool, blocks: usize| {
             launch(Scan {
                 grid: self.grid(plan.walks(blocks), bytes),
                 geometry: self.scan_geometry(is_summary, blocks),
@@ -114,9 +121,9 @@ impl<'a> Launcher<'a> {
         if plan.schedule.is_split {
             let transition_blocks =
                 if direction == Direction::Forward { plan.transition_blocks() } else { 0 };
-            pass(true, plan.value_blocks + transition_blocks, [None, None]);
+            pass(true, plan.value_blocks + transition_blocks);
         }
-        pass(false, plan.value_blocks, [start, end]);
+        pass(false, plan.value_blocks);
     }
 
     pub fn geometry(&self) -> GeometryLaunch {
@@ -126,9 +133,10 @@ impl<'a> Launcher<'a> {
     fn scan_geometry(&self, is_summary: bool, walked_blocks: usize) -> GeometryLaunch {
         let Plan { problem, schedule, key_blocks, value_blocks, .. } = self.plan;
         let time = if problem.sequences.is_packed() { 0 } else { problem.sequences.time };
-        let run = match problem.head_mapping {
-            HeadMapping::Consecutive => problem.value_heads / problem.key_heads,
-            HeadMapping::Cyclic => 1,
+        let group = problem.value_heads / problem.key_heads;
+        let (run, member_step) = match problem.head_mapping {
+            HeadMapping::Consecutive => (group, 1),
+            HeadMapping::Cyclic => (1, problem.key_heads),
         };
         GeometryLaunch::new(
             buffer(&self.table),
@@ -138,7 +146,9 @@ impl<'a> Launcher<'a> {
             schedule.piece_chunks as u32,
             problem.value_heads as u32,
             problem.key_heads as u32,
+            group as u32,
             run as u32,
+            member_step as u32,
             *key_blocks as u32,
             *value_blocks as u32,
             is_summary.into(),
@@ -192,13 +202,20 @@ pub fn readable(tensor: CubeTensor) -> CubeTensor {
 /// [`readable`] activations.
 pub fn matrix(tensor: &CubeTensor) -> MatrixLaunch {
     let [row, head] = granule_strides(tensor).expect("a dense tensor's rows are whole granules");
-    MatrixLaunch::new(buffer(tensor), row, head, (tensor.meta.shape()[3] / GRANULE) as u32, format(tensor))
+    MatrixLaunch::new(
+        buffer(tensor),
+        row,
+        head,
+        (tensor.meta.shape()[3] / GRANULE) as u32,
+        format(tensor),
+        false,
+    )
 }
 
 /// A buffer of [`Plan::tiles`].
 pub fn tiles(tensor: &CubeTensor) -> MatrixLaunch {
     let granules = SIDE / GRANULE as u32;
-    MatrixLaunch::new(buffer(tensor), granules, 0, granules, format(tensor))
+    MatrixLaunch::new(buffer(tensor), granules, 0, granules, format(tensor), true)
 }
 
 /// A dense f32 `[batch, time, heads, size]` tensor.

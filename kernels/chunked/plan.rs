@@ -47,16 +47,18 @@ impl Plan {
         }
         let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
         let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
+        let blocks_per_head = CUBES_PER_SM * sms as usize / problem.value_heads;
+        let parallel_pieces = match problem.operation {
+            Operation::Ssd => blocks_per_head / value_blocks,
+            // Summaries walk the transition's blocks too, but leave out the last piece.
+            _ => blocks_per_head / (value_blocks + key_blocks) + 1,
+        };
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),
             engine,
             shared_bytes,
-            schedule: Schedule::new(
-                &problem.sequences,
-                problem.value_heads * value_blocks,
-                CUBES_PER_SM * sms as usize,
-            ),
+            schedule: Schedule::new(&problem.sequences, parallel_pieces),
             key_blocks,
             value_blocks,
         };

@@ -7,12 +7,11 @@ use crate::kernels::Sequences;
 
 /// Shorter pieces would not repay their summaries' launch.
 const SHORTEST_PIECE: usize = 4;
-/// Summarising pieces costs about half as much again as walking them, so splitting pays only when
-/// it shortens the longest walk by this factor.
-const LEAST_GAIN: usize = 3;
+/// Two pieces gain nothing, since the second waits for the summary of the first.
+const FEWEST_PIECES: usize = 3;
 
 /// The words of a piece's entry in the table: see [`Schedule::table`].
-pub const PIECE_ENTRY: u32 = 6;
+pub const PIECE_ENTRY: u32 = 7;
 
 #[derive(Debug)]
 pub struct Schedule {
@@ -25,14 +24,14 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// A scan runs `cubes_per_piece` cubes for each piece, and the device `slots` at a time.
-    pub fn new(sequences: &Sequences, cubes_per_piece: usize, slots: usize) -> Self {
+    /// The device can walk `parallel_pieces` pieces at a time.
+    pub fn new(sequences: &Sequences, parallel_pieces: usize) -> Self {
         let lengths = || sequences.spans().map(|span| span.len().div_ceil(SIDE as usize));
         let (chunks, longest) = (lengths().sum::<usize>(), lengths().max().unwrap_or(0));
         // Each piece joins the summaries of all before it, so there are no more pieces than chunks in one.
-        let even_share = chunks.div_ceil((slots / cubes_per_piece).max(1));
+        let even_share = chunks.div_ceil(parallel_pieces.max(1));
         let share = even_share.max(longest.isqrt()).max(SHORTEST_PIECE);
-        let is_split = longest >= LEAST_GAIN * share;
+        let is_split = longest.div_ceil(share) >= FEWEST_PIECES;
         let piece_chunks = if is_split { share } else { longest.max(1) };
         let pieces = lengths().map(|length| length.div_ceil(piece_chunks).max(1)).sum();
         Self { chunks, pieces, piece_chunks, is_split }
@@ -41,8 +40,8 @@ impl Schedule {
     /// Describes packed sequences to the device.
     ///
     /// First, longest first so that none is left to run alone, each piece: its first chunk, its
-    /// chunks, its sequence, its number, and how many pieces of that sequence lie before and after
-    /// it. Then each chunk's first token and length.
+    /// tokens, its sequence, its number, how many pieces of that sequence lie before and after it,
+    /// and its first token. Then each chunk's first token and length.
     pub fn table(&self, sequences: &Sequences) -> Vec<u32> {
         let side = SIDE as usize;
         let (mut pieces, mut chunks) = (Vec::<[usize; PIECE_ENTRY as usize]>::new(), Vec::new());
@@ -51,14 +50,16 @@ impl Schedule {
             let count = length.div_ceil(self.piece_chunks).max(1);
             for before in 0..count {
                 let skipped = before * self.piece_chunks;
-                let own = self.piece_chunks.min(length - skipped);
+                let start = span.start + skipped * side;
+                let tokens = (span.end - start).min(self.piece_chunks * side);
                 pieces.push([
                     chunks.len() + skipped,
-                    own,
+                    tokens,
                     sequence,
                     pieces.len(),
                     before,
                     count - 1 - before,
+                    start,
                 ]);
             }
             chunks.extend(span.clone().step_by(side).map(|start| [start, side.min(span.end - start)]));

@@ -3,7 +3,8 @@
 //! A piece of a sequence maps its start state `S` to `transition S + local`. Where a sequence is
 //! split, a first launch of the scan only summarises: it finds `local` from a zero state, and the
 //! columns of `transition` as further blocks of values, from the identity and with nothing written.
-//! In the second launch, each piece applies the summaries before it to the sequence's start state.
+//! The first piece starts from the real state, so its `local` is its end state. In the second
+//! launch, each piece applies to that the summaries that lie between.
 //! A gradient goes the other way, through the same transitions transposed.
 
 use cubecl::prelude::*;
@@ -37,7 +38,7 @@ impl Ends {
         walk: Walk,
         #[comptime] key_blocks: u32,
     ) -> Sequence<Fragment> {
-        let mut state = self.start.read(space, walk.state, walk.value_block, key_blocks);
+        let mut state = self.start.read(space, walk.is_first, walk.state, walk.value_block, key_blocks);
         if self.dense {
             #[unroll]
             for block in 0..state.len() {
@@ -47,7 +48,15 @@ impl Ends {
                 }
             }
         }
-        for step in 0..walk.pieces_to_join {
+        if walk.pieces_to_join > 0 {
+            let first = (walk.summary_to_join(geometry, 0u32) * geometry.value_blocks + walk.value_block)
+                * key_blocks;
+            #[unroll]
+            for block in 0..state.len() {
+                state.index_mut(block).reload(&self.locals, first + block as u32);
+            }
+        }
+        for step in 1..walk.pieces_to_join {
             self.join(space, geometry, walk, walk.summary_to_join(geometry, step), &mut state);
         }
         state

@@ -88,13 +88,11 @@ struct StateTerms {
 
 #[cube]
 impl Inputs {
-    /// Starts to load a step's stage. Steps run through each value head's blocks.
-    fn fetch(&self, space: &Space, geometry: &Geometry, task: Task, step: u32) {
-        if step < geometry.heads / geometry.key_heads * geometry.value_blocks {
-            let (head, block) = (
-                geometry.value_head(task.key_head, step / geometry.value_blocks),
-                step % geometry.value_blocks,
-            );
+    /// Starts to load one block of the values of the group's `member`, if it has that member.
+    fn fetch(&self, space: &Space, geometry: &Geometry, task: Task, member: u32, block: u32) {
+        if member < geometry.group {
+            let (head, step) =
+                (geometry.value_head(task.key_head, member), member * geometry.value_blocks + block);
             let (item, stage) = (geometry.item(task.chunk.index, head), stage(step, self.delta));
             let (tokens, state) =
                 (task.chunk.region(head, block), geometry.state_tile(item, task.key_block, block));
@@ -182,11 +180,18 @@ impl Inputs {
         let mut written = Rows::new(0.0f32);
         let mut carried = Rows::new(0.0f32);
         let first_step = member * geometry.value_blocks;
-        for step in first_step..first_step + geometry.value_blocks {
+        for block in 0..geometry.value_blocks {
             space.await_copies(0u32);
             space.barrier();
-            self.fetch(space, geometry, task, step + 1);
-            let stage = stage(step, self.delta);
+            let is_last = block + 1 == geometry.value_blocks;
+            self.fetch(
+                space,
+                geometry,
+                task,
+                select(is_last, member + 1, member),
+                select(is_last, 0u32, block + 1),
+            );
+            let stage = stage(first_step + block, self.delta);
             let terms = self.add_block(space, stage, query_grad, key_grad, &mut by_query, &mut by_key);
             read += terms.read;
             written += terms.written;
@@ -220,22 +225,20 @@ impl Inputs {
             gates.normalise_columns(space, &mut by_key, KEY_NORM);
         }
 
+        // The stage has been read, so its tiles can take these operands, each as soon as it is
+        // done with: there are registers for five fragments, and no more.
+        let (pairs_tile, by_query_tile, by_key_tile) = (stage.output_grad, stage.errors, stage.state);
+        space.rendezvous();
         // What each pair of tokens adds to the loss, for each unit of the writer's strength.
         let mut pairs = space.product(plain(KEYS), transposed(QUERIES), 1u32);
         pairs.multiply(&by_query);
-        if self.delta {
-            pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
-        }
-        space.emit_row_sums(pairs.row_sums() + written, partials, first + partial::STRENGTH);
-
-        // The stage has been read, so its tiles can hold these operands.
-        let (pairs_tile, by_query_tile, by_key_tile) = (stage.output_grad, stage.errors, stage.state);
-        space.rendezvous();
-        space.put(pairs_tile, &pairs.times_rows(strength));
         space.put(by_query_tile, &by_query.times_rows(strength));
         if self.delta {
+            pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
             space.put(by_key_tile, &by_key.times_rows(strength));
         }
+        space.emit_row_sums(pairs.row_sums() + written, partials, first + partial::STRENGTH);
+        space.put(pairs_tile, &pairs.times_rows(strength));
         space.barrier();
 
         // A token's decay acts on the pairs whose writer comes before it and whose reader does not.
@@ -291,11 +294,10 @@ pub fn gradients(
         let region = chunk.region(key_head, task.key_block);
         inputs.q.fetch(&space, region, QUERIES);
         inputs.k.fetch(&space, region, KEYS);
-        inputs.fetch(&space, &geometry, task, 0u32);
+        inputs.fetch(&space, &geometry, task, 0u32, 0u32);
         let mut query_grad = space.filled(0.0f32);
         let mut key_grad = space.filled(0.0f32);
-        let members = geometry.heads / geometry.key_heads;
-        for member in 0..members {
+        for member in 0..geometry.group {
             inputs.add_head(&space, &geometry, task, member, &mut query_grad, &mut key_grad, partials);
         }
 

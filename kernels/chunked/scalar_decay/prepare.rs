@@ -47,8 +47,16 @@ pub fn prepare(
     q.fetch_blocks(&space, chunk.region(key_head, 0u32), queries, key_blocks);
     space.commit_copies();
     let first_vector = item * comptime![gates::vectors(true)];
-    for index in range_stepped(UNIT_POS_X, GATHERED * SIDE, CUBE_DIM_X) {
-        space.set_float(gates.address + index * 4, gate_vectors[(first_vector * SIDE + index) as usize]);
+    if UNIT_POS_X < SIDE {
+        let mut gathered = Array::<f32>::new(comptime![GATHERED as usize]);
+        #[unroll]
+        for vector in 0..GATHERED {
+            gathered[vector as usize] = gate_vectors[((first_vector + vector) * SIDE + UNIT_POS_X) as usize];
+        }
+        #[unroll]
+        for vector in 0..GATHERED {
+            space.set_float(gates.vector(vector) + UNIT_POS_X * 4, gathered[vector as usize]);
+        }
     }
     space.await_copies(0u32);
     space.barrier();

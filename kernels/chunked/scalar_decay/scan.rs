@@ -94,8 +94,8 @@ impl Inputs {
     fn fetch(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
         let layout = comptime![self.layout];
         if step < walk.chunks {
-            let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
-            let keys = chunk.region(geometry.key_head(walk.head), 0u32);
+            let (chunk, stage) = (walk.chunk(step), stage(step, layout));
+            let keys = chunk.region(walk.key_head, 0u32);
             if walk.backwards || geometry.summarising == 0 {
                 self.q.fetch_blocks(space, keys, stage.queries, layout.key_blocks);
             }
@@ -115,7 +115,7 @@ impl Inputs {
     /// The inverse has one tile, so that two cubes fit an SM. It is refilled as soon as it is read.
     fn fetch_inverse(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
         if comptime![self.layout.delta] && step < walk.chunks {
-            let tile = Region::tile(geometry.item(walk.chunk(step), walk.head));
+            let tile = Region::tile(geometry.item(walk.chunk(step).index, walk.head));
             self.inverses.fetch(space, tile, comptime![self.layout.inverse()].runtime());
         }
         space.commit_copies();
@@ -199,7 +199,7 @@ pub fn forward(
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step, &state);
-        let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
+        let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let (item, gates) = (geometry.item(chunk.index, walk.head), stage.gates);
         let since_start = gates.decay_since_start(&space);
 
@@ -291,7 +291,7 @@ pub fn backward(
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step, &state);
-        let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
+        let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let (item, gates) = (geometry.item(chunk.index, walk.head), stage.gates);
 
         // The gradient of what each token writes. Only the delta rule's state depends on it.

@@ -8,7 +8,6 @@ use super::{
     lane,
     ptx::{self, Pair, Quad, Words},
     space::{SpaceExpand, granule_address},
-    warp,
 };
 
 /// How a [`Matrix`] stores its elements.
@@ -50,56 +49,99 @@ pub struct Matrix {
     pub size: u32,
     #[cube(comptime)]
     pub format: Format,
+    /// Whether this holds whole tiles end to end, which need no masks and no strides.
+    #[cube(comptime)]
+    pub is_tiles: bool,
 }
 
-/// The row in which this thread moves a granule on its `pass`, within its warp's rows.
+/// A thread moves one granule in each of four rows, which lie four apart among its warp's rows.
+#[derive(CubeType)]
+struct Share {
+    /// The first granule's index in the matrix.
+    index: u32,
+    /// From one row's granule to the next's.
+    step: u32,
+    /// The rows that the region has from the first on.
+    rows: i32,
+    /// The first granule's address within a tile.
+    offset: u32,
+}
+
 #[cube]
-fn copied_row(pass: u32) -> u32 {
-    warp() * 16 + lane() / 8 + pass * 4
+impl Share {
+    fn holds(&self, pass: u32) -> bool {
+        self.rows > (pass * 4) as i32
+    }
+
+    fn index(&self, pass: u32) -> usize {
+        (self.index + pass * self.step) as usize
+    }
+
+    /// Four rows on, the swizzle differs in one bit.
+    fn address(&self, tile: u32, pass: u32) -> u32 {
+        tile + (self.offset ^ (pass % 2 * 64)) + pass * 512
+    }
 }
 
 #[cube]
 impl Matrix {
-    fn index(&self, region: Region, pass: u32) -> u32 {
-        (region.first_row + copied_row(pass)) * self.row_stride
-            + region.head * self.head_stride
-            + region.block * 8
-            + lane() % 8
-    }
-
-    fn holds(&self, region: Region, pass: u32) -> bool {
-        let rows = select(region.block * 8 + lane() % 8 < self.size, region.rows, 0u32);
-        copied_row(pass) < rows
+    fn share(&self, space: &Space, region: Region) -> Share {
+        let thread = space.thread();
+        let (row, granule) = (thread / 32 * 16 + thread % 32 / 8, thread % 8);
+        let offset = granule_address(0u32, row, granule);
+        if comptime![self.is_tiles] {
+            Share { index: (region.first_row + row) * 8 + granule, step: 32u32, rows: 16i32, offset }
+        } else {
+            let column = region.block * 8 + granule;
+            Share {
+                index: (region.first_row + row) * self.row_stride + region.head * self.head_stride + column,
+                step: 4 * self.row_stride,
+                rows: select(column < self.size, region.rows as i32 - row as i32, 0i32),
+                offset,
+            }
+        }
     }
 
     /// Starts to copy a region to a tile. See [`Space::commit_copies`].
     pub fn fetch(&self, space: &Space, region: Region, tile: u32) {
-        let hardware = space.is_hardware();
-        for pass in 0..trips(4usize, hardware) as u32 {
-            let address = granule_address(tile, copied_row(pass), lane() % 8);
-            let holds = self.holds(region, pass);
-            let index = select(holds, self.index(region, pass), 0u32) as usize;
-            match comptime![self.format] {
-                Format::Bf16 => ptx::copy_async(
-                    space.shared(address),
-                    self.data[index..].as_ptr(),
-                    select(holds, 16u32, 0u32),
-                ),
-                Format::F16 => {
-                    let mut words = self.data[index];
-                    #[unroll]
-                    for i in 0..4usize {
-                        words.insert(i, select(holds, ptx::f16_pair_to_bf16(words.extract(i)), 0u32));
-                    }
-                    space.set_words(address, words);
+        let share = self.share(space, region);
+        if comptime![self.format == Format::Bf16] {
+            #[unroll]
+            for pass in 0..4u32 {
+                let address = space.shared(share.address(tile, pass));
+                if self.is_tiles {
+                    ptx::copy_async(address, self.data[share.index(0u32)..].as_ptr(), comptime![pass * 512]);
+                } else {
+                    ptx::copy_async_or_zero(
+                        address,
+                        self.data[share.index(pass)..].as_ptr(),
+                        share.rows,
+                        comptime![pass * 4],
+                    );
                 }
-                Format::F32 => {
-                    for i in 0..trips(8usize, false) {
-                        let bits = self.data[index * 2 + i / 4].extract_dynamic(i % 4);
-                        space
-                            .set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
-                    }
-                }
+            }
+        } else {
+            for pass in 0..trips(4usize, space.is_hardware()) as u32 {
+                self.convert(space, &share, tile, pass);
+            }
+        }
+    }
+
+    /// Copies a granule that does not have the tile's format.
+    fn convert(&self, space: &Space, share: &Share, tile: u32, pass: u32) {
+        let (address, holds) = (share.address(tile, pass), share.holds(pass));
+        let index = select(holds, share.index(pass), 0usize);
+        if comptime![self.format == Format::F16] {
+            let mut words = self.data[index];
+            #[unroll]
+            for i in 0..4usize {
+                words.insert(i, select(holds, ptx::f16_pair_to_bf16(words.extract(i)), 0u32));
+            }
+            space.set_words(address, words);
+        } else {
+            for i in 0..trips(8usize, false) {
+                let bits = self.data[index * 2 + i / 4].extract_dynamic(i % 4);
+                space.set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
             }
         }
     }
@@ -130,27 +172,30 @@ impl Matrix {
 
     /// Copies this warp's rows of a tile, which has this matrix's format, to a region.
     pub fn store(&mut self, space: &Space, region: Region, tile: u32) {
-        let hardware = space.is_hardware();
+        let share = self.share(space, region);
         space.warp_barrier();
-        for pass in 0..trips(4usize, hardware) as u32 {
-            let address = granule_address(tile, copied_row(pass), lane() % 8);
-            let index = self.index(region, pass) as usize;
-            if hardware {
-                let words = space.words(address);
-                if self.holds(region, pass) {
-                    self.data[index] = words;
+        if space.is_hardware() {
+            // All four loads go first, so that their latencies overlap.
+            let mut granules = Array::<Words>::new(4usize);
+            for pass in 0..4u32 {
+                granules[pass as usize] = space.words(share.address(tile, pass));
+            }
+            for pass in 0..4u32 {
+                if share.holds(pass) {
+                    self.data[share.index(pass)] = granules[pass as usize];
                 }
-            } else if self.holds(region, pass) {
-                for half in 0..2u32 {
-                    let mut words = Words::empty();
-                    #[unroll]
-                    for i in 0..4usize {
-                        words.insert(
-                            i,
-                            u32::reinterpret(space.float(address + half * 8 + comptime![2 * i as u32])),
-                        );
-                    }
-                    self.data[index * 2 + half as usize] = words;
+            }
+        } else {
+            for quad in 0..trips(8usize, false) as u32 {
+                let (pass, half) = (quad / 2, quad % 2);
+                let mut words = Words::empty();
+                #[unroll]
+                for i in 0..4usize {
+                    let address = share.address(tile, pass) + half * 8 + comptime![2 * i as u32];
+                    words.insert(i, u32::reinterpret(space.float(address)));
+                }
+                if share.holds(pass) {
+                    self.data[share.index(pass) * 2 + half as usize] = words;
                 }
             }
         }
@@ -172,7 +217,7 @@ impl Space {
         if UNIT_POS_X < comptime![count * 16] {
             let index = (first * 16 + UNIT_POS_X) as usize;
             if self.is_hardware() {
-                ptx::copy_async(self.shared(address + UNIT_POS_X * 16), source[index..].as_ptr(), 16u32);
+                ptx::copy_async(self.shared(address + UNIT_POS_X * 16), source[index..].as_ptr(), 0u32);
             } else {
                 #[unroll]
                 for i in 0..4usize {
@@ -192,7 +237,7 @@ impl Space {
 /// Writes vector `index` of `target` from values that the four threads of each row agree on.
 #[cube]
 pub fn emit_rows(values: Rows, target: &mut [f32], index: u32) {
-    if lane() % 4 == 0 {
+    if lane().is_multiple_of(4) {
         target[(index * SIDE + row(0usize)) as usize] = values.extract(0usize);
         target[(index * SIDE + row(2usize)) as usize] = values.extract(1usize);
     }
@@ -257,11 +302,11 @@ impl Floats {
         let hardware = space.is_hardware();
         let mut fragment = space.filled(0.0f32);
         for i in 0..trips(16usize, hardware) {
-            if self.holds(region, 2 * i) {
-                let values = self.data[self.index(region, 2 * i)];
-                fragment.values[2 * i] = values.extract(0usize);
-                fragment.values[2 * i + 1] = values.extract(1usize);
-            }
+            // Without a branch, all sixteen loads are in flight at once.
+            let holds = self.holds(region, 2 * i);
+            let values = self.data[select(holds, self.index(region, 2 * i), 0usize)];
+            fragment.values[2 * i] = select(holds, values.extract(0usize), 0.0f32);
+            fragment.values[2 * i + 1] = select(holds, values.extract(1usize), 0.0f32);
         }
         fragment
     }
@@ -292,10 +337,11 @@ impl StateBuffer {
         (matrix * self.keys * self.values + key * self.key_stride + value * self.value_stride) as usize
     }
 
-    /// A fragment for each of `key_blocks` blocks of keys, with one block of values.
+    /// A fragment for each of `key_blocks` blocks of keys, with one block of values, or zeros.
     pub fn read(
         &self,
         space: &Space,
+        is_wanted: bool,
         matrix: u32,
         value_block: u32,
         #[comptime] key_blocks: u32,
@@ -305,10 +351,12 @@ impl StateBuffer {
         #[unroll]
         for block in 0..key_blocks {
             let mut fragment = space.filled(0.0f32);
-            for e in 0..trips(32usize, hardware) {
-                let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
-                if select(value < self.values, self.keys, 0u32) > key {
-                    fragment.values[e] = self.data[self.index(matrix, key, value)];
+            if is_wanted && self.keys > 0 {
+                for e in 0..trips(32usize, hardware) {
+                    let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
+                    let holds = select(value < self.values, self.keys, 0u32) > key;
+                    let element = self.data[select(holds, self.index(matrix, key, value), 0usize)];
+                    fragment.values[e] = select(holds, element, 0.0f32);
                 }
             }
             blocks.push(fragment);

@@ -84,12 +84,23 @@ pub fn store_matrices(address: u32, words: Words) {
     );
 }
 
-/// Starts a 16-byte copy. Bytes past `valid_bytes` are zeros, and are not read.
+/// Starts a 16-byte copy from `offset` bytes past `source`.
 #[cube]
-pub fn copy_async(address: u32, source: *const Words, valid_bytes: u32) {
+pub fn copy_async(address: u32, source: *const Words, #[comptime] offset: u32) {
     gpu_asm!(
-        "cp.async.cg.shared.global [{address}], [{source}], 16, {valid_bytes};",
-        address = in(_) read::<u32>(address), source = mem_in(_) source, valid_bytes = in(_) read::<u32>(valid_bytes),
+        "cp.async.cg.shared.global [{address}], [{source} + {offset}], 16;",
+        address = in(_) read::<u32>(address), source = mem_in(_) source,
+        options(explicit_mem, writes_address_space shared),
+    );
+}
+
+/// Starts a 16-byte copy if `rows` is more than `row`. Otherwise it reads nothing and writes zeros.
+#[cube]
+pub fn copy_async_or_zero(address: u32, source: *const Words, rows: i32, #[comptime] row: u32) {
+    gpu_asm!(
+        "{{ .reg .pred skip; setp.le.s32 skip, {rows}, {row};",
+        "cp.async.cg.shared.global [{address}], [{source}], 16, skip; }}",
+        address = in(_) read::<u32>(address), source = mem_in(_) source, rows = in(_) read::<i32>(rows),
         options(explicit_mem, writes_address_space shared),
     );
 }
@@ -135,6 +146,14 @@ pub fn f16_pair_to_bf16(pair: u32) -> u32 {
         word = out(_) word, pair = in(_) read::<u32>(pair), options(pure, nomem),
     );
     word
+}
+
+/// A copy that the compiler cannot see through.
+#[cube]
+pub fn opaque(value: u32) -> u32 {
+    let copy: u32;
+    gpu_asm!("mov.u32 {copy}, {value};", copy = out(_) copy, value = in(_) read::<u32>(value), options(explicit_mem));
+    copy
 }
 
 #[cube]

@@ -95,6 +95,12 @@ impl Space {
         self.base + address
     }
 
+    /// This thread's number, as a value that looks new at each call. Addresses made from it are not
+    /// hoisted out of loops, where dozens of them would take the registers that the tiles need.
+    pub(super) fn thread(&self) -> u32 {
+        if self.is_hardware() { ptx::opaque(UNIT_POS_X) } else { UNIT_POS_X }
+    }
+
     /// The address through which [`Engine::Loops`] passes registers between threads.
     pub(super) fn exchange(&self) -> u32 {
         comptime![self.bytes.next_multiple_of(TILE)].runtime()
@@ -233,7 +239,7 @@ impl Space {
 
     /// Writes a vector from values that the four threads of each row agree on.
     pub fn set_rows(&self, vector: u32, values: Rows) {
-        if lane() % 4 == 0 {
+        if lane().is_multiple_of(4) {
             self.set_float(vector + row(0usize) * 4, values.extract(0usize));
             self.set_float(vector + row(2usize) * 4, values.extract(1usize));
         }

@@ -88,7 +88,7 @@ impl Inputs {
     fn fetch(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
         let blocks = comptime![self.layout.key_blocks];
         if step < walk.chunks {
-            let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, self.layout));
+            let (chunk, stage) = (walk.chunk(step), stage(step, self.layout));
             let item = geometry.item(chunk.index, walk.head);
             // A summary needs neither what makes the output nor what only the values' gradient reads.
             let unread = comptime![if walk.backwards { K } else { R }];
@@ -178,7 +178,7 @@ pub fn forward(
     for step in 0..walk.chunks {
         state::put(&space, state_tiles, &state);
         inputs.begin(&space, &geometry, walk, step);
-        let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
+        let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let item = geometry.item(chunk.index, walk.head);
         if save == 1 {
             state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
@@ -249,7 +249,7 @@ pub fn backward(
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step);
-        let (chunk, stage) = (geometry.chunk(walk.chunk(step)), stage(step, layout));
+        let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let item = geometry.item(chunk.index, walk.head);
         decay(&space, &mut state, stage.decays);
         state::put(&space, state_tiles, &state);

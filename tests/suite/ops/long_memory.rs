@@ -20,7 +20,7 @@ fn with_long_memory(mut case: Case) -> Case {
     case.labelled("with a long memory")
 }
 
-/// With few heads, the chunked kernels cut a sequence of twelve chunks or more into pieces.
+/// With few heads, the chunked kernels cut a sequence of nine chunks or more into pieces.
 fn split_sequences(op: Op) {
     let documents = Documents::from_lengths(&[70, 0, 790, 3]).unwrap();
     let wide = op.sizes(1, 770).with_heads(1, 1).with_head_sizes(128, 72);
