@@ -47,12 +47,7 @@ impl Plan {
         }
         let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
         let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
-        let blocks_per_head = CUBES_PER_SM * sms as usize / problem.value_heads;
-        let parallel_pieces = match problem.operation {
-            Operation::Ssd => blocks_per_head / value_blocks,
-            // Summaries walk the transition's blocks too, but leave out the last piece.
-            _ => blocks_per_head / (value_blocks + key_blocks) + 1,
-        };
+        let parallel_pieces = CUBES_PER_SM * sms as usize / (problem.value_heads * value_blocks);
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),

@@ -5,17 +5,17 @@
 //! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
 //! device without tensor cores.
 
+mod floats;
 mod fragment;
-mod global;
+mod matrix;
 mod product;
 mod ptx;
 mod space;
 mod triangle;
 
+pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Fragment, Packed, Rows, Triangle, pair};
-pub use global::{
-    Floats, FloatsLaunch, Format, Matrix, MatrixLaunch, Region, StateBuffer, StateBufferLaunch, emit_rows,
-};
+pub use matrix::{Format, Matrix, MatrixLaunch, Region};
 pub use product::{plain, transposed};
 pub use ptx::{Quad, Words};
 pub use space::{Launch, LaunchLaunch, Space, lane, warp};

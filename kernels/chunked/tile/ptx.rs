@@ -96,7 +96,7 @@ pub fn copy_async(address: u32, source: *const Words, #[comptime] offset: u32) {
 
 /// Starts a 16-byte copy if `rows` is more than `row`. Otherwise it reads nothing and writes zeros.
 #[cube]
-pub fn copy_async_or_zero(address: u32, source: *const Words, rows: i32, #[comptime] row: u32) {
+pub fn copy_async_or_zero<T: CubePrimitive>(address: u32, source: *const T, rows: i32, #[comptime] row: u32) {
     gpu_asm!(
         "{{ .reg .pred skip; setp.le.s32 skip, {rows}, {row};",
         "cp.async.cg.shared.global [{address}], [{source}], 16, skip; }}",

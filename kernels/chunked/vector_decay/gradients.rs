@@ -76,12 +76,15 @@ pub fn gradients(launch: Launch, geometry: Geometry, inputs: Inputs, mut outputs
     let (item, key_block) = (CUBE_POS as u32 / geometry.key_blocks, CUBE_POS as u32 % geometry.key_blocks);
     let (chunk, head) = (geometry.chunk(item / geometry.heads), item % geometry.heads);
     let region = chunk.region(head, key_block);
+    inputs.w.fetch(&space, region, LOG_DECAYS);
+    space.commit_copies();
     #[unroll]
     for vector in 0..KEY_VECTORS {
         inputs.scaled.fetch(&space, scaled_tile(&geometry, item, vector, key_block), vector * TILE);
     }
     inputs.fetch(&space, &geometry, chunk, head, key_block, 0u32);
-    space.put_split(LOG_DECAYS, &inputs.w.read(&space, region));
+    space.await_copies(1u32);
+    space.put_split(LOG_DECAYS, &inputs.w.take(&space, region, LOG_DECAYS));
 
     let mut r = space.filled(0.0f32);
     let mut a = space.filled(0.0f32);

@@ -69,12 +69,15 @@ pub fn prepare(
     let mut overlaps = space.filled(0.0f32);
     for block in 0..geometry.key_blocks {
         let region = chunk.region(item % geometry.heads, block);
+        w.fetch(&space, region, LOG_DECAYS);
+        space.commit_copies();
         r.fetch(&space, region, R * TILE);
         a.fetch(&space, region, A * TILE);
         b.fetch(&space, region, B * TILE);
         k.fetch(&space, region, K * TILE);
         space.commit_copies();
-        space.put_split(LOG_DECAYS, &w.read(&space, region));
+        space.await_copies(1u32);
+        space.put_split(LOG_DECAYS, &w.take(&space, region, LOG_DECAYS));
         space.await_copies(0u32);
         space.barrier();
 

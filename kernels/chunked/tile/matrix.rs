@@ -1,13 +1,12 @@
-//! Moves tiles between global memory and a cube. What lies outside a tensor reads as zero.
+//! Moves tiles of activations between global memory and a cube. What lies outside a tensor reads as zero.
 
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, Rows, SIDE, Space, THREADS, TILE,
-    fragment::{FragmentExpand, column, pair, row, trips},
-    lane,
-    ptx::{self, Pair, Quad, Words},
-    space::{SpaceExpand, granule_address},
+    Fragment, SIDE, Space, TILE,
+    fragment::trips,
+    ptx::{self, Words},
+    space::granule_address,
 };
 
 /// How a [`Matrix`] stores its elements.
@@ -67,6 +66,13 @@ struct Share {
     offset: u32,
 }
 
+/// The row and the granule that this thread moves first.
+#[cube]
+pub(super) fn first_granule(space: &Space) -> (u32, u32) {
+    let thread = space.thread();
+    (thread / 32 * 16 + thread % 32 / 8, thread % 8)
+}
+
 #[cube]
 impl Share {
     fn holds(&self, pass: u32) -> bool {
@@ -86,8 +92,7 @@ impl Share {
 #[cube]
 impl Matrix {
     fn share(&self, space: &Space, region: Region) -> Share {
-        let thread = space.thread();
-        let (row, granule) = (thread / 32 * 16 + thread % 32 / 8, thread % 8);
+        let (row, granule) = first_granule(space);
         let offset = granule_address(0u32, row, granule);
         if comptime![self.is_tiles] {
             Share { index: (region.first_row + row) * 8 + granule, step: 32u32, rows: 16i32, offset }
@@ -112,7 +117,7 @@ impl Matrix {
                 if self.is_tiles {
                     ptx::copy_async(address, self.data[share.index(0u32)..].as_ptr(), comptime![pass * 512]);
                 } else {
-                    ptx::copy_async_or_zero(
+                    ptx::copy_async_or_zero::<Words>(
                         address,
                         self.data[share.index(pass)..].as_ptr(),
                         share.rows,
@@ -207,174 +212,5 @@ impl Matrix {
         space.warp_barrier();
         space.put_packed(tile, &fragment.pack(self.format));
         self.store(space, region, tile);
-    }
-}
-
-#[cube]
-impl Space {
-    /// Starts to copy `count` consecutive vectors of f32 bits, from vector `first` of `source`.
-    pub fn fetch_vectors(&self, source: &[Words], first: u32, address: u32, #[comptime] count: u32) {
-        if UNIT_POS_X < comptime![count * 16] {
-            let index = (first * 16 + UNIT_POS_X) as usize;
-            if self.is_hardware() {
-                ptx::copy_async(self.shared(address + UNIT_POS_X * 16), source[index..].as_ptr(), 0u32);
-            } else {
-                #[unroll]
-                for i in 0..4usize {
-                    let value = f32::reinterpret(source[index].extract(i));
-                    self.set_float(address + UNIT_POS_X * 16 + comptime![4 * i as u32], value);
-                }
-            }
-        }
-    }
-
-    /// Completes each row's sum, and writes the sums as vector `index` of `target`.
-    pub fn emit_row_sums(&self, partial: Rows, target: &mut [f32], index: u32) {
-        emit_rows(self.sum_rows(partial), target, index);
-    }
-}
-
-/// Writes vector `index` of `target` from values that the four threads of each row agree on.
-#[cube]
-pub fn emit_rows(values: Rows, target: &mut [f32], index: u32) {
-    if lane().is_multiple_of(4) {
-        target[(index * SIDE + row(0usize)) as usize] = values.extract(0usize);
-        target[(index * SIDE + row(2usize)) as usize] = values.extract(1usize);
-    }
-}
-
-#[cube]
-impl Fragment {
-    /// Writes this as fragment `index` of a buffer, as it lies in the registers.
-    pub fn spill(&self, buffer: &mut [Quad], index: u32) {
-        for block in 0..trips(8usize, self.hardware) {
-            let mut quad = Quad::empty();
-            #[unroll]
-            for i in 0..4usize {
-                quad.insert(i, self.values[block * 4 + i]);
-            }
-            buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize] = quad;
-        }
-    }
-
-    /// Reads what [`spill`](Self::spill) wrote.
-    pub fn reload(&mut self, buffer: &[Quad], index: u32) {
-        for block in 0..trips(8usize, self.hardware) {
-            let quad = buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize];
-            #[unroll]
-            for i in 0..4usize {
-                self.values[block * 4 + i] = quad.extract(i);
-            }
-        }
-    }
-
-    /// Writes the last row as vector `index` of `target`.
-    pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
-        if row(2usize) == SIDE - 1 {
-            for i in 0..trips(16usize, self.hardware) {
-                let e = i / 2 * 4 + 2 + i % 2;
-                target[(index * SIDE + column(e)) as usize] = self.values[e];
-            }
-        }
-    }
-}
-
-/// A dense f32 `[rows, heads, size]` tensor, moved straight to and from registers. `size` is even.
-#[derive(CubeType, CubeLaunch)]
-pub struct Floats {
-    pub data: Box<[Pair]>,
-    pub heads: u32,
-    pub size: u32,
-}
-
-#[cube]
-impl Floats {
-    fn index(&self, region: Region, e: usize) -> usize {
-        let row = (region.first_row + row(e)) * self.heads + region.head;
-        (row * (self.size / 2) + (region.block * SIDE + column(0usize)) / 2) as usize + e / 4 * 4
-    }
-
-    fn holds(&self, region: Region, e: usize) -> bool {
-        select(region.block * SIDE + column(e) < self.size, region.rows, 0u32) > row(e)
-    }
-
-    pub fn read(&self, space: &Space, region: Region) -> Fragment {
-        let hardware = space.is_hardware();
-        let mut fragment = space.filled(0.0f32);
-        for i in 0..trips(16usize, hardware) {
-            // Without a branch, all sixteen loads are in flight at once.
-            let holds = self.holds(region, 2 * i);
-            let values = self.data[select(holds, self.index(region, 2 * i), 0usize)];
-            fragment.values[2 * i] = select(holds, values.extract(0usize), 0.0f32);
-            fragment.values[2 * i + 1] = select(holds, values.extract(1usize), 0.0f32);
-        }
-        fragment
-    }
-
-    pub fn write(&mut self, region: Region, fragment: &Fragment) {
-        for i in 0..trips(16usize, fragment.hardware) {
-            if self.holds(region, 2 * i) {
-                let index = self.index(region, 2 * i);
-                self.data[index] = pair(fragment.values[2 * i], fragment.values[2 * i + 1]);
-            }
-        }
-    }
-}
-
-/// Dense f32 `keys × values` matrices, stored either way round. An absent buffer has no keys.
-#[derive(CubeType, CubeLaunch)]
-pub struct StateBuffer {
-    pub data: Box<[f32]>,
-    pub keys: u32,
-    pub values: u32,
-    pub key_stride: u32,
-    pub value_stride: u32,
-}
-
-#[cube]
-impl StateBuffer {
-    fn index(&self, matrix: u32, key: u32, value: u32) -> usize {
-        (matrix * self.keys * self.values + key * self.key_stride + value * self.value_stride) as usize
-    }
-
-    /// A fragment for each of `key_blocks` blocks of keys, with one block of values, or zeros.
-    pub fn read(
-        &self,
-        space: &Space,
-        is_wanted: bool,
-        matrix: u32,
-        value_block: u32,
-        #[comptime] key_blocks: u32,
-    ) -> Sequence<Fragment> {
-        let hardware = space.is_hardware();
-        let mut blocks = Sequence::<Fragment>::new();
-        #[unroll]
-        for block in 0..key_blocks {
-            let mut fragment = space.filled(0.0f32);
-            if is_wanted && self.keys > 0 {
-                for e in 0..trips(32usize, hardware) {
-                    let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
-                    let holds = select(value < self.values, self.keys, 0u32) > key;
-                    let element = self.data[select(holds, self.index(matrix, key, value), 0usize)];
-                    fragment.values[e] = select(holds, element, 0.0f32);
-                }
-            }
-            blocks.push(fragment);
-        }
-        blocks
-    }
-
-    pub fn write(&mut self, matrix: u32, value_block: u32, blocks: &Sequence<Fragment>) {
-        #[unroll]
-        for block in 0..blocks.len() {
-            let fragment = blocks.index(block);
-            for e in 0..trips(32usize, fragment.hardware) {
-                let (key, value) = (comptime![block as u32 * SIDE] + row(e), value_block * SIDE + column(e));
-                if select(value < self.values, self.keys, 0u32) > key {
-                    let index = self.index(matrix, key, value);
-                    self.data[index] = fragment.values[e];
-                }
-            }
-        }
     }
 }

@@ -1,0 +1,206 @@
+//! Moves f32 vectors, tiles and states between global memory and a cube.
+
+use cubecl::prelude::*;
+
+use super::{
+    Fragment, Region, Rows, SIDE, Space, THREADS, TILE,
+    fragment::{FragmentExpand, column, pair, row, trips},
+    lane,
+    matrix::first_granule,
+    ptx::{self, Pair, Quad, Words},
+    space::{SpaceExpand, granule_address},
+};
+
+#[cube]
+impl Space {
+    /// Starts to copy `count` consecutive vectors of f32 bits, from vector `first` of `source`.
+    pub fn fetch_vectors(&self, source: &[Words], first: u32, address: u32, #[comptime] count: u32) {
+        if UNIT_POS_X < comptime![count * 16] {
+            let index = (first * 16 + UNIT_POS_X) as usize;
+            if self.is_hardware() {
+                ptx::copy_async(self.shared(address + UNIT_POS_X * 16), source[index..].as_ptr(), 0u32);
+            } else {
+                #[unroll]
+                for i in 0..4usize {
+                    let value = f32::reinterpret(source[index].extract(i));
+                    self.set_float(address + UNIT_POS_X * 16 + comptime![4 * i as u32], value);
+                }
+            }
+        }
+    }
+
+    /// Completes each row's sum, and writes the sums as vector `index` of `target`.
+    pub fn emit_row_sums(&self, partial: Rows, target: &mut [f32], index: u32) {
+        emit_rows(self.sum_rows(partial), target, index);
+    }
+}
+
+/// Writes vector `index` of `target` from values that the four threads of each row agree on.
+#[cube]
+pub fn emit_rows(values: Rows, target: &mut [f32], index: u32) {
+    if lane().is_multiple_of(4) {
+        target[(index * SIDE + row(0usize)) as usize] = values.extract(0usize);
+        target[(index * SIDE + row(2usize)) as usize] = values.extract(1usize);
+    }
+}
+
+#[cube]
+impl Fragment {
+    /// Writes this as fragment `index` of a buffer, as it lies in the registers.
+    pub fn spill(&self, buffer: &mut [Quad], index: u32) {
+        for block in 0..trips(8usize, self.hardware) {
+            let mut quad = Quad::empty();
+            #[unroll]
+            for i in 0..4usize {
+                quad.insert(i, self.values[block * 4 + i]);
+            }
+            buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize] = quad;
+        }
+    }
+
+    /// Reads what [`spill`](Self::spill) wrote.
+    pub fn reload(&mut self, buffer: &[Quad], index: u32) {
+        for block in 0..trips(8usize, self.hardware) {
+            let quad = buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize];
+            #[unroll]
+            for i in 0..4usize {
+                self.values[block * 4 + i] = quad.extract(i);
+            }
+        }
+    }
+
+    /// Writes the last row as vector `index` of `target`.
+    pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
+        if row(2usize) == SIDE - 1 {
+            for i in 0..trips(16usize, self.hardware) {
+                let e = i / 2 * 4 + 2 + i % 2;
+                target[(index * SIDE + column(e)) as usize] = self.values[e];
+            }
+        }
+    }
+}
+
+/// A dense f32 `[rows, heads, size]` tensor, whose `size` is a multiple of four.
+#[derive(CubeType, CubeLaunch)]
+pub struct Floats {
+    pub data: Box<[Pair]>,
+    pub heads: u32,
+    pub size: u32,
+}
+
+#[cube]
+impl Floats {
+    fn index(&self, region: Region, e: usize) -> usize {
+        let row = (region.first_row + row(e)) * self.heads + region.head;
+        (row * (self.size / 2) + (region.block * SIDE + column(0usize)) / 2) as usize + e / 4 * 4
+    }
+
+    fn holds(&self, region: Region, e: usize) -> bool {
+        select(region.block * SIDE + column(e) < self.size, region.rows, 0u32) > row(e)
+    }
+
+    /// Starts to copy a region's left and right halves to two tiles. Loaded straight to registers,
+    /// it would come in several batches, each waiting for the one before.
+    pub fn fetch(&self, space: &Space, region: Region, tiles: u32) {
+        if space.is_hardware() {
+            let (first_row, granule) = first_granule(space);
+            #[unroll]
+            for copy in 0..8u32 {
+                let (half, skipped) = (comptime![copy / 4], comptime![copy % 4 * 4]);
+                let (row, column) = (first_row + skipped, region.block * SIDE + half * 32 + granule * 4);
+                let index =
+                    ((region.first_row + row) * self.heads + region.head) * (self.size / 2) + column / 2;
+                let rows = select(column < self.size, region.rows as i32 - first_row as i32, 0i32);
+                let address = space.shared(granule_address(tiles + half * TILE, row, granule));
+                ptx::copy_async_or_zero::<Pair>(address, self.data[index as usize..].as_ptr(), rows, skipped);
+            }
+        }
+    }
+
+    /// The region that was fetched to `tiles` and awaited. This warp's rows of them are then free.
+    pub fn take(&self, space: &Space, region: Region, tiles: u32) -> Fragment {
+        let mut fragment = space.filled(0.0f32);
+        space.warp_barrier();
+        for i in 0..trips(16usize, space.is_hardware()) {
+            let e = 2 * i;
+            let mut values = Pair::new(0.0f32);
+            if space.is_hardware() {
+                let granule = granule_address(tiles + (e / 16) as u32 * TILE, row(e), column(e) % 32 / 4);
+                values = space.pair(granule + column(e) % 4 * 4);
+            } else if self.holds(region, e) {
+                values = self.data[self.index(region, e)];
+            }
+            fragment.values[e] = values.extract(0usize);
+            fragment.values[e + 1] = values.extract(1usize);
+        }
+        space.warp_barrier();
+        fragment
+    }
+
+    pub fn write(&mut self, region: Region, fragment: &Fragment) {
+        for i in 0..trips(16usize, fragment.hardware) {
+            if self.holds(region, 2 * i) {
+                let index = self.index(region, 2 * i);
+                self.data[index] = pair(fragment.values[2 * i], fragment.values[2 * i + 1]);
+            }
+        }
+    }
+}
+
+/// Dense f32 `keys × values` matrices, stored either way round. An absent buffer has no keys.
+#[derive(CubeType, CubeLaunch)]
+pub struct StateBuffer {
+    pub data: Box<[f32]>,
+    pub keys: u32,
+    pub values: u32,
+    pub key_stride: u32,
+    pub value_stride: u32,
+}
+
+#[cube]
+impl StateBuffer {
+    fn index(&self, matrix: u32, key: u32, value: u32) -> usize {
+        (matrix * self.keys * self.values + key * self.key_stride + value * self.value_stride) as usize
+    }
+
+    /// A fragment for each of `key_blocks` blocks of keys, with one block of values, or zeros.
+    pub fn read(
+        &self,
+        space: &Space,
+        is_wanted: bool,
+        matrix: u32,
+        value_block: u32,
+        #[comptime] key_blocks: u32,
+    ) -> Sequence<Fragment> {
+        let hardware = space.is_hardware();
+        let mut blocks = Sequence::<Fragment>::new();
+        #[unroll]
+        for block in 0..key_blocks {
+            let mut fragment = space.filled(0.0f32);
+            if is_wanted && self.keys > 0 {
+                for e in 0..trips(32usize, hardware) {
+                    let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
+                    let holds = select(value < self.values, self.keys, 0u32) > key;
+                    let element = self.data[select(holds, self.index(matrix, key, value), 0usize)];
+                    fragment.values[e] = select(holds, element, 0.0f32);
+                }
+            }
+            blocks.push(fragment);
+        }
+        blocks
+    }
+
+    pub fn write(&mut self, matrix: u32, value_block: u32, blocks: &Sequence<Fragment>) {
+        #[unroll]
+        for block in 0..blocks.len() {
+            let fragment = blocks.index(block);
+            for e in 0..trips(32usize, fragment.hardware) {
+                let (key, value) = (comptime![block as u32 * SIDE] + row(e), value_block * SIDE + column(e));
+                if select(value < self.values, self.keys, 0u32) > key {
+                    let index = self.index(matrix, key, value);
+                    self.data[index] = fragment.values[e];
+                }
+            }
+        }
+    }
+}
