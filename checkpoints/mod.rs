@@ -69,7 +69,7 @@ pub fn save(model: &LanguageModel, folder: impl AsRef<Path>) -> Result<(), Check
 
     // The configuration goes first and never changes, so the two files always agree.
     match fs::read(&config_path) {
-        Ok(text) if config::decode(&text).as_ref() == Ok(model.config()) => {}
+        Ok(text) if config::describes(&text, model.config()) => {}
         Ok(_) => return Err(invalid(&config_path)("describes another model: save to a new folder".into())),
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(io_error(&config_path)(error)),
         Err(_) if weights_path.exists() => {

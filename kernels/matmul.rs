@@ -2,6 +2,7 @@
 
 use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
 use burn_cubecl::{
+    CubeDevice,
     kernel::{cast, into_contiguous_aligned},
     tensor::CubeTensor,
 };
@@ -20,6 +21,7 @@ use super::{
     Kernel, Spec,
     cube::empty,
     portable::{Matrices, column_sums, product, token_rows},
+    warn_once,
 };
 
 /// The side of the square of outputs that one cube computes, roughly.
@@ -120,11 +122,19 @@ fn matrix(weight: &CubeTensor) -> Matrices {
 /// Fills the contiguous `result` with `left right`, summed in f32. Tensor cores would round f32
 /// operands to TF32, so only half precision goes to them.
 fn multiply(left: Matrices, right: Matrices, result: &CubeTensor) {
-    let on_tensor_cores = left.tensor.dtype != DType::F32
-        && tensor_core_strategies().into_iter().any(|strategy| launch(strategy, &left, &right, result));
-    if !on_tensor_cores {
-        product(left, right, result);
+    let dtype = left.tensor.dtype;
+    if dtype != DType::F32 {
+        if tensor_core_strategies().into_iter().any(|strategy| launch(strategy, &left, &right, result)) {
+            return;
+        }
+        if matches!(result.device, CubeDevice::Cuda(_)) {
+            warn_once(format!(
+                "a matrix product in {} takes the portable path (no tensor-core plan suits its shapes, which the debug log gives)",
+                dtype.name()
+            ));
+        }
     }
+    product(left, right, result);
 }
 
 /// In the order that they are tried. The first has one tiling for all shapes, so it compiles the

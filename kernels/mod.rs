@@ -14,7 +14,9 @@ pub mod portable;
 pub mod probe;
 mod problem;
 mod sequences;
+mod warning;
 
 pub use kernel::{Kernel, Planned, Spec};
 pub use problem::{HeadMapping, Operation, Problem};
 pub use sequences::Sequences;
+pub use warning::warn_once;

@@ -11,7 +11,7 @@ use crate::Error;
 pub enum Architecture {
     /// Layers of time-mix and channel-mix, with layer norms and a norm after the embedding.
     Rwkv7,
-    /// Layers of gated delta net and SwiGLU, with RMS norms.
+    /// Layers of gated delta net and gated MLP, with RMS norms.
     GatedDelta,
     /// Layers of Mamba2 alone, with RMS norms and a tied head.
     Mamba2,

@@ -5,8 +5,8 @@ use burn::{module::Module, tensor::Tensor};
 use crate::{
     Documents, Error,
     blocks::{
-        GatedDeltaNet, GatedDeltaNetConfig, Mamba2, Mamba2Config, Precision, Rwkv7ChannelMix,
-        Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig, State, SwiGlu, SwiGluConfig, init::Init,
+        GatedDeltaNet, GatedDeltaNetConfig, GatedMlp, GatedMlpConfig, Mamba2, Mamba2Config, Precision,
+        Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig, State, init::Init,
     },
     ops::{Path, Plan},
 };
@@ -24,8 +24,8 @@ pub enum BlockConfig {
     GatedDeltaNet(GatedDeltaNetConfig),
     /// A [`Mamba2`].
     Mamba2(Mamba2Config),
-    /// A [`SwiGlu`].
-    SwiGlu(SwiGluConfig),
+    /// A [`GatedMlp`].
+    GatedMlp(GatedMlpConfig),
 }
 
 #[derive(Module, Debug)]
@@ -35,7 +35,7 @@ pub(super) enum Block {
     Rwkv7ChannelMix(Rwkv7ChannelMix),
     GatedDeltaNet(GatedDeltaNet),
     Mamba2(Mamba2),
-    SwiGlu(SwiGlu),
+    GatedMlp(GatedMlp),
 }
 
 /// Writes the methods that do the same for every kind.
@@ -78,8 +78,21 @@ for_every_kind!(
     Rwkv7ChannelMix(Rwkv7ChannelMixConfig),
     GatedDeltaNet(GatedDeltaNetConfig),
     Mamba2(Mamba2Config),
-    SwiGlu(SwiGluConfig)
+    GatedMlp(GatedMlpConfig)
 );
+
+impl BlockConfig {
+    /// The same block, with every size that was unset written out.
+    pub(super) fn resolved(&self) -> Self {
+        match self {
+            Self::Rwkv7TimeMix(config) => config.resolved().into(),
+            Self::Rwkv7ChannelMix(config) => config.resolved().into(),
+            Self::GatedDeltaNet(config) => config.resolved().into(),
+            Self::Mamba2(_) => self.clone(),
+            Self::GatedMlp(config) => config.resolved().into(),
+        }
+    }
+}
 
 impl Block {
     /// `v_first` travels up the stack, from the first time-mix block to the others.
@@ -100,22 +113,23 @@ impl Block {
             Self::Rwkv7ChannelMix(block) => block.try_forward(x, documents, state),
             Self::GatedDeltaNet(block) => block.try_forward(x, documents, state),
             Self::Mamba2(block) => block.try_forward(x, documents, state),
-            Self::SwiGlu(_)
+            Self::GatedMlp(_)
                 if state.is_some_and(|state| state.recurrent.is_some() || state.history.is_some()) =>
             {
-                Err(Error::invalid("SwiGlu", "state", "holds tensors", "to be empty for this block"))
+                Err(Error::invalid("GatedMlp", "state", "holds tensors", "to be empty for this block"))
             }
-            Self::SwiGlu(block) => Ok((block.try_forward(x)?, State::default())),
+            Self::GatedMlp(block) => Ok((block.try_forward(x)?, State::default())),
         }
     }
 
-    /// `None` for a block without a recurrence.
-    pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Option<Result<Plan, Error>> {
+    /// Refuses what the device or the path cannot run. A block without a recurrence has no plan.
+    pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Option<Plan>, Error> {
         match self {
-            Self::Rwkv7TimeMix(block) => Some(block.plan(x, documents)),
-            Self::GatedDeltaNet(block) => Some(block.plan(x, documents)),
-            Self::Mamba2(block) => Some(block.plan(x, documents)),
-            Self::Rwkv7ChannelMix(_) | Self::SwiGlu(_) => None,
+            Self::Rwkv7TimeMix(block) => block.plan(x, documents).map(Some),
+            Self::Rwkv7ChannelMix(block) => block.begin(x, documents).map(|_| None),
+            Self::GatedDeltaNet(block) => block.plan(x, documents).map(Some),
+            Self::Mamba2(block) => block.plan(x, documents).map(Some),
+            Self::GatedMlp(block) => block.begin(x).map(|_| None),
         }
     }
 
@@ -125,7 +139,7 @@ impl Block {
             Self::Rwkv7ChannelMix(block) => Self::Rwkv7ChannelMix(block.with_path(path)),
             Self::GatedDeltaNet(block) => Self::GatedDeltaNet(block.with_path(path)),
             Self::Mamba2(block) => Self::Mamba2(block.with_path(path)),
-            Self::SwiGlu(_) => self,
+            Self::GatedMlp(_) => self,
         }
     }
 }

@@ -4,8 +4,8 @@ use super::{Architecture, BlockConfig, LanguageModel, embedding::Embedding, lang
 use crate::{
     Error,
     blocks::{
-        GatedDeltaNetConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig,
-        SwiGluConfig,
+        GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig,
+        Rwkv7TimeMixConfig,
         init::{Fill, Init},
         limits::Limits,
         methods::init_methods,
@@ -64,7 +64,7 @@ impl LanguageModelConfig {
                 Rwkv7ChannelMixConfig::new(width).with_layer(layer).with_layers(layers).into(),
             ],
             Architecture::GatedDelta => {
-                vec![GatedDeltaNetConfig::new(width).into(), SwiGluConfig::new(width).into()]
+                vec![GatedDeltaNetConfig::new(width).into(), GatedMlpConfig::new(width).into()]
             }
             Architecture::Mamba2 => vec![Mamba2Config::new(width).with_residual_blocks(layers).into()],
         };
@@ -97,6 +97,11 @@ impl LanguageModelConfig {
         Ok(())
     }
 
+    /// The same model, with every size that was unset written out.
+    pub(crate) fn resolved(&self) -> Self {
+        Self { blocks: self.blocks.iter().map(BlockConfig::resolved).collect(), ..self.clone() }
+    }
+
     pub(crate) fn build(&self, init: &mut Init) -> LanguageModel {
         let &Self { vocabulary, width, .. } = self;
         let (embedding, head) = match self.architecture {
@@ -115,7 +120,7 @@ impl LanguageModelConfig {
                 .collect(),
             final_norm: self.new_norm(init),
             head: (!self.tied_head).then(|| init.linear(width, vocabulary, head)),
-            config: self.clone(),
+            config: self.resolved(),
         };
         if self.precision == Precision::Input { model } else { model.with_precision(self.precision) }
     }

@@ -43,7 +43,7 @@ impl ModelState {
 
 /// An embedding, a stack of blocks on an f32 residual stream, a norm and a head.
 ///
-/// A token outside the vocabulary makes its sequence's logits NaN.
+/// A token outside the vocabulary makes its sequence's logits NaN, unless it is padding.
 ///
 /// # Shapes
 ///
@@ -88,7 +88,10 @@ impl LanguageModel {
                 count.to_string(),
             ));
         }
+        self.plan_pass(&pass, documents)?;
 
+        // A pad id outside the vocabulary would give NaN, which would reach the weights' gradients.
+        let tokens = pass.padding().into_iter().fold(tokens, |tokens, padding| tokens.mask_fill(padding, 0));
         let mut stream = pass.wide(self.embedding.forward(tokens));
         if let Some(norm) = &self.embedding_norm {
             stream = norm.forward(&pass, stream);
@@ -110,12 +113,17 @@ impl LanguageModel {
 
     /// Says which path each recurrence would take for these tokens, in the order of the blocks.
     pub fn plans(&self, tokens: &Tensor<2, Int>, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
-        let pass = self.begin(tokens, documents)?;
-        let x = pass.stand_in([pass.batch, pass.time, self.config.width], pass.wide_dtype);
-        self.blocks.iter().filter_map(|residual| residual.block.plan(&x, documents)).collect()
+        self.plan_pass(&self.begin(tokens, documents)?, documents)
     }
 
-    /// The configuration that builds a model like this one.
+    /// Refuses whatever part of the pass the device or the path cannot run.
+    fn plan_pass(&self, pass: &Pass, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
+        pass.check_products([[self.config.width, self.config.vocabulary]])?;
+        let x = pass.stand_in([pass.batch, pass.time, self.config.width], pass.wide_dtype);
+        self.blocks.iter().filter_map(|residual| residual.block.plan(&x, documents).transpose()).collect()
+    }
+
+    /// The configuration that builds a model like this one. Sizes that were unset are written out.
     pub fn config(&self) -> &LanguageModelConfig {
         &self.config
     }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::LN_2;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use burn::{
     module::Module,
     tensor::{Tensor, TensorData},
@@ -37,6 +37,7 @@ pub fn validate(model: &LanguageModel, text: &[u8], dims: [usize; 2], share: f64
         sums = sums + CrossEntropy::new().each(logits, targets)?;
     }
     let nats: f64 = sums.try_into_vec_as::<f64>()?.iter().sum();
+    ensure!(nats.is_finite(), "the validation loss is {nats}: try a lower --learning-rate");
     Ok(Validation { val_bits_per_byte: nats / LN_2 / bytes as f64, val_bytes: bytes })
 }
 

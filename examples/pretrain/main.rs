@@ -10,14 +10,14 @@ mod report;
 mod settings;
 mod windows;
 
-use std::time::Instant;
+use std::{io, time::Instant};
 
 use anyhow::{Result, ensure};
 use burn::module::Module;
 use burn_recurrent::{
     checkpoints, device,
     models::ModelState,
-    train::{CrossEntropy, OptimizerConfig},
+    train::{ClippedAdamWConfig, CrossEntropy},
 };
 use clap::Parser;
 
@@ -44,9 +44,9 @@ fn main() -> Result<()> {
     let mut windows = Windows::new(&corpus.training, settings.dims, flags.seed)?;
 
     let mut model = settings.model.init_with_seed(flags.seed, &device);
-    let mut optimizer = OptimizerConfig::recipe(flags.arch).init()?;
+    let mut optimizer = ClippedAdamWConfig::recipe(flags.arch).init()?;
     let cross_entropy = CrossEntropy::new();
-    let mut report = Report::start(&flags, &settings, &corpus, &model, &device)?;
+    let mut report = Report::start(&flags, &settings, &corpus, &model, &device, io::stdout())?;
 
     let mut state: Option<ModelState> = None;
     for step in 1..=settings.steps {
@@ -56,7 +56,7 @@ fn main() -> Result<()> {
         let (logits, end_state) = model.try_forward(inputs, None, state.filter(|_| continues))?;
         state = Some(end_state.detach());
         let loss = cross_entropy.mean(logits, targets)?;
-        model = optimizer.step(settings.learning_rate(step), model, loss.backward())?;
+        optimizer.step(settings.learning_rate(step), &mut model, loss.backward())?;
 
         let loss: f32 = loss.try_into_scalar()?;
         ensure!(loss.is_finite(), "the loss is {loss} at step {step}: try a lower --learning-rate");
@@ -72,7 +72,8 @@ fn main() -> Result<()> {
     checkpoints::save(&model, report.folder())?;
     report.finish();
     if flags.sample_bytes > 0 {
-        println!("\n{}", evaluate::sample(&model.valid(), &flags.prompt, flags.sample_bytes, flags.seed)?);
+        let sample = evaluate::sample(&model.valid(), &flags.prompt, flags.sample_bytes, flags.seed)?;
+        report.say(format!("\n{sample}"));
     }
     Ok(())
 }

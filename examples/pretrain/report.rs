@@ -50,6 +50,7 @@ impl Metrics {
 pub struct Report {
     folder: PathBuf,
     metrics: File,
+    output: Box<dyn Write>,
     bar: ProgressBar,
     steps: usize,
     last_line: Instant,
@@ -63,6 +64,7 @@ impl Report {
         corpus: &Corpus,
         model: &LanguageModel,
         device: &Device,
+        output: impl Write + 'static,
     ) -> Result<Self> {
         let &Settings { dims: dims @ [batch, time], steps, .. } = settings;
         let mut plans = model.plans(&Tensor::zeros(dims, device), None)?;
@@ -72,15 +74,24 @@ impl Report {
             if settings.model.precision == Precision::Bf16 { "bf16 with f32 weights" } else { "f32" };
         let (folder, metrics) = claim_folder(flags)?;
 
-        println!("device   {}", device::name(device));
-        println!("kernels  {}, in {precision}", plans.join(", "));
-        println!("model    {}, {} parameters", flags.arch, model.num_params());
-        println!("data     {}", corpus.source);
-        println!("         {} bytes to train on, {} held out", corpus.training.len(), corpus.held_out.len());
-        println!("run      {steps} steps of {batch} x {time} bytes, in {}", folder.display());
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style);
-        Ok(Self { folder, metrics, bar, steps, last_line: Instant::now() })
+        let mut report =
+            Self { folder, metrics, output: Box::new(output), bar, steps, last_line: Instant::now() };
+        let (training, held_out) = (corpus.training.len(), corpus.held_out.len());
+        report.say(format!("device   {}", device::name(device)));
+        report.say(format!("kernels  {}, in {precision}", plans.join(", ")));
+        report.say(format!("model    {}, {} parameters", flags.arch, model.num_params()));
+        report.say(format!("data     {}", corpus.source));
+        report.say(format!("         {training} bytes to train on, {held_out} held out"));
+        report
+            .say(format!("run      {steps} steps of {batch} x {time} bytes, in {}", report.folder.display()));
+        Ok(report)
+    }
+
+    /// Prints a line. The results are in the folder, so a reader that has gone must not end the run.
+    pub fn say(&mut self, line: String) {
+        self.bar.suspend(|| writeln!(self.output, "{line}").ok());
     }
 
     pub fn folder(&self) -> &Path {
@@ -104,15 +115,15 @@ impl Report {
             || self.bar.is_hidden() && self.last_line.elapsed() > LINE_INTERVAL
         {
             let seconds = self.bar.elapsed().as_secs_f64();
-            self.bar.suspend(|| println!("step {step}/{}  {seconds:.1} s  {status}", self.steps));
+            self.say(format!("step {step}/{}  {seconds:.1} s  {status}", self.steps));
             self.last_line = Instant::now();
         }
         Ok(())
     }
 
-    pub fn finish(self) {
+    pub fn finish(&mut self) {
         self.bar.finish_and_clear();
-        println!("saved    {}", self.folder.join(WEIGHTS_FILE).display());
+        self.say(format!("saved    {}", self.folder.join(WEIGHTS_FILE).display()));
     }
 }
 

@@ -15,6 +15,7 @@ const VOCABULARY: usize = 256;
 /// Keeps a step's logits within what a 32-bit index covers.
 const MAX_TOKENS_PER_STEP: usize = i32::MAX as usize / VOCABULARY;
 const MAX_LAYERS: usize = 1024;
+const MAX_SAMPLE_BYTES: usize = 1 << 24;
 const WARM_UP_SHARE: f64 = 0.03;
 const FINAL_RATE_SHARE: f64 = 0.02;
 
@@ -160,6 +161,11 @@ impl Settings {
         ensure!(
             peak_rate > 0.0 && peak_rate.is_finite(),
             "--learning-rate is {peak_rate}, but needs to be positive and finite"
+        );
+        ensure!(
+            flags.sample_bytes <= MAX_SAMPLE_BYTES,
+            "--sample-bytes is {}, but needs to be at most {MAX_SAMPLE_BYTES}",
+            flags.sample_bytes
         );
         let steps = or(flags.steps, sizes.steps);
         Ok(Self { model, dims, steps, val_every: or(flags.val_every, sizes.steps / 5), peak_rate })

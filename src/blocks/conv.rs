@@ -31,6 +31,10 @@ impl ShortConv {
         [width - 1, channels]
     }
 
+    pub fn check(&self, pass: &Pass) -> Result<(), Error> {
+        pass.check_conv(self.weight.dims(), true, pass.product_dtype)
+    }
+
     /// Returns the output and the new history.
     pub fn forward(
         &self,

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Documents, Error,
-    ops::{Call, GatedDelta, GatedDeltaInputs, HeadMapping, Path, Plan, gated_delta},
+    ops::{GatedDeltaInputs, HeadMapping, Operation, Path, Plan, Problem, gated_delta},
 };
 
 const L2_NORM_EPSILON: f64 = 1e-6;
@@ -74,6 +74,12 @@ impl GatedDeltaNetConfig {
         limits.size("value_heads × value_size", value_heads * self.value_size)?;
         limits.conv_width(self.conv_width)?;
         limits.positive("norm_epsilon", self.norm_epsilon)
+    }
+
+    /// The same block, with every size that was unset written out.
+    pub(crate) fn resolved(&self) -> Self {
+        let (key_heads, value_heads) = self.heads();
+        Self { key_heads: Some(key_heads), value_heads: Some(value_heads), ..self.clone() }
     }
 
     pub(crate) fn build(&self, init: &mut Init) -> GatedDeltaNet {
@@ -150,14 +156,16 @@ impl GatedDeltaNet {
         let pass = self.setup().begin(&x, documents)?;
         let recurrent_dims = [self.config.heads().1, key_size, value_size];
         let state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
+        self.plan_pass(&pass)?;
 
-        let x = pass.for_products(x);
+        let x = pass.for_products(pass.zero_padding(x));
         let project = |layer| pass.project(x.clone(), layer);
         let (qkv, history) = self.conv.forward(&pass, project(&self.qkv), state.history)?;
         let [q, k, v] = split_channels(qkv, self.config.qkv_widths());
         let (q, k, v) = (split_heads(q, key_size), split_heads(k, key_size), split_heads(v, value_size));
         let (g, beta) = self.gates(&pass, project(&self.step), project(&self.beta));
-        let call = self.recurrence(&pass, GatedDeltaInputs { q, k, v, g, beta });
+        let call = gated_delta(GatedDeltaInputs { q, k, v, g, beta }).with_l2_norm(L2_NORM_EPSILON);
+        let call = pass.recurrence(call.with_head_mapping(self.config.head_mapping));
         let (o, recurrent) = call.with_state(state.recurrent).run()?;
         let y = pass.project(self.norm_then_gate(&pass, o, project(&self.gate)), &self.output);
         Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
@@ -165,22 +173,24 @@ impl GatedDeltaNet {
 
     /// Says which path the recurrence would take for this input, and why no faster one.
     pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
-        let pass @ &Pass { batch, time, .. } = &self.setup().begin(x, documents)?;
-        let (key_heads, value_heads) = self.config.heads();
-        let k = pass.stand_in([batch, time, key_heads, self.config.key_size], pass.product_dtype);
-        let v = pass.stand_in([batch, time, value_heads, self.config.value_size], pass.product_dtype);
-        let g = pass.stand_in([batch, time, value_heads], pass.wide_dtype);
-        self.recurrence(pass, GatedDeltaInputs { q: k.clone(), k, v, beta: g.clone(), g }).plan()
+        self.plan_pass(&self.setup().begin(x, documents)?)
+    }
+
+    /// Refuses whatever part of the pass the device or the path cannot run.
+    fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
+        let GatedDeltaNetConfig { key_size, value_size, head_mapping, .. } = self.config;
+        let operation = Operation::GatedDelta { scale: 1.0, l2_norm_epsilon: Some(L2_NORM_EPSILON) };
+        let problem = pass.problem(operation, self.config.heads().into(), [key_size, value_size]);
+        let plan = pass.plan(&Problem { head_mapping, ..problem })?;
+        self.conv.check(pass)?;
+        // No other projection is wider.
+        pass.check_products([self.qkv.weight.dims()])?;
+        Ok(plan)
     }
 
     fn setup(&self) -> Setup {
         let GatedDeltaNetConfig { width, precision, .. } = self.config;
         Setup { name: "GatedDeltaNet", width, device: self.qkv.weight.device(), precision, path: self.path }
-    }
-
-    fn recurrence(&self, pass: &Pass, inputs: GatedDeltaInputs) -> Call<GatedDelta, 4> {
-        let call = gated_delta(inputs).with_l2_norm(L2_NORM_EPSILON);
-        pass.recurrence(call.with_head_mapping(self.config.head_mapping))
     }
 
     /// Returns the log-decay and the strength of the write.

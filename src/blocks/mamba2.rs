@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Documents, Error,
-    ops::{Call, Path, Plan, Ssd, SsdInputs, ssd},
+    ops::{Operation, Path, Plan, SsdInputs, ssd},
 };
 
 /// Configures a [`Mamba2`].
@@ -165,14 +165,15 @@ impl Mamba2 {
         let pass = self.setup().begin(&x, documents)?;
         let history_dims @ [_, channels] = self.conv.history_dims();
         let state = pass.state(state, Some([config.heads(), head_size, state_size]), Some(history_dims))?;
+        self.plan_pass(&pass)?;
 
         let widths = [config.inner_width(), channels, config.heads()];
-        let [z, u, step] = split_channels(pass.project(x, &self.input), widths);
+        let [z, u, step] = split_channels(pass.project(pass.zero_padding(x), &self.input), widths);
         let (u, history) = self.conv.forward(&pass, u, state.history)?;
         let [x, b, c] = split_channels(u, config.conv_widths());
         let (x, b, c) = (split_heads(x, head_size), split_heads(b, state_size), split_heads(c, state_size));
         let (dt, a) = (self.step_size(&pass, step), -pass.wide(self.log_decay_rate.val()).exp());
-        let call = self.recurrence(&pass, SsdInputs { x, dt, a, b, c });
+        let call = pass.recurrence(ssd(SsdInputs { x, dt, a, b, c }).with_skip(pass.wide(self.skip.val())));
         let (o, recurrent) = call.with_state(state.recurrent).run()?;
         let y = pass.project_wide(self.gate_then_norm(&pass, o, z), &self.output);
         Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
@@ -180,22 +181,23 @@ impl Mamba2 {
 
     /// Says which path the recurrence would take for this input, and why no faster one.
     pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
-        let pass @ &Pass { batch, time, .. } = &self.setup().begin(x, documents)?;
-        let (config, heads) = (&self.config, self.config.heads());
-        let x = pass.stand_in([batch, time, heads, config.head_size], pass.product_dtype);
-        let b = pass.stand_in([batch, time, config.groups, config.state_size], pass.product_dtype);
-        let dt = pass.stand_in([batch, time, heads], pass.wide_dtype);
-        let a = pass.stand_in([heads], pass.wide_dtype);
-        self.recurrence(pass, SsdInputs { x, dt, a, c: b.clone(), b }).plan()
+        self.plan_pass(&self.setup().begin(x, documents)?)
+    }
+
+    /// Refuses whatever part of the pass the device or the path cannot run.
+    fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
+        let Mamba2Config { groups, state_size, head_size, .. } = self.config;
+        let plan =
+            pass.plan(&pass.problem(Operation::Ssd, [groups, self.config.heads()], [state_size, head_size]))?;
+        self.conv.check(pass)?;
+        // The other projection is narrower.
+        pass.check_products([self.input.weight.dims()])?;
+        Ok(plan)
     }
 
     fn setup(&self) -> Setup {
         let Mamba2Config { width, precision, .. } = self.config;
         Setup { name: "Mamba2", width, device: self.skip.device(), precision, path: self.path }
-    }
-
-    fn recurrence(&self, pass: &Pass, inputs: SsdInputs) -> Call<Ssd, 4> {
-        pass.recurrence(ssd(inputs).with_skip(pass.wide(self.skip.val())))
     }
 
     fn step_size(&self, pass: &Pass, step: Tensor<3>) -> Tensor<3> {

@@ -52,7 +52,7 @@ macro_rules! forward_methods {
         }
 
         /// As [`forward`](Self::forward), with each document as a sequence and a row of the state.
-        /// Outputs at padding mean nothing.
+        /// Inputs at padding may be anything, and outputs there mean nothing.
         ///
         /// # Panics
         ///

@@ -21,6 +21,7 @@
 mod activation;
 mod conv;
 mod gated_delta_net;
+mod gated_mlp;
 pub(crate) mod init;
 pub(crate) mod limits;
 mod mamba2;
@@ -30,11 +31,10 @@ pub(crate) mod pass;
 mod precision;
 mod rwkv7;
 mod state;
-mod swiglu;
 
 pub use gated_delta_net::{GatedDeltaNet, GatedDeltaNetConfig};
+pub use gated_mlp::{GatedMlp, GatedMlpConfig};
 pub use mamba2::{Mamba2, Mamba2Config};
 pub use precision::Precision;
 pub use rwkv7::{Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig};
 pub use state::State;
-pub use swiglu::{SwiGlu, SwiGluConfig};

@@ -1,12 +1,12 @@
 use burn::{
     nn::Linear,
-    tensor::{DType, Device, Tensor},
+    tensor::{Bool, DType, Device, Tensor, TensorData},
 };
 
 use super::{Precision, State};
 use crate::{
     Documents, Error,
-    ops::{self, Call, Path},
+    ops::{self, Call, HeadMapping, Operation, Path, Plan, Problem, Sequences},
 };
 
 /// The most rows that one GPU thread is left to add up.
@@ -56,6 +56,10 @@ impl Setup {
         let invalid = |name, found: String, needed: &str| Err(Error::invalid(self.name, name, found, needed));
         if dims.contains(&0) {
             return invalid(name, format!("has [batch, time] = {dims:?}"), "at least one token");
+        }
+        if batch.saturating_mul(time) > Sequences::MAX_TOKENS {
+            let needed = format!("at most {} tokens in all", Sequences::MAX_TOKENS);
+            return invalid(name, format!("has [batch, time] = {dims:?}"), &needed);
         }
         if !matches!(dtype, DType::F64 | DType::F32 | DType::BF16 | DType::F16) {
             return invalid(name, format!("is {}", dtype.name()), "f64, f32, bf16 or f16");
@@ -127,6 +131,21 @@ impl Pass<'_> {
         Ok(Some(self.wide(tensor)))
     }
 
+    /// Where the tokens belong to no document, if any do: `[batch, time]`.
+    pub fn padding(&self) -> Option<Tensor<2, Bool>> {
+        let documents = self.documents.filter(|documents| documents.sequences().has_padding())?;
+        let mut flags = vec![true; self.batch * self.time];
+        documents.spans().for_each(|span| flags[span].fill(false));
+        Some(Tensor::from_data(TensorData::new(flags, [self.batch, self.time]), &self.setup.device))
+    }
+
+    /// A NaN left in the padding would reach the weights' gradients, as NaN times zero.
+    pub fn zero_padding(&self, x: Tensor<3>) -> Tensor<3> {
+        let Some(padding) = self.padding() else { return x };
+        let padding = padding.unsqueeze_dim::<3>(2).expand(x.dims());
+        x.mask_fill(padding, 0.0)
+    }
+
     pub fn wide<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         cast(x, self.wide_dtype)
     }
@@ -180,11 +199,51 @@ impl Pass<'_> {
 
     /// A convolution with this pass's documents and path.
     pub fn conv(&self, x: Tensor<3>, weight: Tensor<2>) -> Call<ops::CausalConv, 3> {
-        let path = self.setup.path.map(|path| match path {
+        let call = ops::causal_conv(ops::CausalConvInputs { x, weight });
+        call.with_documents(self.documents).with_path(self.conv_path())
+    }
+
+    fn conv_path(&self) -> Option<Path> {
+        self.setup.path.map(|path| match path {
             Path::TensorCore | Path::EmulatedTensorCore => Path::Portable,
             path => path,
-        });
-        ops::causal_conv(ops::CausalConvInputs { x, weight }).with_documents(self.documents).with_path(path)
+        })
+    }
+}
+
+/// Refusals from sizes alone, for a module to make before it launches anything.
+impl Pass<'_> {
+    /// Checks products with weights of these shapes, whose inputs and results may be widened.
+    pub fn check_products(&self, weights: impl IntoIterator<Item = [usize; 2]>) -> Result<(), Error> {
+        let check =
+            |dims| ops::check_linear(&self.setup.device, self.batch * self.time, dims, self.wide_dtype);
+        weights.into_iter().try_for_each(check).map_err(|reason| Error::unsupported(self.setup.name, reason))
+    }
+
+    /// Checks a convolution of activations in `dtype`, with a `[channels, width]` weight.
+    pub fn check_conv(&self, [channels, width]: [usize; 2], silu: bool, dtype: DType) -> Result<(), Error> {
+        let problem = self.problem(Operation::CausalConv { width, silu }, [1, 1], [1, channels]);
+        ops::plan_ahead(self.setup.name, &Problem { dtype, ..problem }, &self.setup.device, self.conv_path())
+            .map(drop)
+    }
+
+    /// A recurrence over this pass's tokens. Each pair is that of the keys, then that of the values.
+    pub fn problem(
+        &self,
+        operation: Operation,
+        [key_heads, value_heads]: [usize; 2],
+        [key_size, value_size]: [usize; 2],
+    ) -> Problem {
+        let sequences = match self.documents {
+            Some(documents) => documents.sequences().clone(),
+            None => Sequences::rows(self.batch, self.time),
+        };
+        let (head_mapping, dtype) = (HeadMapping::default(), self.product_dtype);
+        Problem { operation, sequences, key_heads, value_heads, head_mapping, key_size, value_size, dtype }
+    }
+
+    pub fn plan(&self, recurrence: &Problem) -> Result<Plan, Error> {
+        ops::plan_ahead(self.setup.name, recurrence, &self.setup.device, self.setup.path)
     }
 
     /// A tensor for planning a call that is never run. It takes the memory of one element.

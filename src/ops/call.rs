@@ -48,18 +48,18 @@ impl<O, const D: usize> Call<O, D> {
 
     /// Checks the arguments and says which path [`run`](Self::run) would take, launching nothing.
     pub fn plan(&self) -> Result<Plan, Error> {
-        Ok(plan::choose(&(self.check)(self)?, self.path)?.0)
+        let Checked { op, problem, device, .. } = (self.check)(self)?;
+        plan::plan_ahead(op, &problem, &device, self.path)
     }
 
     /// Checks the arguments and returns the output and the final state.
     ///
     /// If a faster path was passed over, a warning says why through the `log` crate, once.
     pub fn run(self) -> Result<(Tensor<D>, Tensor<D>), Error> {
-        let checked = (self.check)(&self)?;
-        let (plan, kernel) = plan::choose(&checked, self.path)?;
-        warn_of_fallback(checked.op, &plan);
+        let Checked { op, problem, device, tensors } = (self.check)(&self)?;
+        let (plan, kernel) = plan::choose(op, &problem, &device, self.path)?;
+        warn_of_fallback(op, &plan);
 
-        let Checked { problem, tensors, .. } = checked;
         let inputs = tensors.into_iter().enumerate().map(|(index, tensor)| {
             let is_wide = kernel.is_none() || problem.operation.is_wide(index);
             tensor.map(|tensor| if is_wide { cast(tensor, problem.wide_dtype()) } else { tensor })

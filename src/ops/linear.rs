@@ -1,8 +1,26 @@
 //! The blocks' matrix product.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Device, Tensor};
 
-/// `x weight`, in the dtype of `x`, beside which `weight` may be f32.
+/// Refuses a [`linear`] whose input or result, for this many tokens in `dtype`, is past the device's limits.
+#[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU has limits"))]
+pub(crate) fn check_linear(
+    device: &Device,
+    tokens: usize,
+    [inputs, outputs]: [usize; 2],
+    dtype: DType,
+) -> Result<(), String> {
+    #[cfg(feature = "gpu")]
+    if let burn::backend::DispatchDevice::Cube(device) = device.clone().without_autodiff().as_dispatch() {
+        use crate::kernels::{Spec, cube::check_fits};
+
+        let name = format!("a projection of {tokens} tokens from {inputs} to {outputs} channels");
+        check_fits(device, &name, &Spec::new([tokens, inputs.max(outputs)], dtype), 1)?;
+    }
+    Ok(())
+}
+
+/// `x weight`, in the dtype of `x`, beside which `weight` may be f32. The sizes must pass [`check_linear`].
 ///
 /// On a GPU this never reaches Burn's autotuner, whose choices change the order of sums between runs.
 ///
@@ -34,7 +52,7 @@ pub(crate) fn linear(x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
 
 #[cfg(feature = "gpu")]
 fn has_fixed_plan(x: &Tensor<3>) -> bool {
-    use burn::{backend::DispatchDevice, tensor::DType};
+    use burn::backend::DispatchDevice;
 
     matches!(x.device().without_autodiff().as_dispatch(), DispatchDevice::Cube(_))
         && matches!(x.dtype(), DType::F32 | DType::BF16 | DType::F16)

@@ -40,9 +40,11 @@ pub use call::Call;
 pub(crate) use causal_conv::MAX_WIDTH as MAX_CONV_WIDTH;
 pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
 pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
-pub(crate) use linear::linear;
+pub(crate) use linear::{check_linear, linear};
+pub(crate) use plan::plan_ahead;
 pub use plan::{Path, Plan};
 pub use ssd::{Ssd, SsdInputs, ssd};
 pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};
 
 pub use crate::kernels::HeadMapping;
+pub(crate) use crate::kernels::{Operation, Problem, Sequences};

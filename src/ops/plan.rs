@@ -1,10 +1,13 @@
 //! Chooses how a call is computed, from its shapes, its dtype and the device's properties alone.
 
-use std::{collections::BTreeSet, fmt, sync::Mutex};
+use std::fmt;
 
-use burn::{backend::DispatchDevice, tensor::DType};
+use burn::{
+    backend::DispatchDevice,
+    tensor::{DType, Device},
+};
 
-use super::{arguments::Checked, backend::AnyKernel};
+use super::backend::AnyKernel;
 use crate::{
     Error,
     kernels::{self, Operation, Problem},
@@ -24,6 +27,7 @@ pub enum Path {
     TensorCore,
     /// The [`TensorCore`](Self::TensorCore) kernels in f32, with plain loops for their products.
     /// It checks them without the hardware, and is only taken on request.
+    #[doc(hidden)]
     EmulatedTensorCore,
 }
 
@@ -65,22 +69,37 @@ impl fmt::Display for Plan {
     }
 }
 
+/// Plans a call whose tensors do not exist yet. The problem's sizes must be ones that the op accepts.
+pub(crate) fn plan_ahead(
+    context: &'static str,
+    problem: &Problem,
+    device: &Device,
+    forced: Option<Path>,
+) -> Result<Plan, Error> {
+    Ok(choose(context, problem, &device.clone().without_autodiff(), forced)?.0)
+}
+
 /// Returns the plan and its kernel. The reference has none.
-pub(super) fn choose(call: &Checked, forced: Option<Path>) -> Result<(Plan, Option<AnyKernel>), Error> {
-    let device = call.device.as_dispatch();
+pub(super) fn choose(
+    context: &'static str,
+    problem: &Problem,
+    device: &Device,
+    forced: Option<Path>,
+) -> Result<(Plan, Option<AnyKernel>), Error> {
+    let device = device.as_dispatch();
     let (candidates, mut fallback_reason) = match forced {
         Some(path) => (vec![path], None),
-        None => candidates(&call.problem, device),
+        None => candidates(problem, device),
     };
     let mut refusal = String::new();
     for path in candidates {
-        match kernel(path, &call.problem, device) {
+        match kernel(path, problem, device) {
             Ok(kernel) => return Ok((Plan { path, fallback_reason }, kernel)),
             Err(reason) => refusal = format!("the {path} path cannot run this call: {reason}"),
         }
         fallback_reason.get_or_insert_with(|| refusal.clone());
     }
-    Err(Error::unsupported(call.op, refusal))
+    Err(Error::unsupported(context, refusal))
 }
 
 /// The paths to try, fastest first. A size past a kernel's limits is an error, since the reference
@@ -124,11 +143,7 @@ fn kernel(path: Path, problem: &Problem, device: &DispatchDevice) -> Result<Opti
 }
 
 pub(super) fn warn_of_fallback(op: &str, plan: &Plan) {
-    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if plan.fallback_reason.is_some() {
-        let warning = format!("{op} takes the {plan}");
-        if WARNED.lock().is_ok_and(|mut warned| warned.insert(warning.clone())) {
-            log::warn!("{warning}");
-        }
+        kernels::warn_once(format!("{op} takes the {plan}"));
     }
 }

@@ -5,17 +5,17 @@
 //! use burn::tensor::{Device, Tensor};
 //! use burn_recurrent::{
 //!     models::{Architecture, LanguageModelConfig},
-//!     train::{CrossEntropy, OptimizerConfig},
+//!     train::{CrossEntropy, ClippedAdamWConfig},
 //! };
 //!
 //! let device = Device::flex().autodiff();
 //! let mut model = LanguageModelConfig::preset(Architecture::Rwkv7, 256, 64, 1).init(&device);
-//! let mut optimizer = OptimizerConfig::recipe(Architecture::Rwkv7).init()?;
+//! let mut optimizer = ClippedAdamWConfig::recipe(Architecture::Rwkv7).init()?;
 //!
 //! for _ in 0..3 {
 //!     let (logits, _) = model.forward(Tensor::from_data([[1, 2, 3]], &device), None);
 //!     let loss = CrossEntropy::new().mean(logits, Tensor::from_data([[2, 3, 4]], &device))?;
-//!     model = optimizer.step(1e-3, model, loss.backward())?;
+//!     optimizer.step(1e-3, &mut model, loss.backward())?;
 //! }
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
@@ -25,4 +25,4 @@ mod optimizer;
 mod total;
 
 pub use loss::CrossEntropy;
-pub use optimizer::{Optimizer, OptimizerConfig};
+pub use optimizer::{ClippedAdamW, ClippedAdamWConfig};

@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{collections::VecDeque, fmt};
 
 use burn::{
     config::Config,
@@ -17,10 +17,14 @@ use crate::{
     },
 };
 
-/// Configures an [`Optimizer`].
+const NAME: &str = "ClippedAdamW";
+/// The most values in a bucket of several gradients: a quarter of the buffer that WebGPU guarantees.
+const BUCKET_VALUES: usize = 1 << 23;
+
+/// Configures a [`ClippedAdamW`].
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct OptimizerConfig {
+pub struct ClippedAdamWConfig {
     /// The decay of the gradient's running mean.
     #[config(default = 0.9)]
     pub beta_1: f32,
@@ -38,7 +42,7 @@ pub struct OptimizerConfig {
     pub max_gradient_norm: Option<f64>,
 }
 
-impl OptimizerConfig {
+impl ClippedAdamWConfig {
     /// The settings that the architecture's authors train with.
     pub fn recipe(architecture: Architecture) -> Self {
         match architecture {
@@ -48,8 +52,8 @@ impl OptimizerConfig {
     }
 
     /// Checks every setting and creates the optimizer.
-    pub fn init(&self) -> Result<Optimizer, Error> {
-        let limits = Limits("OptimizerConfig");
+    pub fn init(&self) -> Result<ClippedAdamW, Error> {
+        let limits = Limits("ClippedAdamWConfig");
         for (name, beta) in [("beta_1", self.beta_1), ("beta_2", self.beta_2)] {
             limits
                 .require(name, beta, (0.0..1.0).contains(&beta), || "to be at least 0 and below 1".into())?;
@@ -59,59 +63,97 @@ impl OptimizerConfig {
         self.max_gradient_norm.map_or(Ok(()), |norm| limits.positive("max_gradient_norm", norm))?;
         let adam = AdamWConfig::new().with_beta_1(self.beta_1).with_beta_2(self.beta_2);
         let adam = adam.with_epsilon(self.epsilon).with_weight_decay(0.0).build();
-        Ok(Optimizer { config: self.clone(), adam, moments: None, trained: Vec::new() })
+        Ok(ClippedAdamW { config: self.clone(), adam, moments: Vec::new(), trained: Vec::new() })
     }
 }
 
 /// AdamW with clipping by the global norm, for any module. The bias of RWKV-7's decay learns at
 /// twice the rate, and frozen parameters stay as they are.
 ///
-/// All gradients are joined into one vector, so the norm and the moments take a few launches
-/// however many parameters there are.
+/// Gradients are joined into buckets of up to 32 MiB, so the norm and the moments take a few
+/// launches for each bucket, however many parameters it holds.
 #[derive(Clone)]
-pub struct Optimizer {
-    config: OptimizerConfig,
+pub struct ClippedAdamW {
+    config: ClippedAdamWConfig,
     adam: AdamW,
-    moments: Option<AdamWState<1>>,
+    /// For each bucket.
+    moments: Vec<Option<AdamWState<1>>>,
     /// The parameters that the moments belong to, in order.
     trained: Vec<ParamId>,
 }
 
-impl Optimizer {
-    /// Returns the module after one update. Every step must train the same parameters.
+impl ClippedAdamW {
+    /// Updates the module once. Every step must train the same parameters.
+    ///
+    /// After an error, the module and the optimizer are as they were.
     pub fn step<M: Module>(
         &mut self,
         learning_rate: f64,
-        module: M,
+        module: &mut M,
         gradients: Gradients,
-    ) -> Result<M, Error> {
-        Limits("Optimizer").not_negative("learning_rate", learning_rate)?;
+    ) -> Result<(), Error> {
+        Limits(NAME).not_negative("learning_rate", learning_rate)?;
         let mut gather = Gather { gradients, ids: Vec::new(), pieces: Vec::new(), reached: false };
-        let module = map_named(module, &mut gather);
+        let gathered = map_named(module.clone(), &mut gather);
         if !gather.reached {
             let needed = "to come from a loss of this module, after its last update";
-            return Err(Error::invalid("Optimizer", "gradients", "reach no trainable parameter", needed));
+            return Err(Error::invalid(NAME, "gradients", "reach no trainable parameter", needed));
         }
-        if self.moments.is_some() && gather.ids != self.trained {
+        if !self.trained.is_empty() && gather.ids != self.trained {
             let found = "has other trainable parameters than at the first step";
-            return Err(Error::invalid("Optimizer", "module", found, "the same, or a new optimizer"));
+            return Err(Error::invalid(NAME, "module", found, "the same, or a new optimizer"));
         }
 
-        let mut gradient = Tensor::cat(gather.pieces, 0);
-        if let Some(most) = self.config.max_gradient_norm {
-            gradient = gradient.clone() / (total(gradient.square()).sqrt() / most).clamp_min(1.0);
+        let (buckets, lengths): (Vec<_>, Vec<_>) = bucketed(gather.pieces).into_iter().map(join).unzip();
+        let buckets = self.clipped(buckets);
+        self.moments.resize(buckets.len(), None);
+        self.trained = gather.ids;
+        let mut changes = VecDeque::new();
+        for ((gradient, lengths), moments) in buckets.into_iter().zip(lengths).zip(&mut self.moments) {
+            let change;
+            (change, *moments) =
+                self.adam.step(learning_rate, gradient.zeros_like(), gradient, moments.take());
+            changes.extend(change.split_with_sizes(lengths, 0));
         }
-        let (change, moments) =
-            self.adam.step(learning_rate, gradient.zeros_like(), gradient, self.moments.take());
-        (self.moments, self.trained) = (moments, gather.ids);
         let decay = learning_rate * self.config.weight_decay;
-        Ok(map_named(module, &mut Apply { change, offset: 0, decay }))
+        *module = map_named(gathered, &mut Apply { changes, decay });
+        Ok(())
+    }
+
+    fn clipped(&self, buckets: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
+        let Some(most) = self.config.max_gradient_norm else { return buckets };
+        let squares = buckets.iter().map(|bucket| total(bucket.clone().square())).reduce(Tensor::add);
+        let excess = (squares.expect("some parameter has a gradient").sqrt() / most).clamp_min(1.0);
+        buckets.into_iter().map(|bucket| bucket / excess.clone()).collect()
     }
 }
 
-impl fmt::Debug for Optimizer {
+/// Groups neighbours. A piece that is larger than a bucket stays alone.
+fn bucketed(pieces: Vec<Tensor<1>>) -> Vec<Vec<Tensor<1>>> {
+    let (mut buckets, mut filled) = (Vec::<Vec<_>>::new(), 0);
+    for piece in pieces {
+        let [length] = piece.dims();
+        filled += length;
+        match buckets.last_mut() {
+            Some(bucket) if filled <= BUCKET_VALUES => bucket.push(piece),
+            _ => {
+                buckets.push(vec![piece]);
+                filled = length;
+            }
+        }
+    }
+    buckets
+}
+
+/// Returns the pieces end to end, and their lengths.
+fn join(pieces: Vec<Tensor<1>>) -> (Tensor<1>, Vec<usize>) {
+    let lengths = pieces.iter().map(|piece| piece.dims()[0]).collect();
+    (Tensor::cat(pieces, 0), lengths)
+}
+
+impl fmt::Debug for ClippedAdamW {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Optimizer").field("config", &self.config).finish_non_exhaustive()
+        f.debug_struct("ClippedAdamW").field("config", &self.config).finish_non_exhaustive()
     }
 }
 
@@ -136,8 +178,8 @@ impl NamedMapper for Gather {
 }
 
 struct Apply {
-    change: Tensor<1>,
-    offset: usize,
+    /// For the trainable parameters that are still to come.
+    changes: VecDeque<Tensor<1>>,
     decay: f64,
 }
 
@@ -148,8 +190,7 @@ impl NamedMapper for Apply {
         }
         param.map(|weight| {
             let (shape, checkpointing) = (weight.shape(), weight.gradient_checkpointing_strategy());
-            let mut change = self.change.clone().narrow(0, self.offset, shape.num_elements());
-            self.offset += shape.num_elements();
+            let mut change = self.changes.pop_front().expect("each trainable parameter has a change");
             if name.ends_with("decay_low_rank.up.bias") {
                 change = change * 2.0;
             }

@@ -4,9 +4,9 @@ use burn::{
     module::{Module, ModuleMapper, Param},
     tensor::{DType, Device, Tensor},
 };
-use burn_recurrent::blocks::{Precision, SwiGluConfig};
+use burn_recurrent::blocks::{GatedMlpConfig, Precision};
 
-use crate::support::{Array, Arrays, Random, Report, Tolerance, backward, devices};
+use crate::support::{Array, Arrays, Logs, Random, Report, Tolerance, backward, devices, in_fresh_process};
 
 /// `[batch, time, width, hidden width]`
 type Sizes = [usize; 4];
@@ -29,9 +29,14 @@ impl ModuleMapper for Weights {
     }
 }
 
-fn run([batch, time, width, hidden]: Sizes, device: &Device, precision: Precision) -> Arrays {
+/// Draws a block and its inputs, and returns a function that runs them forward and backward.
+fn prepare(
+    [batch, time, width, hidden]: Sizes,
+    device: &Device,
+    precision: Precision,
+) -> impl Fn() -> Arrays {
     let tracked = device.clone().autodiff();
-    let config = SwiGluConfig::new(width).with_hidden_width(Some(hidden)).with_precision(precision);
+    let config = GatedMlpConfig::new(width).with_hidden_width(Some(hidden)).with_precision(precision);
     let mut weights = Weights { random: Random::new(7), leaves: Vec::new() };
     let block = config.init(&tracked).map(&mut weights);
     let mut draw = |device| {
@@ -39,11 +44,18 @@ fn run([batch, time, width, hidden]: Sizes, device: &Device, precision: Precisio
     };
     let (x, cotangent) = (draw(&tracked).require_grad(), draw(device));
 
-    let y = block.forward(x.clone());
-    let gradients = backward(vec![(y.clone().into_dispatch(), cotangent.into_dispatch())]);
-    let weight_grads = weights.leaves.iter().map(|leaf| Array::from_tensor(leaf.grad(&gradients).unwrap()));
-    let arrays = [y, x.grad(&gradients).unwrap()].map(Array::from_tensor).into_iter().chain(weight_grads);
-    ["y", "grad.x", "grad.gate", "grad.up", "grad.down"].map(String::from).into_iter().zip(arrays).collect()
+    move || {
+        let y = block.forward(x.clone());
+        let gradients = backward(vec![(y.clone().into_dispatch(), cotangent.clone().into_dispatch())]);
+        let weight_grads =
+            weights.leaves.iter().map(|leaf| Array::from_tensor(leaf.grad(&gradients).unwrap()));
+        let arrays = [y, x.grad(&gradients).unwrap()].map(Array::from_tensor).into_iter().chain(weight_grads);
+        ["y", "grad.x", "grad.gate", "grad.up", "grad.down"]
+            .map(String::from)
+            .into_iter()
+            .zip(arrays)
+            .collect()
+    }
 }
 
 /// bf16 where the device has it, and f32 everywhere.
@@ -52,11 +64,12 @@ fn precisions(device_name: &str) -> Vec<Precision> {
 }
 
 /// Sizes of one, odd sizes, several tiles, and weight gradients in 1, 3 and 4 pieces.
+/// Each way in which widths are aligned compiles its own kernels, so all but two are multiples of 8.
 #[test]
 fn products_match_the_cpu() {
     let mut report = Report::default();
-    for sizes in [[1, 1, 64, 64], [2, 50, 1, 24], [3, 343, 7, 386], [2, 512, 64, 128], [1, 521, 136, 72]] {
-        let want = run(sizes, &Device::flex(), Precision::Input);
+    for sizes in [[1, 1, 64, 64], [2, 50, 1, 24], [3, 343, 7, 392], [2, 512, 64, 128], [1, 521, 136, 72]] {
+        let want = prepare(sizes, &Device::flex(), Precision::Input)();
         for (name, device) in devices() {
             for precision in precisions(name) {
                 // TF32 would be off by about 5e-4. In bf16 a result has been rounded up to ten times,
@@ -67,7 +80,7 @@ fn products_match_the_cpu() {
                     _ => Tolerance::Rms(0.01),
                 };
                 let (case, target) = (format!("{sizes:?}"), format!("{name} in {precision:?}"));
-                report.compare(case, target, &run(sizes, &device, precision), &want, |_| tolerance);
+                report.compare(case, target, &prepare(sizes, &device, precision)(), &want, |_| tolerance);
             }
         }
     }
@@ -79,7 +92,7 @@ fn long_products_repeat_bit_for_bit() {
     let mut report = Report::default();
     for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
         for precision in precisions(name) {
-            let once = || run([4, 4096, 32, 32], &device, precision);
+            let once = prepare([4, 4096, 32, 32], &device, precision);
             let (first, target) = (once(), format!("{name} in {precision:?}"));
             for repeat in 1..5 {
                 report.compare(format_args!("repeat {repeat}"), &target, &once(), &first, |_| {
@@ -88,4 +101,19 @@ fn long_products_repeat_bit_for_bit() {
             }
         }
     }
+}
+
+/// Leaving the tensor cores is a warning, which is given once.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn aligned_products_stay_on_the_tensor_cores() {
+    in_fresh_process(concat!(module_path!(), "::aligned_products_stay_on_the_tensor_cores"), || {
+        let logs = Logs::capture();
+        for (_, device) in devices().into_iter().filter(|(name, _)| *name == "cuda") {
+            prepare([2, 512, 128, 128], &device, Precision::Bf16)();
+            let warnings = logs.take_warnings();
+            assert!(!warnings.iter().any(|warning| warning.contains("matrix product")), "{warnings:?}");
+        }
+        String::new()
+    });
 }

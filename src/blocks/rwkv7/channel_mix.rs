@@ -5,7 +5,7 @@ use burn::{
     tensor::{Tensor, activation::relu},
 };
 
-use super::shift::{shift_and_mix, start_mix};
+use super::shift::{check_shift, shift_and_mix, start_mix};
 use crate::{
     Documents, Error,
     blocks::{
@@ -13,7 +13,7 @@ use crate::{
         init::{Fill, Init},
         limits::Limits,
         methods::{block_methods, init_methods},
-        pass::Setup,
+        pass::{Pass, Setup},
     },
     ops::Path,
 };
@@ -46,6 +46,11 @@ impl Rwkv7ChannelMixConfig {
         limits.size("width", self.width)?;
         limits.size("hidden_width", self.hidden())?;
         limits.layer(self.layer, self.layers)
+    }
+
+    /// The same block, with every size that was unset written out.
+    pub(crate) fn resolved(&self) -> Self {
+        Self { hidden_width: Some(self.hidden()), ..self.clone() }
     }
 
     pub(crate) fn build(&self, init: &mut Init) -> Rwkv7ChannelMix {
@@ -95,14 +100,26 @@ impl Rwkv7ChannelMix {
         documents: Option<&Documents>,
         state: Option<State>,
     ) -> Result<(Tensor<3>, State), Error> {
-        let Rwkv7ChannelMixConfig { width, precision, .. } = self.config;
-        let device = self.key_mix.device();
-        let setup = Setup { name: "Rwkv7ChannelMix", width, device, precision, path: self.path };
-        let pass = setup.begin(&x, documents)?;
-        let state = pass.state(state, None, Some([1, width]))?;
+        let pass = self.begin(&x, documents)?;
+        let state = pass.state(state, None, Some([1, self.config.width]))?;
 
         let ([x], history) = shift_and_mix(&pass, x, state.history, [&self.key_mix])?;
         let y = pass.project(relu(pass.project(x, &self.key)).square(), &self.value);
         Ok((pass.output(y), State::default().with_history(history)))
+    }
+
+    /// Checks the input, and that the device and the path can run all of the pass.
+    pub(crate) fn begin<'a>(
+        &self,
+        x: &Tensor<3>,
+        documents: Option<&'a Documents>,
+    ) -> Result<Pass<'a>, Error> {
+        let Rwkv7ChannelMixConfig { width, precision, .. } = self.config;
+        let device = self.key_mix.device();
+        let setup = Setup { name: "Rwkv7ChannelMix", width, device, precision, path: self.path };
+        let pass = setup.begin(x, documents)?;
+        check_shift(&pass, width)?;
+        pass.check_products([self.key.weight.dims()])?;
+        Ok(pass)
     }
 }

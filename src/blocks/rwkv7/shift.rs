@@ -24,6 +24,11 @@ fn difference(pass: &Pass, x: Tensor<3>) -> Call<CausalConv, 3> {
     pass.conv(x, taps)
 }
 
+/// Checks that the device and the path can run [`shift_and_mix`].
+pub(super) fn check_shift(pass: &Pass, width: usize) -> Result<(), Error> {
+    pass.check_conv([width, 2], false, pass.wide_dtype)
+}
+
 /// Returns `x + (previous x − x) mix` for each mix, in the products' dtype, and the new history.
 pub(super) fn shift_and_mix<const N: usize>(
     pass: &Pass,
@@ -31,7 +36,7 @@ pub(super) fn shift_and_mix<const N: usize>(
     history: Option<Tensor<3>>,
     mixes: [&Param<Tensor<1>>; N],
 ) -> Result<([Tensor<3>; N], Tensor<3>), Error> {
-    let x = pass.wide(x);
+    let x = pass.zero_padding(pass.wide(x));
     let (difference, history) = difference(pass, x.clone()).with_state(history).run()?;
     let mixes = mixes.map(|mix| pass.per_token(mix.val()));
     Ok((mixes.map(|mix| pass.for_products(difference.clone() * mix + x.clone())), history))

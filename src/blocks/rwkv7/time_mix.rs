@@ -4,7 +4,10 @@ use burn::{
     tensor::{Tensor, activation::sigmoid},
 };
 
-use super::{Rwkv7TimeMixConfig, shift::shift_and_mix};
+use super::{
+    Rwkv7TimeMixConfig,
+    shift::{check_shift, shift_and_mix},
+};
 use crate::{
     Documents, Error,
     blocks::{
@@ -14,7 +17,7 @@ use crate::{
         norm::Norm,
         pass::{Pass, Setup, join_heads, split_heads},
     },
-    ops::{Call, Path, Plan, Wkv7, Wkv7Inputs, wkv7},
+    ops::{Operation, Path, Plan, Wkv7Inputs, wkv7},
 };
 
 const NAME: &str = "Rwkv7TimeMix";
@@ -121,6 +124,7 @@ impl Rwkv7TimeMix {
             return Err(Error::invalid(NAME, "v_first", "is absent", needed));
         }
         let v_first = pass.argument("v_first", v_first, (layer > 0).then_some(x.dims()))?;
+        self.plan_pass(&pass)?;
 
         let mixes = [
             &self.receptance_mix,
@@ -135,11 +139,12 @@ impl Rwkv7TimeMix {
         let w = sigmoid(self.decay_low_rank.forward(&pass, xw, Some(tanh))) * MIN_LOG_DECAY;
         let rate = sigmoid(self.rate_low_rank.forward(&pass, xa, None));
         let [k, a, b] = self.prepare_keys(&pass, pass.project(xk, &self.key), rate);
-        let (v, v_first) = self.values(&pass, xv, v_first);
+        let (v, v_first) = self.values(&pass, xv, v_first.map(|v_first| pass.zero_padding(v_first)));
         let [r, w, v] = [r, w, v].map(|x| split_heads(x, head_size));
 
         let inputs = Wkv7Inputs { r: r.clone(), w, k: k.clone(), v: v.clone(), a, b };
-        let (o, recurrent) = recurrence(&pass, inputs).with_state(state.recurrent).run()?;
+        let call = pass.recurrence(wkv7(inputs).with_min_log_decay(MIN_LOG_DECAY));
+        let (o, recurrent) = call.with_state(state.recurrent).run()?;
         let gate = self.gate_low_rank.forward(&pass, xg, Some(sigmoid));
         let y = pass.project(self.norm_with_bonus(&pass, o, [r, k, v]) * gate, &self.output);
         Ok((
@@ -151,11 +156,21 @@ impl Rwkv7TimeMix {
 
     /// Says which path the recurrence would take for this input, and why no faster one.
     pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
+        self.plan_pass(&self.setup().begin(x, documents)?)
+    }
+
+    /// Refuses whatever part of the pass the device or the path cannot run.
+    fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
         let Rwkv7TimeMixConfig { width, head_size, .. } = self.config;
-        let pass = self.setup().begin(x, documents)?;
-        let dims = [pass.batch, pass.time, width / head_size, head_size];
-        let [r, k, v, a, b] = std::array::from_fn(|_| pass.stand_in(dims, pass.product_dtype));
-        recurrence(&pass, Wkv7Inputs { r, w: pass.stand_in(dims, pass.wide_dtype), k, v, a, b }).plan()
+        let operation = Operation::Wkv7 { min_log_decay: Some(MIN_LOG_DECAY) };
+        let plan = pass.plan(&pass.problem(operation, [width / head_size; 2], [head_size; 2]))?;
+        check_shift(pass, width)?;
+        let low_ranks = [&self.decay_low_rank, &self.rate_low_rank, &self.gate_low_rank];
+        // These cover the square projections too.
+        pass.check_products(
+            low_ranks.into_iter().chain(&self.residual_low_rank).map(|layer| layer.down.weight.dims()),
+        )?;
+        Ok(plan)
     }
 
     fn setup(&self) -> Setup {
@@ -192,8 +207,4 @@ impl Rwkv7TimeMix {
         let [r, k, v] = rkv.map(|x| pass.wide(x));
         join_heads((r * k * bonus).sum_dim(3) * v) + self.norm.forward(pass, join_heads(o))
     }
-}
-
-fn recurrence(pass: &Pass, inputs: Wkv7Inputs) -> Call<Wkv7, 4> {
-    pass.recurrence(wkv7(inputs).with_min_log_decay(MIN_LOG_DECAY))
 }

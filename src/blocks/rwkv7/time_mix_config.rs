@@ -65,6 +65,12 @@ impl Rwkv7TimeMixConfig {
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
+    /// The same block, with every size that was unset written out.
+    pub(crate) fn resolved(&self) -> Self {
+        let [decay_rank, rate_rank, residual_rank, gate_rank] = self.ranks().map(Some);
+        Self { decay_rank, rate_rank, residual_rank, gate_rank, ..self.clone() }
+    }
+
     pub(crate) fn build(&self, init: &mut Init) -> Rwkv7TimeMix {
         let &Self { width, head_size, layer, layers, .. } = self;
         let [decay_rank, rate_rank, residual_rank, gate_rank] = self.ranks();

@@ -4,9 +4,10 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
     Documents, Error,
     blocks::{
-        GatedDeltaNetConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, State,
-        SwiGluConfig,
+        GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig,
+        Rwkv7TimeMixConfig, State,
     },
+    models::BlockConfig,
     ops::Path,
 };
 
@@ -27,7 +28,7 @@ fn bad_settings_are_named() {
     refused(time_mix().with_layers(0).validate(), &["`layers` is 0"]);
     refused(time_mix().with_norm_epsilon(f64::NAN).validate(), &["`norm_epsilon` is NaN"]);
     refused(Rwkv7ChannelMixConfig::new(usize::MAX).validate(), &["`width`"]);
-    refused(SwiGluConfig::new(8).with_hidden_width(Some(0)).validate(), &["`hidden_width` is 0"]);
+    refused(GatedMlpConfig::new(8).with_hidden_width(Some(0)).validate(), &["`hidden_width` is 0"]);
 
     let gated_delta = || GatedDeltaNetConfig::new(768);
     refused(gated_delta().with_key_heads(Some(4)).validate(), &["`key_heads` is 4", "which is 6"]);
@@ -99,6 +100,32 @@ fn bad_arguments_are_named() {
         if case.inputs.contains_key("history") {
             let documents = Documents::from_lengths(&[2, 4]).unwrap();
             refused(block.forward(&inputs, Some(&documents)).map(drop), &["`documents`", "[1, 6]", "[2, 3]"]);
+        }
+    }
+}
+
+/// No memory could hold a projection of these inputs.
+#[test]
+fn what_cannot_run_is_refused_before_any_projection() {
+    for (name, device) in devices() {
+        let many =
+            |side: usize| Tensor::<3>::zeros([1, 1, 128], &device).expand([side, side, 128]).into_dispatch();
+        for config in every_kind(64) {
+            let block = AnyBlock::new(&config, &device);
+            let forward = |block: &AnyBlock, side| {
+                let mut inputs = Tensors([("x".into(), many(side))].into());
+                if matches!(&config, BlockConfig::Rwkv7TimeMix(config) if config.layer > 0) {
+                    inputs.0.insert("v_first".into(), many(side));
+                }
+                block.forward(&inputs, None).map(drop)
+            };
+            refused(forward(&block, 1 << 16), &["`x`", "at most 2147483647 tokens"]);
+            if name != "cpu" {
+                refused(forward(&block, 1 << 15), &["at most"]);
+            } else if !matches!(block, AnyBlock::Mlp(_)) {
+                let block = block.with(Some(Path::Portable), Precision::Input);
+                refused(forward(&block, 1 << 15), &["portable path cannot"]);
+            }
         }
     }
 }

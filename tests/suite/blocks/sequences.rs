@@ -1,9 +1,9 @@
 //! Carried states, packed documents and padding.
 
 use burn::tensor::DType;
-use burn_recurrent::{Documents, ops::Path};
+use burn_recurrent::{Documents, models::BlockConfig, ops::Path};
 
-use super::harness::{Case, block_targets, every_kind, quick_targets};
+use super::harness::{Case, block_targets, check_on, every_kind};
 use crate::support::{Array, Arrays, Report, Target, Tolerance};
 
 fn kernels_in_f32(targets: Vec<Target>) -> Vec<Target> {
@@ -15,14 +15,17 @@ fn kernels_in_f32(targets: Vec<Target>) -> Vec<Target> {
 fn pieces_equal_one_pass() {
     let mut report = Report::default();
     for config in every_kind(64) {
+        // Software Vulkan compiles Burn's fused kernels slowly, so it takes one kind on one path.
+        let is_emulated = matches!(config, BlockConfig::GatedDeltaNet(_));
+        let mut targets = block_targets();
+        targets.retain(|target| match target.device_name {
+            "wgpu" => is_emulated && target.is_chunked(),
+            _ => target.path != Path::Reference && target.dtype != DType::F64,
+        });
         let whole = Case::seeded(config, [1, 130], None).without_state();
         let want = whole.oracle(DType::F64);
         let case = Case { pieces: Some(vec![1, 2, 64, 63]), ..whole };
-        for target in kernels_in_f32(quick_targets()).iter().filter(|target| case.suits(target)) {
-            if let Some(got) = report.attempt(&case, target, || case.run(target)) {
-                report.compare(&case, target, &got, &want, |_| Tolerance::F32);
-            }
-        }
+        check_on(targets, &case, &want, Tolerance::F64, &mut report);
     }
 }
 
@@ -59,6 +62,8 @@ fn one_documents_loss_has_no_gradient_to_anothers_inputs() {
 fn padding_changes_neither_outputs_nor_states_nor_gradients() {
     let mut report = Report::default();
     for config in every_kind(64) {
+        // The gated MLP takes no documents, so it cannot tell padding from tokens.
+        let filler = if matches!(config, BlockConfig::GatedMlp(_)) { 7.0 } else { f64::NAN };
         let plain = Case::seeded(config, [1, 3], None);
         let with_time = |arrays: &Arrays, time: usize, padding: f64| -> Arrays {
             let resize = |(name, array): (&String, &Array)| {
@@ -72,7 +77,7 @@ fn padding_changes_neither_outputs_nor_states_nor_gradients() {
             arrays.iter().map(resize).collect()
         };
         let case = Case {
-            inputs: with_time(&plain.inputs, 5, 7.0),
+            inputs: with_time(&plain.inputs, 5, filler),
             cotangents: with_time(&plain.cotangents, 5, 0.0),
             documents: Documents::from_padded_lengths(&[3], 5).ok(),
             ..plain.clone()

@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 use burn_recurrent::blocks::{
-    GatedDeltaNetConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SwiGluConfig,
+    GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig,
 };
 
 use super::harness::{AnyBlock, every_kind, weights};
@@ -43,7 +43,7 @@ fn a_seed_gives_the_same_weights_on_every_device() {
             assert!(weights(&AnyBlock::new(&config, &device.autodiff())) == want, "{config:?} on {name}");
         }
     }
-    let with_seed = |seed| weights(&SwiGluConfig::new(8).init_with_seed(seed, &Device::flex()));
+    let with_seed = |seed| weights(&GatedMlpConfig::new(8).init_with_seed(seed, &Device::flex()));
     assert!(with_seed(0) != with_seed(1));
 }
 
@@ -54,7 +54,7 @@ fn init_follows_the_devices_seed() {
         for (name, device) in devices() {
             let two_blocks = || {
                 device.seed(3);
-                [(); 2].map(|()| weights(&SwiGluConfig::new(8).init(&device)))
+                [(); 2].map(|()| weights(&GatedMlpConfig::new(8).init(&device)))
             };
             let (first, again) = (two_blocks(), two_blocks());
             assert!(first == again && first[0] != first[1], "on {name}");

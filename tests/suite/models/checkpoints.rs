@@ -3,13 +3,13 @@ use std::{collections::BTreeMap, fs, path::Path};
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
     checkpoints::{CONFIG_FILE, WEIGHTS_FILE, load, save},
-    models::{LanguageModel, NormKind},
-    train::{CrossEntropy, OptimizerConfig},
+    models::{LanguageModel, LanguageModelConfig, NormKind},
+    train::{ClippedAdamWConfig, CrossEntropy},
 };
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use tempfile::{TempDir, tempdir};
 
-use super::{hybrid, stack::oracle, tokens, with_random_weights};
+use super::{ARCHITECTURES, hybrid, stack::oracle, tokens, with_random_weights};
 use crate::{
     blocks::harness::{refused, set_weights, weights},
     support::{Array, Tolerance, devices},
@@ -158,6 +158,28 @@ fn saving_loses_nothing() {
 }
 
 #[test]
+fn a_setting_that_json_reads_inexactly_is_still_the_same_model() {
+    let device = Device::flex();
+    let with_epsilon = |epsilon| hybrid(10, 4).with_norm_epsilon(epsilon).init_with_seed(0, &device);
+    for epsilon in [96.0 * 1e-5, 192.0 * 1e-5, 1e-5 / 3.0, 1e-5 / 7.0] {
+        let model = with_epsilon(epsilon);
+        let folder = saved(&model);
+        save(&model, &folder).unwrap();
+        save(&load(&folder, &device).unwrap(), &folder).unwrap();
+        refused(save(&with_epsilon(epsilon * 1.000_001), &folder), &["another model"]);
+    }
+}
+
+#[test]
+fn no_saved_size_is_left_to_a_default() {
+    for architecture in ARCHITECTURES {
+        let model = LanguageModelConfig::preset(architecture, 10, 64, 1).init_with_seed(0, &Device::flex());
+        let text = fs::read_to_string(saved(&model).path().join(CONFIG_FILE)).unwrap();
+        assert!(text.lines().all(|line| !line.contains("null") || line.contains("step_limits")), "{text}");
+    }
+}
+
+#[test]
 fn a_tied_model_stays_tied_with_or_without_a_head_in_its_file() {
     let (device, tied) = (Device::flex(), model(true));
     let embedding = &weights(&tied)["embedding.weight"];
@@ -169,11 +191,12 @@ fn a_tied_model_stays_tied_with_or_without_a_head_in_its_file() {
         })
     };
     refused(with_head(2.0), &["`head.weight` unlike its embedding"]);
-    for loaded in [with_head(1.0).unwrap(), load_with_tensors(&tied, |_| {}).unwrap()] {
+    for mut loaded in [with_head(1.0).unwrap(), load_with_tensors(&tied, |_| {}).unwrap()] {
         let (logits, _) = loaded.forward(tokens(1, [1, 2], &device), None);
         let loss = CrossEntropy::new().mean(logits, tokens(1, [2, 3], &device)).unwrap();
-        let mut optimizer = OptimizerConfig::new().with_weight_decay(0.0).init().unwrap();
-        let reloaded = load(saved(&optimizer.step(0.1, loaded, loss.backward()).unwrap()), &device).unwrap();
+        let mut optimizer = ClippedAdamWConfig::new().with_weight_decay(0.0).init().unwrap();
+        optimizer.step(0.1, &mut loaded, loss.backward()).unwrap();
+        let reloaded = load(saved(&loaded), &device).unwrap();
         let after = weights(&reloaded);
         assert!(reloaded.config().tied_head && !after.contains_key("head.weight"));
         // Token 9 was no input, so its row has moved as a row of the head.

@@ -9,7 +9,7 @@ mod training;
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_recurrent::{
-    blocks::{GatedDeltaNetConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SwiGluConfig},
+    blocks::{GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig},
     models::{Architecture, LanguageModel, LanguageModelConfig},
 };
 
@@ -30,7 +30,7 @@ fn hybrid(vocabulary: usize, width: usize) -> LanguageModelConfig {
         Mamba2Config::new(width).with_expand(1).with_head_size(width).with_state_size(width).into(),
         time_mix.clone().into(),
         GatedDeltaNetConfig::new(width).with_key_size(width).with_value_size(width).into(),
-        SwiGluConfig::new(width).with_hidden_width(Some(width)).into(),
+        GatedMlpConfig::new(width).with_hidden_width(Some(width)).into(),
         time_mix.with_layer(1).into(),
         Rwkv7ChannelMixConfig::new(width).with_hidden_width(Some(width)).into(),
     ];

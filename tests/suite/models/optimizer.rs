@@ -1,10 +1,10 @@
 use burn::{
-    module::{Module, ParamGroup},
-    tensor::{DType, Device, Gradients},
+    module::{Module, Param, ParamGroup},
+    tensor::{DType, Device, Gradients, Tensor},
 };
 use burn_recurrent::{
     models::{Architecture, LanguageModel},
-    train::OptimizerConfig,
+    train::ClippedAdamWConfig,
 };
 
 use super::{hybrid, with_random_weights};
@@ -26,7 +26,8 @@ fn given(model: &LanguageModel, gradients: &Arrays, device: &Device) -> Gradient
 
 #[test]
 fn follows_plain_loops() {
-    let (rate, config, mut report) = (0.05, OptimizerConfig::recipe(Architecture::Rwkv7), Report::default());
+    let (rate, config, mut report) =
+        (0.05, ClippedAdamWConfig::recipe(Architecture::Rwkv7), Report::default());
     for (device_name, device) in devices() {
         let mut model = with_random_weights(&hybrid(10, 8), &device.clone().autodiff(), DType::F32);
         let (mut optimizer, mut want, mut random) = (config.init().unwrap(), weights(&model), Random::new(1));
@@ -36,7 +37,8 @@ fn follows_plain_loops() {
         for (step, size) in (1..).zip([1.0, 0.01, 0.1]) {
             let mut gradients = zeros.clone();
             gradients.values_mut().for_each(|array| *array = random.normal(&array.shape).map(|x| x * size));
-            model = optimizer.step(rate, model.clone(), given(&model, &gradients, &device)).unwrap();
+            let uploaded = given(&model, &gradients, &device);
+            optimizer.step(rate, &mut model, uploaded).unwrap();
 
             let norm = gradients.values().map(|array| array.dot(array)).sum::<f64>().sqrt();
             assert_eq!(norm > 1.0, step != 2);
@@ -63,19 +65,55 @@ fn follows_plain_loops() {
 fn frozen_parameters_stay_and_misuse_is_named() {
     let device = Device::flex();
     let whole = with_random_weights(&hybrid(10, 8), &device.clone().autodiff(), DType::F32);
-    let (before, mut optimizer) = (weights(&whole), OptimizerConfig::new().init().unwrap());
+    let (before, mut optimizer) = (weights(&whole), ClippedAdamWConfig::new().init().unwrap());
     let frozen = whole.clone().freeze_group(ParamGroup::from_predicate("blocks.1."));
-    let stepped = optimizer.step(0.1, frozen.clone(), given(&frozen, &before, &device)).unwrap();
+    let mut stepped = frozen.clone();
+    optimizer.step(0.1, &mut stepped, given(&frozen, &before, &device)).unwrap();
     for (name, after) in weights(&stepped) {
         assert_eq!(after == before[&name], name.starts_with("blocks.1."), "{name}");
     }
 
     let step = |rate, model: &LanguageModel, of| {
-        optimizer.clone().step(rate, model.clone(), given(of, &before, &device))
+        let mut kept = model.clone();
+        let result = optimizer.clone().step(rate, &mut kept, given(of, &before, &device));
+        assert!(weights(&kept) == weights(model), "a refused step changed the model");
+        result
     };
     refused(step(f64::NAN, &stepped, &stepped), &["`learning_rate` is NaN"]);
     refused(step(0.1, &stepped, &frozen), &["`gradients` reach no"]);
     refused(step(0.1, &whole, &whole), &["other trainable parameters"]);
-    refused(OptimizerConfig::new().with_beta_2(1.0).init(), &["`beta_2` is 1"]);
-    refused(OptimizerConfig::new().with_max_gradient_norm(Some(0.0)).init(), &["`max_gradient_norm` is 0"]);
+    refused(ClippedAdamWConfig::new().with_beta_2(1.0).init(), &["`beta_2` is 1"]);
+    refused(
+        ClippedAdamWConfig::new().with_max_gradient_norm(Some(0.0)).init(),
+        &["`max_gradient_norm` is 0"],
+    );
+}
+
+/// Together these pass the 128 MiB that WebGPU guarantees for a buffer.
+#[test]
+fn a_large_module_is_clipped_by_one_norm() {
+    let lengths = [3, 9_000_000, 5_000_000, 2_000_001, 9_000_000, 9_000_000, 5];
+    let slope = |index: usize| index as f64 - 2.5;
+    let norm = (0..7).map(|index| lengths[index] as f64 * slope(index).powi(2)).sum::<f64>().sqrt();
+    for (name, device) in devices() {
+        let tracked = device.clone().autodiff();
+        let mut module =
+            lengths.map(|length| Param::from_tensor(Tensor::<1>::zeros([length], &tracked))).to_vec();
+        let pairs = module.iter().enumerate().map(|(index, param)| {
+            let gradient = Tensor::<1>::full(param.dims(), slope(index), &device);
+            (param.val().into_dispatch(), gradient.into_dispatch())
+        });
+        let gradients = backward(pairs.collect());
+        // A large epsilon keeps the update in proportion to the clipped gradient.
+        let mut optimizer = ClippedAdamWConfig::new().with_epsilon(1.0).init().unwrap();
+        optimizer.step(1.0, &mut module, gradients).unwrap();
+
+        for (index, param) in module.iter().enumerate() {
+            let want = -slope(index) / (slope(index).abs() + norm);
+            for place in [0, lengths[index] - 1] {
+                let got: f32 = param.val().inner().narrow(0, place, 1).into_scalar();
+                assert!((f64::from(got) / want - 1.0).abs() < 1e-4, "{index} on {name}: {got}, not {want}");
+            }
+        }
+    }
 }

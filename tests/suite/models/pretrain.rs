@@ -10,7 +10,7 @@ mod example {
     pub mod windows;
 }
 
-use std::{f64::consts::LN_2, fs, time::Duration};
+use std::{f64::consts::LN_2, fs, io, time::Duration};
 
 use burn::tensor::{DType, Device};
 use clap::Parser;
@@ -24,7 +24,7 @@ use example::{
 use serde_json::{Value, json};
 
 use super::{hybrid, stack::oracle, with_random_weights};
-use crate::blocks::harness::refused;
+use crate::blocks::harness::{refused, set_weights, weights};
 
 fn flags(line: &[&str]) -> Flags {
     Flags::parse_from([&["pretrain"], line].concat())
@@ -47,6 +47,19 @@ fn validation_predicts_every_byte_once_from_those_before_it() {
     let got = validate(&model, text, [3, 5], 1.0).unwrap();
     assert_eq!(got.val_bytes, text.len());
     assert!((got.val_bits_per_byte - want).abs() < 1e-4, "{} is not {want}", got.val_bits_per_byte);
+}
+
+#[test]
+fn a_model_that_has_diverged_fails_validation() {
+    let model = with_random_weights(&hybrid(256, 4), &Device::flex(), DType::F32);
+    let mut huge = weights(&model);
+    for name in ["final_norm.weight", "head.weight"] {
+        huge.insert(name.into(), huge[name].map(|weight| weight * 1e30));
+    }
+    refused(
+        validate(&set_weights(model, &huge, DType::F32), b"It is", [1, 5], 1.0),
+        &["validation loss is NaN"],
+    );
 }
 
 #[test]
@@ -89,11 +102,16 @@ fn a_run_logs_its_steps_and_no_other_can_take_its_folder() {
     let (folder, device) = (tempfile::tempdir().unwrap(), Device::flex());
     let flags = flags(&["--out", folder.path().to_str().unwrap(), "--width", "32", "--layers", "1"]);
     let (settings, corpus) = (Settings::new(&flags, &device).unwrap(), Corpus::read(None, None).unwrap());
-    let start = || Report::start(&flags, &settings, &corpus, &settings.model.init(&device), &device);
+    // Nothing reads what the run prints, as after `| head`.
+    let closed = || io::pipe().unwrap().1;
+    let start =
+        || Report::start(&flags, &settings, &corpus, &settings.model.init(&device), &device, closed());
 
     let mut metrics = Metrics::new(1, 2.5, [2, 4], Duration::from_secs(2));
     metrics.validation = Some(Validation { val_bits_per_byte: 3.0, val_bytes: 9 });
-    start().unwrap().step(&metrics).unwrap();
+    let mut report = start().unwrap();
+    report.step(&metrics).unwrap();
+    report.finish();
     refused(start(), &["holds an earlier run"]);
     let log = folder.path().join("metrics.jsonl");
     let want = json!({"step": 1, "loss": 2.5, "tokens_per_s": 4.0, "val_bits_per_byte": 3.0, "val_bytes": 9});
@@ -110,6 +128,7 @@ fn bad_flags_are_named() {
     refused(settings(&["--learning-rate", "NaN"]), &["--learning-rate is NaN"]);
     refused(settings(&["--layers", "99999999999"]), &["--layers"]);
     refused(settings(&["--batch-size", "99999999999"]), &["--batch-size"]);
+    refused(settings(&["--sample-bytes", "18446744073709551615"]), &["--sample-bytes", "at most"]);
     refused(Flags::try_parse_from(["pretrain", "--steps", "0"]), &["--steps"]);
     refused(Windows::new(b"short", [1, 6], 0), &["5 bytes", "--context needs 6"]);
 }

@@ -2,7 +2,7 @@
 
 use burn::{
     module::Module,
-    tensor::{DType, Device, Tensor},
+    tensor::{DType, Device, Int, Tensor},
 };
 use burn_recurrent::{
     Documents,
@@ -122,6 +122,41 @@ fn a_token_outside_the_vocabulary_is_not_hidden() {
 }
 
 #[test]
+fn a_pad_id_outside_the_vocabulary_changes_no_gradient() {
+    for (name, device) in devices() {
+        let model = with_random_weights(&hybrid(32, 64), &device.clone().autodiff(), DType::F32);
+        let documents = Documents::from_padded_lengths(&[36, 5], 36).unwrap();
+        let padded = |pad| tokens(2, (0..72).map(|place| if place < 41 { place % 32 } else { pad }), &device);
+        let gradients = |pad| {
+            let (logits, _) = model.forward_packed(padded(pad), &documents, None);
+            let gradients = CrossEntropy::new().mean(logits, padded(-100)).unwrap().backward();
+            Vec::from_iter(
+                leaves(&model).values().map(|leaf| Array::download(gradient(leaf, &gradients).unwrap())),
+            )
+        };
+        let want = gradients(7);
+        // A NaN is unequal to everything.
+        assert!([-1, -100, 32].into_iter().all(|pad| gradients(pad) == want), "on {name}");
+    }
+}
+
+#[test]
+fn what_cannot_run_is_refused_before_the_embedding() {
+    let many = |side: usize, device: &Device| Tensor::<2, Int>::zeros([1, 1], device).expand([side, side]);
+    for (name, device) in devices() {
+        let model = hybrid(1 << 16, 8).init_with_seed(0, &device);
+        if name == "cpu" {
+            // Had the embedding begun, it would have run out of memory.
+            let result = model.with_path(Path::Portable).try_forward(many(1 << 15, &device), None, None);
+            refused(result, &["portable path cannot"]);
+        } else {
+            // Only the logits are too large.
+            refused(model.try_forward(many(1 << 8, &device), None, None), &["to 65536 channels", "at most"]);
+        }
+    }
+}
+
+#[test]
 fn precision_and_path_reach_every_block() {
     let device = Device::flex();
     let ids = tokens(2, 0..10, &device);
@@ -135,7 +170,7 @@ fn precision_and_path_reach_every_block() {
 
     let model = model.with_precision(Precision::Input).with_path(Path::Reference);
     assert_eq!(paths(&model), [Path::Reference; 4]);
-    assert_eq!(*model.config(), hybrid(10, 8));
+    assert_eq!(model.config(), hybrid(10, 8).init(&device).config());
     let want = oracle(&model, &[1, 2]);
     Tolerance::F32
         .check(&Array::from_tensor(model.forward(tokens(1, [1, 2], &device), None).0), &want)
@@ -164,7 +199,7 @@ fn bad_settings_and_arguments_are_named() {
     let with_state =
         |blocks: &[State]| model.try_forward(ids.clone(), None, Some(ModelState::new(blocks.to_vec())));
     refused(with_state(&state.blocks()[1..]), &["`state` has 5 blocks", "6"]);
-    refused(with_state(&[&state.blocks()[..3], &state.blocks()[2..5]].concat()), &["SwiGlu", "`state`"]);
+    refused(with_state(&[&state.blocks()[..3], &state.blocks()[2..5]].concat()), &["GatedMlp", "`state`"]);
     refused(
         model.try_forward(tokens(1, 0..3, &device), None, Some(state)),
         &["`state.recurrent`", "needs [1, "],

@@ -9,7 +9,7 @@ use burn::{module::Module, tensor::Device};
 use burn_recurrent::{
     blocks::Precision,
     models::{LanguageModel, LanguageModelConfig, ModelState},
-    train::{CrossEntropy, Optimizer, OptimizerConfig},
+    train::{ClippedAdamW, ClippedAdamWConfig, CrossEntropy},
 };
 
 use super::{hybrid, tokens};
@@ -23,7 +23,7 @@ const TIME: usize = 36;
 /// Trains on two rows that repeat every 19 tokens, carrying the state.
 struct Run {
     model: LanguageModel,
-    optimizer: Optimizer,
+    optimizer: ClippedAdamW,
     state: Option<ModelState>,
     device: Device,
     place: usize,
@@ -31,7 +31,8 @@ struct Run {
 
 impl Run {
     fn new(config: &LanguageModelConfig, device: &Device) -> Self {
-        let (model, optimizer) = (config.init_with_seed(7, device), OptimizerConfig::new().init().unwrap());
+        let (model, optimizer) =
+            (config.init_with_seed(7, device), ClippedAdamWConfig::new().init().unwrap());
         Self { model, optimizer, state: None, device: device.clone(), place: 0 }
     }
 
@@ -42,7 +43,7 @@ impl Run {
         });
         let (logits, state) = self.model.forward(inputs, self.state.take());
         let loss = CrossEntropy::new().mean(logits, targets).unwrap();
-        self.model = self.optimizer.step(2e-3, self.model.clone(), loss.backward()).unwrap();
+        self.optimizer.step(2e-3, &mut self.model, loss.backward()).unwrap();
         (self.state, self.place) = (Some(state.detach()), self.place + TIME);
         loss.into_scalar()
     }

@@ -3,7 +3,7 @@ use std::fmt;
 use burn::tensor::Device;
 use burn_recurrent::{
     Documents,
-    blocks::{GatedDeltaNetConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SwiGluConfig},
+    blocks::{GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig},
     models::BlockConfig,
     ops::{HeadMapping, Path},
 };
@@ -41,7 +41,7 @@ pub fn every_kind(head_size: usize) -> Vec<BlockConfig> {
         Rwkv7ChannelMixConfig::new(width).with_hidden_width(Some(3 * width)).into(),
         gated_delta.with_head_mapping(HeadMapping::Cyclic).with_negative_eigenvalues(true).into(),
         mamba2.with_groups(2).with_bias(true).into(),
-        SwiGluConfig::new(width).with_hidden_width(Some(3 * width)).into(),
+        GatedMlpConfig::new(width).with_hidden_width(Some(3 * width)).into(),
     ]
 }
 

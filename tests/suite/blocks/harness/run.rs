@@ -5,7 +5,7 @@ use burn::{
 };
 use burn_recurrent::{
     Documents, Error,
-    blocks::{GatedDeltaNet, Mamba2, Precision, Rwkv7ChannelMix, Rwkv7TimeMix, State, SwiGlu},
+    blocks::{GatedDeltaNet, GatedMlp, Mamba2, Precision, Rwkv7ChannelMix, Rwkv7TimeMix, State},
     models::BlockConfig,
     ops::Path,
 };
@@ -23,7 +23,7 @@ pub enum AnyBlock {
     ChannelMix(Rwkv7ChannelMix),
     GatedDelta(GatedDeltaNet),
     Mamba(Mamba2),
-    Mlp(SwiGlu),
+    Mlp(GatedMlp),
 }
 
 impl AnyBlock {
@@ -33,7 +33,7 @@ impl AnyBlock {
             BlockConfig::Rwkv7ChannelMix(config) => Self::ChannelMix(config.init_with_seed(0, device)),
             BlockConfig::GatedDeltaNet(config) => Self::GatedDelta(config.init_with_seed(0, device)),
             BlockConfig::Mamba2(config) => Self::Mamba(config.init_with_seed(0, device)),
-            BlockConfig::SwiGlu(config) => Self::Mlp(config.init_with_seed(0, device)),
+            BlockConfig::GatedMlp(config) => Self::Mlp(config.init_with_seed(0, device)),
             other => panic!("the tests do not know {other:?}"),
         }
     }

@@ -10,14 +10,14 @@ use super::{
     init::{Fill, Init},
     limits::Limits,
     methods::{init_methods, or_panic},
-    pass::Setup,
+    pass::{Pass, Setup},
 };
 use crate::Error;
 
-/// Configures a [`SwiGlu`].
+/// Configures a [`GatedMlp`].
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct SwiGluConfig {
+pub struct GatedMlpConfig {
     /// The width of the input and the output.
     pub width: usize,
     /// The width between the products. If unset, 8/3 of `width`, rounded up to a multiple of 64.
@@ -27,19 +27,24 @@ pub struct SwiGluConfig {
     pub precision: Precision,
 }
 
-impl SwiGluConfig {
-    init_methods!(SwiGlu);
+impl GatedMlpConfig {
+    init_methods!(GatedMlp);
 
     /// Checks every setting.
     pub fn validate(&self) -> Result<(), Error> {
-        let limits = Limits("SwiGluConfig");
+        let limits = Limits("GatedMlpConfig");
         limits.size("width", self.width)?;
         limits.size("hidden_width", self.hidden())
     }
 
-    pub(crate) fn build(&self, init: &mut Init) -> SwiGlu {
+    /// The same block, with every size that was unset written out.
+    pub(crate) fn resolved(&self) -> Self {
+        Self { hidden_width: Some(self.hidden()), ..self.clone() }
+    }
+
+    pub(crate) fn build(&self, init: &mut Init) -> GatedMlp {
         let fill = Fill::Normal(0.02);
-        SwiGlu {
+        GatedMlp {
             gate: init.linear(self.width, self.hidden(), fill),
             up: init.linear(self.width, self.hidden(), fill),
             down: init.linear(self.hidden(), self.width, fill),
@@ -55,15 +60,15 @@ impl SwiGluConfig {
 /// The [SwiGLU](https://arxiv.org/abs/2002.05202) feed-forward layer, `down(silu(gate(x)) up(x))`.
 /// It treats each token alone, so it has no state.
 #[derive(Module, Debug)]
-pub struct SwiGlu {
+pub struct GatedMlp {
     gate: Linear,
     up: Linear,
     down: Linear,
     #[module(skip)]
-    config: SwiGluConfig,
+    config: GatedMlpConfig,
 }
 
-impl SwiGlu {
+impl GatedMlp {
     /// Maps `[batch, time, width]` to the same shape.
     ///
     /// # Panics
@@ -76,12 +81,19 @@ impl SwiGlu {
 
     /// As [`forward`](Self::forward), but returns an error for an input that does not fit.
     pub fn try_forward(&self, x: Tensor<3>) -> Result<Tensor<3>, Error> {
-        let SwiGluConfig { width, precision, .. } = self.config;
-        let setup = Setup { name: "SwiGlu", width, device: self.up.weight.device(), precision, path: None };
-        let pass = setup.begin(&x, None)?;
+        let pass = self.begin(&x)?;
         let x = pass.for_products(x);
         let (gate, up) = (pass.project(x.clone(), &self.gate), pass.project(x, &self.up));
         Ok(pass.output(pass.project(silu(pass.wide(gate)) * pass.wide(up), &self.down)))
+    }
+
+    /// Checks the input, and that the device can run all of the pass.
+    pub(crate) fn begin(&self, x: &Tensor<3>) -> Result<Pass<'static>, Error> {
+        let GatedMlpConfig { width, precision, .. } = self.config;
+        let setup = Setup { name: "GatedMlp", width, device: self.up.weight.device(), precision, path: None };
+        let pass = setup.begin(x, None)?;
+        pass.check_products([self.up.weight.dims()])?;
+        Ok(pass)
     }
 
     /// Changes the precision that the configuration set.
