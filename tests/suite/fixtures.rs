@@ -13,7 +13,14 @@ use crate::{
 
 /// How many cases each path has run. Checking a fixture adds an entry for every path that is meant
 /// for its kind, even one that cannot run this case.
-pub type Counts = BTreeMap<String, usize>;
+pub type Counts = BTreeMap<String, Count>;
+
+#[derive(Default)]
+pub struct Count {
+    pub ran: usize,
+    /// Whether a folder may hold no case that suits the path.
+    pub is_optional: bool,
+}
 
 #[test]
 fn fixtures() {
@@ -35,9 +42,9 @@ fn fixtures() {
             kind => report.fail(file.display(), "reading", format!("the kind `{kind}` is unknown")),
         }
     }
-    for (path, count) in counts {
-        println!("{count:3} cases ran on {path}");
-        if count == 0 {
+    for (path, Count { ran, is_optional }) in counts {
+        println!("{ran:3} cases ran on {path}");
+        if ran == 0 && !is_optional {
             report.fail(folder.display(), path, "no case ran");
         }
     }

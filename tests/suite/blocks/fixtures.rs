@@ -6,10 +6,10 @@ use burn_recurrent::{
     models::BlockConfig,
 };
 
-use super::harness::{Case, check};
+use super::harness::{Case, block_targets, check};
 use crate::{
     fixtures::Counts,
-    support::{Array, Arrays, Fixture, Report, Tolerance},
+    support::{Array, Arrays, Fixture, Report, Target, Tolerance},
 };
 
 /// Parts of upstream's names, and ours.
@@ -48,6 +48,11 @@ const NAMES: [(&str, &str); 31] = [
 ];
 
 pub fn check_fixture(fixture: &Fixture, report: &mut Report, counts: &mut Counts) {
+    let key = |target: &Target| format!("{target} for {}", fixture.kind);
+    for target in block_targets() {
+        // A layer's heads cannot be padded, so the chunked paths take only some cases.
+        counts.entry(key(&target)).or_default().is_optional = target.is_chunked();
+    }
     let read = || {
         let case = Case {
             label: fixture.name.clone(),
@@ -65,9 +70,8 @@ pub fn check_fixture(fixture: &Fixture, report: &mut Report, counts: &mut Counts
     let Some(oracle) = report.attempt(&case, "the oracle", || Ok(case.oracle(DType::F64))) else { return };
     report.compare(&case, "the oracle", &oracle, &expected, |_| Tolerance::F32);
 
-    // A layer's heads cannot be padded, so the chunked paths count only the cases that they take.
     for target in check(&case, &expected, Tolerance::F32, report) {
-        *counts.entry(format!("{target} for {}", fixture.kind)).or_default() += 1;
+        counts.entry(key(&target)).or_default().ran += 1;
     }
 }
 

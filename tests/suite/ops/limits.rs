@@ -73,17 +73,36 @@ fn more_sequences_than_a_grid_axis_holds(op: Op) {
 
 fn run_repeated(row: &Case, batch: usize, target: &Target) -> Result<Vec<(String, DispatchTensor)>, String> {
     let mut leaves = repeated_inputs(row, batch, target);
-    leaves.0.values_mut().for_each(|tensor| *tensor = track(tensor.clone()));
+    let with_gradients = !row.cotangents.is_empty();
+    leaves.0.values_mut().filter(|_| with_gradients).for_each(|tensor| *tensor = track(tensor.clone()));
     let outputs = row.call(&leaves, Some(target.path)).run().map_err(|error| error.to_string())?;
     let outputs = ["y", "state"].into_iter().zip(outputs);
-    let pairs = outputs.clone().map(|(name, output)| {
+    let results = outputs.clone().map(|(name, output)| (format!("out.{name}"), output));
+    if !with_gradients {
+        return Ok(results.collect());
+    }
+    let pairs = outputs.map(|(name, output)| {
         let cotangent = row.cotangents[name].upload(&target.device, output.dtype());
         (output, repeated(cotangent, batch))
     });
     let gradients = backward(pairs.collect());
     let grads =
         leaves.0.iter().map(|(name, leaf)| (format!("grad.{name}"), gradient(leaf, &gradients).unwrap()));
-    Ok(outputs.map(|(name, output)| (format!("out.{name}"), output)).chain(grads).collect())
+    Ok(results.chain(grads).collect())
+}
+
+/// A forward and a backward over 2³¹ elements hold about 46 GiB, and the pools need some slack.
+const GRADIENT_BYTES: u64 = 70 << 30;
+
+/// The device's memory in bytes, or 0 if it does not say.
+fn capacity(target: &Target) -> u64 {
+    match target.device.as_dispatch() {
+        #[cfg(feature = "gpu")]
+        burn::backend::DispatchDevice::Cube(device) => {
+            device.client().properties().memory.max_memory().unwrap_or(0)
+        }
+        _ => 0,
+    }
 }
 
 /// In a process of its own, because a device that accepts these calls fills tens of gigabytes.
@@ -94,25 +113,25 @@ fn past_32_bit_indices_is_right_or_refused() {
         for op in Op::ALL {
             let long = op.sizes(1, 256).with_heads(1, 1);
             let long = long.with_head_sizes(long.key_size, 512);
+            // With its gradients, a larger case would not fit in 80 GB.
             let huge = [
-                (long, "y", 1usize << 31),
-                (long, "y", 1 << 32),
-                (Sizes { time: 1, ..long }, "state", 1 << 31),
+                (long, "y", 1usize << 31, true),
+                (long, "y", 1 << 32, false),
+                (Sizes { time: 1, ..long }, "state", 1 << 31, false),
             ];
-            for (sizes, result, elements) in huge {
-                let row = Case { extreme: true, ..Case::random(op, sizes) }.without(&["state"]).reading(&[]);
+            for (sizes, result, elements, with_gradients) in huge {
+                let row = Case { extreme: true, ..Case::random(op, sizes) }.without(&["state"]);
                 let batch = elements / row.shape(result).iter().product::<usize>() + 2;
                 let row = row.labelled(format_args!("{batch} times"));
                 // The CPU's indices have 64 bits.
                 for target in op.kernels().iter().filter(|target| target.is_gpu()) {
-                    match row.call(&repeated_inputs(&row, batch, target), Some(target.path)).run() {
-                        Ok([y, state]) => {
-                            check_ends(
-                                &row,
-                                target,
-                                vec![("out.y".into(), y), ("out.state".into(), state)],
-                                &mut report,
-                            );
+                    let has_room = with_gradients && capacity(target) >= GRADIENT_BYTES;
+                    let row = if has_room { row.clone() } else { row.clone().reading(&[]) };
+                    match row.call(&repeated_inputs(&row, batch, target), Some(target.path)).plan() {
+                        Ok(_) => {
+                            let mut results = run_repeated(&row, batch, target).unwrap();
+                            results.retain(|(name, _)| !is_shared(op, name));
+                            check_ends(&row, target, results, &mut report);
                             target.device.memory_cleanup();
                         }
                         Err(Error::Unsupported { reason, .. }) if reason.contains("at most") => {}

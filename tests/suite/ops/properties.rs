@@ -14,8 +14,8 @@ use proptest::{
     test_runner::{Config, RngSeed, TestCaseError, TestRunner},
 };
 
-use super::harness::{Case, Op};
-use crate::support::{Layout, Random, Target, Tolerance};
+use super::harness::{Case, Op, check_on};
+use crate::support::{Layout, Random, Report, Target, Tolerance};
 
 test_each_op!(sums_agree, elementwise_results_agree);
 
@@ -94,8 +94,8 @@ impl Draw {
     }
 }
 
-/// Checks that each GPU path in f32 agrees with the CPU, in every result that has a tolerance.
-fn agree(op: Op, case: impl Fn(&Draw) -> Case, tolerance: impl Fn(&str) -> Option<Tolerance>) {
+/// Runs `test` on each draw, and shrinks one that fails.
+fn for_each_draw(op: Op, test: impl Fn(Draw) -> Result<(), TestCaseError>) {
     let number =
         |name, default: u64| env::var(name).map_or(default, |text| text.parse().expect("a whole number"));
     let seed = number("TEST_SEED", 0);
@@ -106,10 +106,16 @@ fn agree(op: Op, case: impl Fn(&Draw) -> Case, tolerance: impl Fn(&str) -> Optio
         failure_persistence: None,
         ..Config::default()
     };
+    let result = TestRunner::new(config).run(&draws(op), test);
+    result.unwrap_or_else(|error| panic!("{op} with TEST_SEED={seed}: {error}"));
+}
+
+/// Checks that each GPU path in f32 agrees with the CPU, in every result that has a tolerance.
+fn agree(op: Op, case: impl Fn(&Draw) -> Case, tolerance: impl Fn(&str) -> Option<Tolerance>) {
     let cpu = Target { path: Path::Cpu, dtype: DType::F32, ..Target::oracle() };
     let gpus: Vec<_> =
         op.kernels().into_iter().filter(|target| target.is_gpu() && !target.is_half()).collect();
-    let result = TestRunner::new(config).run(&draws(op), |draw| {
+    for_each_draw(op, |draw| {
         let case = case(&draw);
         let want = case.run(&cpu).map_err(TestCaseError::fail)?;
         for gpu in &gpus {
@@ -124,7 +130,6 @@ fn agree(op: Op, case: impl Fn(&Draw) -> Case, tolerance: impl Fn(&str) -> Optio
         }
         Ok(())
     });
-    result.unwrap_or_else(|error| panic!("{op} with TEST_SEED={seed}: {error}"));
 }
 
 fn sums_agree(op: Op) {
@@ -135,6 +140,25 @@ fn sums_agree(op: Op) {
         |draw| draw.case(op),
         |name| Some(if is_copy(name) { Tolerance::Ulps(0) } else { Tolerance::F32 }),
     );
+    half_precision_follows_the_oracle(op);
+}
+
+/// The tensor cores, and the CPU beside them, in bf16.
+fn half_precision_follows_the_oracle(op: Op) {
+    let mut targets = op.kernels();
+    targets.retain(Target::is_half);
+    for_each_draw(op, |mut draw| {
+        // Tiny heads would compile more kernels, and average too few rounding errors for the fixed bounds.
+        if op != Op::CausalConv && draw.head_sizes.0 < 64 {
+            draw.head_sizes = (64, 64);
+        }
+        let mut case = draw.case(op);
+        let is_short = case.documents.iter().flat_map(Documents::spans).all(|span| span.len() <= 3);
+        case.extreme = is_short || matches!(draw.layout, Layout::Broadcast(1..));
+        // The report panics at a failure, which proptest catches.
+        check_on(&case, &targets, &mut Report::default());
+        Ok(())
+    });
 }
 
 /// Inputs for which each element of a result comes from one element of an input, with no sum to cancel:
