@@ -12,7 +12,7 @@ use crate::kernels::chunked::{
     },
 };
 
-/// How a scan lays out its space: the stages, the state, a spare tile, then each stage's decays.
+/// How a scan lays out its space: the stages, the state, then each stage's decays.
 /// With two stages, the next chunk loads while this one is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
@@ -29,12 +29,8 @@ impl Layout {
         self.stages * self.stage_bytes()
     }
 
-    fn spare(self) -> u32 {
-        self.state() + self.key_blocks * TILE
-    }
-
     fn decays(self) -> u32 {
-        self.spare() + TILE
+        self.state() + self.key_blocks * TILE
     }
 
     pub fn bytes(self) -> u32 {
@@ -169,7 +165,7 @@ pub fn forward(
     let layout = comptime![inputs.layout];
     let blocks = comptime![layout.key_blocks];
     let space = Space::open(launch, comptime![layout.bytes()]);
-    let (state_tiles, spare) = (comptime![layout.state()].runtime(), comptime![layout.spare()].runtime());
+    let state_tiles = comptime![layout.state()].runtime();
     let walk = geometry.walk(false);
     let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
@@ -184,9 +180,12 @@ pub fn forward(
             state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
         }
 
+        // Each of these is free by the time that it is reused.
+        let (seen_tile, corrections_tile) = (stage.a, stage.r);
         let seen = read(&space, stage.a, state_tiles, stage.k, stage.values, blocks, Triangle::StrictLower);
+        space.rendezvous();
         // Where keys repeat, the inverse subtracts neighbours, whose roundings cancel only if shared.
-        let mut corrections = space.put_rounded(spare, &seen);
+        let mut corrections = space.put_rounded(seen_tile, &seen);
         let mut result = space.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
@@ -205,20 +204,20 @@ pub fn forward(
         }
         space.barrier();
 
-        space.add_product(&mut corrections, transposed(stage.inverse), plain(spare));
+        space.add_product(&mut corrections, transposed(stage.inverse), plain(seen_tile));
         state::start_outer(&space, &mut state, stage.k, stage.values);
-        space.put(stage.a, &corrections);
+        space.put(corrections_tile, &corrections);
         space.barrier();
         state::settle(&space, &mut state);
-        space.start_adding_registers(&mut result, &scores, plain(stage.a));
-        state::start_outer(&space, &mut state, stage.b, stage.a);
+        space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
+        state::start_outer(&space, &mut state, stage.b, corrections_tile);
         if save == 1 {
-            saved_corrections.store(&space, geometry.value_tile(item, walk.value_block), stage.a);
+            saved_corrections.store(&space, geometry.value_tile(item, walk.value_block), corrections_tile);
         }
         space.settle(&mut result);
         state::settle(&space, &mut state);
         if has_output {
-            output.emit(&space, chunk.region(walk.head, walk.value_block), &result, stage.r);
+            output.emit(&space, chunk.region(walk.head, walk.value_block), &result, seen_tile);
         }
         decay(&space, &mut state, stage.decays);
         inputs.end(&space, &geometry, walk, step);
@@ -241,7 +240,7 @@ pub fn backward(
     let layout = comptime![inputs.layout];
     let blocks = comptime![layout.key_blocks];
     let space = Space::open(launch, comptime![layout.bytes()]);
-    let (state_tiles, spare) = (comptime![layout.state()].runtime(), comptime![layout.spare()].runtime());
+    let state_tiles = comptime![layout.state()].runtime();
     let walk = geometry.walk(true);
     let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
@@ -255,8 +254,11 @@ pub fn backward(
         state::put(&space, state_tiles, &state);
         space.barrier();
 
+        // Each of these is free by the time that it is reused.
+        let (seen_tile, corrections_tile) = (stage.b, stage.k);
         let seen = read(&space, stage.b, state_tiles, stage.r, stage.values, blocks, Triangle::Upper);
-        let mut corrections = space.put_rounded(spare, &seen);
+        space.rendezvous();
+        let mut corrections = space.put_rounded(seen_tile, &seen);
         let mut result = space.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
@@ -276,20 +278,20 @@ pub fn backward(
         }
         space.barrier();
 
-        space.add_product(&mut corrections, plain(stage.inverse), plain(spare));
+        space.add_product(&mut corrections, plain(stage.inverse), plain(seen_tile));
         state::start_outer(&space, &mut state, stage.r, stage.values);
-        space.put(stage.b, &corrections);
+        space.put(corrections_tile, &corrections);
         space.barrier();
         state::settle(&space, &mut state);
-        space.start_adding_registers(&mut result, &scores, plain(stage.b));
-        state::start_outer(&space, &mut state, stage.a, stage.b);
+        space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
+        state::start_outer(&space, &mut state, stage.a, corrections_tile);
         if has_output {
-            correction_grads.store(&space, geometry.value_tile(item, walk.value_block), stage.b);
+            correction_grads.store(&space, geometry.value_tile(item, walk.value_block), corrections_tile);
         }
         space.settle(&mut result);
         state::settle(&space, &mut state);
         if has_output {
-            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &result, stage.k);
+            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &result, seen_tile);
         }
         inputs.end(&space, &geometry, walk, step);
     }

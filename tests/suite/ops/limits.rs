@@ -53,7 +53,10 @@ fn more_sequences_than_a_grid_axis_holds(op: Op) {
     for (batch, time, heads, size) in [(10_923, 2, 6, 16), (70_000, 1, 1, 8)] {
         let sizes = op.sizes(1, time).with_heads(heads, heads);
         let sizes = sizes.with_head_sizes(sizes.key_size.min(size), size);
-        let row = Case { extreme: true, ..Case::random(op, sizes) }.labelled(format_args!("{batch} times"));
+        let mut row =
+            Case { extreme: true, ..Case::random(op, sizes) }.labelled(format_args!("{batch} times"));
+        // One token's gate has one gradient. As a sum of squares, it cannot cancel to rounding error.
+        row.cotangents.insert("state".into(), row.inputs["state"].clone());
         // The emulation would take hours, since it multiplies whole tiles for every sequence.
         for target in op.kernels().iter().filter(|target| target.path != Path::EmulatedTensorCore) {
             let Some(mut results) = report.attempt(&row, target, || run_repeated(&row, batch, target)) else {
