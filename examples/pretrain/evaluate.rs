@@ -4,7 +4,7 @@ use std::f64::consts::LN_2;
 
 use anyhow::{Result, ensure};
 use burn::{
-    module::Module,
+    module::{Module, ModuleVisitor, Param},
     tensor::{Tensor, TensorData},
 };
 use burn_recurrent::{models::LanguageModel, train::CrossEntropy};
@@ -38,7 +38,23 @@ pub fn validate(model: &LanguageModel, text: &[u8], dims: [usize; 2], share: f64
     }
     let nats: f64 = sums.try_into_vec_as::<f64>()?.iter().sum();
     ensure!(nats.is_finite(), "the validation loss is {nats}: try a lower --learning-rate");
+    // A norm whose squares overflow gives zeros, and so a finite loss.
+    let mut squares = Squares(Tensor::zeros([1], device));
+    model.visit(&mut squares);
+    ensure!(
+        squares.0.try_into_scalar::<f32>()?.is_finite(),
+        "the weights have diverged: try a lower --learning-rate"
+    );
     Ok(Validation { val_bits_per_byte: nats / LN_2 / bytes as f64, val_bytes: bytes })
+}
+
+/// The sum of the squares of a module's weights.
+struct Squares(Tensor<1>);
+
+impl ModuleVisitor for Squares {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0 = self.0.clone() + param.val().square().sum();
+    }
 }
 
 /// The prompt and `length` more bytes, without the control characters that would upset a terminal.

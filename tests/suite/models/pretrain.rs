@@ -52,14 +52,15 @@ fn validation_predicts_every_byte_once_from_those_before_it() {
 #[test]
 fn a_model_that_has_diverged_fails_validation() {
     let model = with_random_weights(&hybrid(256, 4), &Device::flex(), DType::F32);
-    let mut huge = weights(&model);
-    for name in ["final_norm.weight", "head.weight"] {
-        huge.insert(name.into(), huge[name].map(|weight| weight * 1e30));
-    }
-    refused(
-        validate(&set_weights(model, &huge, DType::F32), b"It is", [1, 5], 1.0),
-        &["validation loss is NaN"],
-    );
+    let with_huge = |names: &[&str]| {
+        let mut huge = weights(&model);
+        for &name in names {
+            huge.insert(name.into(), huge[name].map(|weight| weight * 1e30));
+        }
+        validate(&set_weights(model.clone(), &huge, DType::F32), b"It is", [1, 5], 1.0)
+    };
+    refused(with_huge(&["final_norm.weight", "head.weight"]), &["validation loss is NaN"]);
+    refused(with_huge(&["embedding.weight"]), &["weights have diverged"]);
 }
 
 #[test]
