@@ -17,3 +17,8 @@ pub mod train;
 
 pub use documents::Documents;
 pub use error::Error;
+
+/// Makes the README's example a test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -16,7 +16,7 @@ mod triangle;
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Fragment, Packed, Rows, Triangle, pair};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region};
-pub use product::{plain, transposed};
+pub use product::{Operand, plain, transposed};
 pub use ptx::{Quad, Words};
 pub use space::{Launch, LaunchLaunch, Space, lane, warp};
 pub use triangle::SYSTEM_BYTES;

@@ -173,17 +173,46 @@ impl Space {
                 }
             }
             Engine::Loops => {
-                for e in 0..trips(32usize, false) {
-                    let mut total = sum.values[e];
-                    for i in 0..trips(comptime![(blocks * SIDE) as usize], false) as u32 {
-                        total += left.element(self, i / SIDE, row(e), i % SIDE)
-                            * right.element(self, i / SIDE, i % SIDE, column(e));
-                    }
-                    sum.values[e] = total;
+                for block in 0..trips(4usize, false) {
+                    self.loops_block(sum, left, right, blocks, block * 8);
                 }
                 // On hardware a warp has read all of its rows before any of its lanes goes on.
                 self.warp_barrier();
             }
+        }
+    }
+
+    /// Adds to the eight elements from `first`, whose two rows and four columns share their loads.
+    fn loops_block(
+        &self,
+        sum: &mut Fragment,
+        left: Operand,
+        right: Operand,
+        #[comptime] blocks: u32,
+        first: usize,
+    ) {
+        let mut totals = Array::<f32>::new(8usize);
+        #[unroll]
+        for e in 0..8usize {
+            totals[e] = 0.0f32;
+        }
+        for i in 0..trips(comptime![(blocks * SIDE) as usize], false) as u32 {
+            let (block, index) = (i / SIDE, i % SIDE);
+            let (upper, lower) = (
+                left.element(self, block, row(0usize), index),
+                left.element(self, block, row(2usize), index),
+            );
+            #[unroll]
+            for slot in 0..4usize {
+                let e = comptime![slot / 2 * 4 + slot % 2];
+                let factor = right.element(self, block, index, column(first + e));
+                totals[e] += upper * factor;
+                totals[comptime![e + 2]] += lower * factor;
+            }
+        }
+        #[unroll]
+        for e in 0..8usize {
+            sum.values[first + e] += totals[e];
         }
     }
 

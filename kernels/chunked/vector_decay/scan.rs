@@ -8,7 +8,8 @@ use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
     state::{self, Ends},
     tile::{
-        Format, Fragment, Launch, Matrix, Region, Space, TILE, Triangle, VECTOR, Words, plain, transposed,
+        Format, Fragment, Launch, Matrix, Operand, Region, Space, TILE, Triangle, VECTOR, Words, plain,
+        transposed,
     },
 };
 
@@ -140,6 +141,21 @@ fn read(
     result
 }
 
+/// Lets each correction see the others through the inverse, and leaves them as an operand in `tile`.
+///
+/// Where keys overlap, the inverse takes small differences of large rows, so those rows pass through
+/// the two tiles at `spare` in two parts.
+#[cube]
+fn chain(space: &Space, corrections: &mut Fragment, inverse: Operand, spare: u32, tile: u32) {
+    space.rendezvous();
+    space.put_split(spare, &*corrections);
+    space.barrier();
+    space.add_product(corrections, inverse, plain(spare));
+    space.add_product(corrections, inverse, plain(spare + TILE));
+    space.put(tile, &*corrections);
+    space.barrier();
+}
+
 #[cube]
 fn decay(space: &Space, state: &mut Sequence<Fragment>, decays: u32) {
     #[unroll]
@@ -180,12 +196,8 @@ pub fn forward(
             state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
         }
 
-        // Each of these is free by the time that it is reused.
-        let (seen_tile, corrections_tile) = (stage.a, stage.r);
-        let seen = read(&space, stage.a, state_tiles, stage.k, stage.values, blocks, Triangle::StrictLower);
-        space.rendezvous();
-        // Where keys repeat, the inverse subtracts neighbours, whose roundings cancel only if shared.
-        let mut corrections = space.put_rounded(seen_tile, &seen);
+        let mut corrections =
+            read(&space, stage.a, state_tiles, stage.k, stage.values, blocks, Triangle::StrictLower);
         let mut result = space.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
@@ -202,13 +214,12 @@ pub fn forward(
             overlaps.keep(Triangle::Lower);
             scores.set(&overlaps, Format::Bf16);
         }
-        space.barrier();
-
-        space.add_product(&mut corrections, transposed(stage.inverse), plain(seen_tile));
         state::start_outer(&space, &mut state, stage.k, stage.values);
-        space.put(corrections_tile, &corrections);
-        space.barrier();
         state::settle(&space, &mut state);
+
+        // Only `b` is still needed of the key-sized vectors.
+        let (spare, corrections_tile) = (stage.r, stage.k);
+        chain(&space, &mut corrections, transposed(stage.inverse), spare, corrections_tile);
         space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
         state::start_outer(&space, &mut state, stage.b, corrections_tile);
         if save == 1 {
@@ -217,7 +228,7 @@ pub fn forward(
         space.settle(&mut result);
         state::settle(&space, &mut state);
         if has_output {
-            output.emit(&space, chunk.region(walk.head, walk.value_block), &result, seen_tile);
+            output.emit(&space, chunk.region(walk.head, walk.value_block), &result, spare);
         }
         decay(&space, &mut state, stage.decays);
         inputs.end(&space, &geometry, walk, step);
@@ -254,11 +265,8 @@ pub fn backward(
         state::put(&space, state_tiles, &state);
         space.barrier();
 
-        // Each of these is free by the time that it is reused.
-        let (seen_tile, corrections_tile) = (stage.b, stage.k);
-        let seen = read(&space, stage.b, state_tiles, stage.r, stage.values, blocks, Triangle::Upper);
-        space.rendezvous();
-        let mut corrections = space.put_rounded(seen_tile, &seen);
+        let mut corrections =
+            read(&space, stage.b, state_tiles, stage.r, stage.values, blocks, Triangle::Upper);
         let mut result = space.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
@@ -276,13 +284,12 @@ pub fn backward(
             overlaps.keep(Triangle::StrictUpper);
             scores.set(&overlaps, Format::Bf16);
         }
-        space.barrier();
-
-        space.add_product(&mut corrections, plain(stage.inverse), plain(seen_tile));
         state::start_outer(&space, &mut state, stage.r, stage.values);
-        space.put(corrections_tile, &corrections);
-        space.barrier();
         state::settle(&space, &mut state);
+
+        // Only `a` is still needed of the key-sized vectors.
+        let (spare, corrections_tile) = (stage.b, stage.r);
+        chain(&space, &mut corrections, plain(stage.inverse), spare, corrections_tile);
         space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
         state::start_outer(&space, &mut state, stage.a, corrections_tile);
         if has_output {
@@ -291,7 +298,7 @@ pub fn backward(
         space.settle(&mut result);
         state::settle(&space, &mut state);
         if has_output {
-            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &result, seen_tile);
+            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &result, spare);
         }
         inputs.end(&space, &geometry, walk, step);
     }
