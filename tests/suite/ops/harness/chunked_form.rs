@@ -109,17 +109,18 @@ impl ChunkedForm {
         let total = w.clone().cumsum(2);
         let reads = r.clone() * total.clone().exp();
         let erases = a.clone() * (total.clone() - w.clone()).exp();
+        // As in the kernels, the writers are rounded once, for the scores and the state alike.
+        let [b, k] = [b, k].map(|key| (key.clone() * total.clone().neg().exp()).transpose());
         let scores = |query: &Matrices, key: &Matrices, diagonal| {
-            self.product(query.clone(), (key.clone() * total.clone().neg().exp()).transpose()).tril(diagonal)
+            self.product(query.clone(), key.clone()).tril(diagonal)
         };
         let seen =
-            self.product(erases.clone(), state.clone()) + self.product(scores(&erases, k, -1), v.clone());
-        let u = self.product(self.inverse(-scores(&erases, b, -1)), seen);
+            self.product(erases.clone(), state.clone()) + self.product(scores(&erases, &k, -1), v.clone());
+        let u = self.product(self.inverse(-scores(&erases, &b, -1)), seen);
         let y = self.product(reads.clone(), state.clone())
-            + self.product(scores(&reads, b, 0), u.clone())
-            + self.product(scores(&reads, k, 0), v.clone());
-        let kept = state * last(&total).exp().transpose();
-        (y, kept + self.written([b, &u, &total]) + self.written([k, v, &total]))
+            + self.product(scores(&reads, &b, 0), u.clone())
+            + self.product(scores(&reads, &k, 0), v.clone());
+        (y, (state + self.product(b, u) + self.product(k, v.clone())) * last(&total).exp().transpose())
     }
 
     /// What is left of `Σ k ⊗ v` at the end of the chunk.
