@@ -70,3 +70,12 @@ pub fn check_fits(
     }
     Ok(())
 }
+
+/// Splits a list whose length the op fixes.
+pub fn unpack<T, const N: usize>(items: Vec<T>) -> [T; N] {
+    items.try_into().unwrap_or_else(|items: Vec<T>| panic!("expected {N} tensors, not {}", items.len()))
+}
+
+pub fn required(input: Option<CubeTensor>) -> CubeTensor {
+    input.expect("the op's check supplies every required input")
+}

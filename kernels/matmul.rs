@@ -19,7 +19,7 @@ use cubek::{
 
 use super::{
     Kernel, Spec,
-    cube::empty,
+    cube::{empty, required, unpack},
     portable::{Matrices, column_sums, product, token_rows},
     warn_once,
 };
@@ -45,7 +45,7 @@ impl Kernel<CubeTensor> for Linear {
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
-        let [x, weight] = both(inputs);
+        let [x, weight] = unpack(inputs).map(required);
         let weight = cast(into_contiguous_aligned(weight), x.dtype);
         let y = project(x, matrix(&weight));
         [y].into_iter().chain(save.then_some(weight)).collect()
@@ -58,7 +58,7 @@ impl Kernel<CubeTensor> for Linear {
         output_grads: Vec<Option<CubeTensor>>,
         wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
-        let [x, weight] = both(inputs);
+        let [x, weight] = unpack(inputs).map(required);
         let y_grad = output_grads.into_iter().flatten().next().expect("the only output has a gradient");
         let (y_grad, _) = token_rows(y_grad, 1);
         vec![
@@ -66,11 +66,6 @@ impl Kernel<CubeTensor> for Linear {
             wanted[1].then(|| cast(weight_grad(x, y_grad), weight.dtype)),
         ]
     }
-}
-
-fn both(inputs: Vec<Option<CubeTensor>>) -> [CubeTensor; 2] {
-    let inputs: Vec<_> = inputs.into_iter().flatten().collect();
-    inputs.try_into().expect("a linear layer takes x and a weight")
 }
 
 fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {

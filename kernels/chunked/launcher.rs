@@ -223,12 +223,3 @@ pub fn floats(tensor: &CubeTensor) -> FloatsLaunch {
     let shape = tensor.meta.shape();
     FloatsLaunch::new(buffer(tensor), shape[2] as u32, shape[3] as u32)
 }
-
-/// Splits a list whose length the op fixes.
-pub fn unpack<T, const N: usize>(items: Vec<T>) -> [T; N] {
-    items.try_into().unwrap_or_else(|items: Vec<T>| panic!("expected {N} tensors, not {}", items.len()))
-}
-
-pub fn required(input: Option<CubeTensor>) -> CubeTensor {
-    input.expect("the op's check supplies every required input")
-}

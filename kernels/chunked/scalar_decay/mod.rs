@@ -12,11 +12,14 @@ use burn::tensor::DType;
 use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 
 use super::{
-    launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, required, tiles, unpack},
+    launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, tiles},
     plan::Plan,
     tile::WARPS,
 };
-use crate::kernels::{Kernel, Operation, Spec};
+use crate::kernels::{
+    Kernel, Operation, Spec,
+    cube::{required, unpack},
+};
 
 #[derive(Debug)]
 pub struct ScalarDecay {

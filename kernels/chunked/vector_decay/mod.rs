@@ -8,10 +8,13 @@ use burn::tensor::DType;
 use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 
 use super::{
-    launcher::{Direction, Grid, Launcher, Scan, buffer, floats, matrix, readable, required, tiles, unpack},
+    launcher::{Direction, Grid, Launcher, Scan, buffer, floats, matrix, readable, tiles},
     plan::Plan,
 };
-use crate::kernels::{Kernel, Spec};
+use crate::kernels::{
+    Kernel, Spec,
+    cube::{required, unpack},
+};
 
 /// Writers grow by the inverse of a chunk's decay. At this bound that is e^64, which leaves f32 and
 /// bf16 ten orders of magnitude on either side.

@@ -227,7 +227,7 @@ impl Recurrence {
 }
 
 fn required(inputs: &[Option<CubeTensor>], index: usize) -> CubeTensor {
-    inputs[index].clone().expect("the op's check supplies every required input")
+    crate::kernels::cube::required(inputs[index].clone())
 }
 
 impl Kernel<CubeTensor> for Recurrence {
