@@ -3,8 +3,8 @@
 use cubecl::prelude::*;
 
 use super::{
-    schedule::PIECE_ENTRY,
-    tile::{Region, SIDE},
+    schedule::{CHUNK_ENTRY, PIECE_ENTRY},
+    tile::{Region, SIDE, team},
 };
 
 /// The chunks of every sequence, numbered in order, and the heads. A chunk never crosses a boundary.
@@ -17,6 +17,7 @@ pub struct Geometry {
     pub chunks: u32,
     pub pieces: u32,
     pub piece_chunks: u32,
+    pub stretch_chunks: u32,
     pub heads: u32,
     pub key_heads: u32,
     /// The value heads that share a key head.
@@ -29,7 +30,8 @@ pub struct Geometry {
     pub value_blocks: u32,
     /// 1 in the launch of a scan that only summarises pieces.
     pub summarising: u32,
-    /// A scan's cubes for each piece and head: the value blocks, then any of the transition.
+    /// A scan's cubes for each piece and head: the value blocks, then any of the transition. A cube of
+    /// several teams takes all the value blocks.
     pub walked_blocks: u32,
 }
 
@@ -48,7 +50,17 @@ impl Chunk {
     }
 }
 
-/// A cube that walks one piece of a sequence, with one block of one head's values.
+/// Where a chunk lies in its stretch.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Place {
+    pub stretch: u32,
+    /// The stretch's chunks before this one.
+    pub before: u32,
+    pub after: u32,
+}
+
+/// A team that walks one piece of a sequence, with one block of one head's values.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Walk {
@@ -81,6 +93,15 @@ impl Walk {
             first_token: self.first_token + offset * SIDE,
             tokens: (self.tokens - offset * SIDE).min(SIDE),
         }
+    }
+
+    /// The stretch of the piece's first chunk.
+    pub fn first_stretch(&self, geometry: &Geometry) -> u32 {
+        let mut stretch = 0u32;
+        if self.chunks > 0 {
+            stretch = geometry.place(self.first_chunk).stretch;
+        }
+        stretch
     }
 
     pub fn summary_to_join(&self, geometry: &Geometry, step: u32) -> u32 {
@@ -117,7 +138,8 @@ impl Geometry {
         }
         let (behind, ahead) =
             (select(backwards.runtime(), after, before), select(backwards.runtime(), before, after));
-        let (is_summary, value_block) = (self.summarising == 1, CUBE_POS as u32 % self.walked_blocks);
+        let (is_summary, value_block) =
+            (self.summarising == 1, CUBE_POS as u32 % self.walked_blocks + team());
         // Nothing reads the last piece's summary, or the first piece's transition.
         let is_unread = ahead == 0 || (behind == 0 && value_block >= self.value_blocks);
         Walk {
@@ -143,11 +165,41 @@ impl Geometry {
         let mut first_token = index / per_row * self.time + offset;
         let mut tokens = (self.time - offset).min(SIDE);
         if self.time == 0 {
-            let entry = (self.pieces * PIECE_ENTRY + 2 * index) as usize;
+            let entry = self.chunk_entry(index);
             first_token = self.table[entry];
             tokens = self.table[entry + 1];
         }
         Chunk { index, first_token, tokens }
+    }
+
+    pub fn place(&self, chunk: u32) -> Place {
+        let per_row = self.time.max(1).div_ceil(SIDE);
+        let offset = chunk % per_row;
+        let mut stretch =
+            chunk / per_row * per_row.div_ceil(self.stretch_chunks) + offset / self.stretch_chunks;
+        let mut before = offset % self.stretch_chunks;
+        let mut after = (self.stretch_chunks - before).min(per_row - offset) - 1;
+        if self.time == 0 {
+            let entry = self.chunk_entry(chunk);
+            stretch = self.table[entry + 2];
+            before = self.table[entry + 3];
+            after = self.table[entry + 4];
+        }
+        Place { stretch, before, after }
+    }
+
+    /// The chunk, key head and key block of a cube that takes one of each.
+    pub fn key_task(&self, position: u32) -> (Chunk, u32, u32) {
+        let head_of_chunk = position / self.key_blocks;
+        (
+            self.chunk(head_of_chunk / self.key_heads),
+            head_of_chunk % self.key_heads,
+            position % self.key_blocks,
+        )
+    }
+
+    fn chunk_entry(&self, chunk: u32) -> usize {
+        (self.pieces * PIECE_ENTRY + chunk * CHUNK_ENTRY) as usize
     }
 
     pub fn key_head(&self, head: u32) -> u32 {
@@ -159,7 +211,7 @@ impl Geometry {
         key_head * self.run + member * self.member_step
     }
 
-    /// Numbers the pairs of a chunk and a value head, by which saved tensors are laid out.
+    /// Numbers the pairs of a chunk, or of a stretch, and a value head, by which saved tensors are laid out.
     pub fn item(&self, chunk: u32, head: u32) -> u32 {
         chunk * self.heads + head
     }
@@ -169,12 +221,12 @@ impl Geometry {
         Region::tile(item * self.key_blocks + key_block)
     }
 
-    /// A saved tile of tokens by values.
+    /// A saved tile of tokens and values.
     pub fn value_tile(&self, item: u32, value_block: u32) -> Region {
         Region::tile(item * self.value_blocks + value_block)
     }
 
-    /// A saved tile of keys by values.
+    /// A saved tile of keys and values.
     pub fn state_tile(&self, item: u32, key_block: u32, value_block: u32) -> Region {
         Region::tile((item * self.value_blocks + value_block) * self.key_blocks + key_block)
     }

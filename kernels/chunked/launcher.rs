@@ -8,7 +8,7 @@ use super::{
     geometry::GeometryLaunch,
     plan::{GRANULE, Plan},
     state::EndsLaunch,
-    tile::{FloatsLaunch, Format, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS},
+    tile::{FloatsLaunch, Format, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS, WARPS},
 };
 use crate::kernels::{HeadMapping, Operation, Spec, cube};
 
@@ -92,6 +92,11 @@ impl<'a> Launcher<'a> {
         }
     }
 
+    /// The grid of a kernel that gives each item a warp.
+    pub fn warp_grid(&self) -> Grid {
+        self.grid(self.plan.items().div_ceil(WARPS as usize), 0)
+    }
+
     /// Launches a scan from the state `start` to the state `end`, after a first launch to summarise
     /// the pieces if the sequences are split. A forward scan writes `transitions`, and a backward reads it.
     pub fn scan(
@@ -100,13 +105,29 @@ impl<'a> Launcher<'a> {
         bytes: u32,
         [start, end]: [Option<&CubeTensor>; 2],
         transitions: &CubeTensor,
+        launch: impl FnMut(Scan),
+    ) {
+        self.scan_in_teams(direction, bytes, 1, [start, end], transitions, launch);
+    }
+
+    /// A [`scan`](Self::scan) whose cubes, summaries apart, have a team for each of `teams` value blocks.
+    pub fn scan_in_teams(
+        &self,
+        direction: Direction,
+        bytes: u32,
+        teams: usize,
+        [start, end]: [Option<&CubeTensor>; 2],
+        transitions: &CubeTensor,
         mut launch: impl FnMut(Scan),
     ) {
         let plan = self.plan;
         let locals = if plan.schedule.is_split { self.empty(&plan.locals()) } else { self.unused() };
-        let mut pass = |is_summary: bool, blocks: usize| {
+        let mut pass = |is_summary: bool, blocks: usize, teams: usize| {
             launch(Scan {
-                grid: self.grid(plan.walks(blocks), bytes),
+                grid: Grid {
+                    dim: CubeDim::new_2d(THREADS, teams as u32),
+                    ..self.grid(plan.walks(blocks), bytes)
+                },
                 geometry: self.scan_geometry(is_summary, blocks),
                 ends: EndsLaunch::new(
                     self.state(start),
@@ -121,9 +142,9 @@ impl<'a> Launcher<'a> {
         if plan.schedule.is_split {
             let transition_blocks =
                 if direction == Direction::Forward { plan.transition_blocks() } else { 0 };
-            pass(true, plan.value_blocks + transition_blocks);
+            pass(true, plan.value_blocks + transition_blocks, 1);
         }
-        pass(false, plan.value_blocks);
+        pass(false, plan.value_blocks / teams, teams);
     }
 
     pub fn geometry(&self) -> GeometryLaunch {
@@ -144,6 +165,7 @@ impl<'a> Launcher<'a> {
             schedule.chunks as u32,
             schedule.pieces as u32,
             schedule.piece_chunks as u32,
+            schedule.stretch_chunks as u32,
             problem.value_heads as u32,
             problem.key_heads as u32,
             group as u32,
@@ -161,9 +183,12 @@ impl<'a> Launcher<'a> {
         let (keys, values) = (self.plan.problem.key_size as u32, self.plan.problem.value_size as u32);
         let (key_stride, value_stride) =
             if self.plan.problem.operation == Operation::Ssd { (1, keys) } else { (values, 1) };
+        let values_by_keys = !matches!(self.plan.problem.operation, Operation::Wkv7 { .. });
         match state {
-            Some(state) => StateBufferLaunch::new(buffer(state), keys, values, key_stride, value_stride),
-            None => StateBufferLaunch::new(buffer(&self.unused()), 0, 0, 0, 0),
+            Some(state) => {
+                StateBufferLaunch::new(buffer(state), keys, values, key_stride, value_stride, values_by_keys)
+            }
+            None => StateBufferLaunch::new(buffer(&self.unused()), 0, 0, 0, 0, values_by_keys),
         }
     }
 }

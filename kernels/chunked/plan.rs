@@ -17,6 +17,8 @@ const HOPPER_SHARED_BYTES: u32 = 227 << 10;
 pub const GRANULE: usize = 8;
 /// The scans' shared memory and registers allow this many cubes on an SM.
 const CUBES_PER_SM: usize = 2;
+/// The chunks between the states that Mamba2 saves. A state is as large as two chunks of `x`.
+pub const LINEAR_STRETCH: u32 = 4;
 /// What a device that does not count its SMs is scheduled as, so that long sequences are split.
 const EMULATED_SMS: u32 = 16;
 
@@ -48,12 +50,13 @@ impl Plan {
         let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
         let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
         let parallel_pieces = CUBES_PER_SM * sms as usize / (problem.value_heads * value_blocks);
+        let stretch_chunks = if problem.operation == Operation::Ssd { LINEAR_STRETCH as usize } else { 1 };
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),
             engine,
             shared_bytes,
-            schedule: Schedule::new(&problem.sequences, parallel_pieces),
+            schedule: Schedule::new(&problem.sequences, parallel_pieces, stretch_chunks),
             key_blocks,
             value_blocks,
         };
@@ -87,14 +90,23 @@ impl Plan {
         self.check_floats("the emulation's scratch space", &self.scratch(cubes, bytes), 1)
     }
 
+    pub fn has_space(&self, bytes: u32) -> bool {
+        bytes <= self.shared_bytes
+    }
+
     /// Two stages if their `bytes` fit, and otherwise one.
     pub fn stages(&self, bytes: impl Fn(u32) -> u32) -> u32 {
-        if bytes(2) <= self.shared_bytes { 2 } else { 1 }
+        if self.has_space(bytes(2)) { 2 } else { 1 }
     }
 
     /// The number of pairs of a chunk and a value head.
     pub fn items(&self) -> usize {
         self.schedule.chunks * self.problem.value_heads
+    }
+
+    /// The number of pairs of a chunk and a key head.
+    pub fn key_items(&self) -> usize {
+        self.schedule.chunks * self.problem.key_heads
     }
 
     /// Whether a piece's transition is a matrix, and not just a decay.
@@ -132,17 +144,28 @@ impl Plan {
 
     /// A buffer with this many operand tiles for each item.
     pub fn tiles(&self, per_item: usize) -> Spec {
-        let dtype = if self.engine.is_hardware() { DType::BF16 } else { DType::F32 };
-        Spec::new([self.items().max(1), per_item, SIDE as usize, SIDE as usize], dtype)
+        self.tile_buffer(self.items() * per_item)
     }
 
+    pub fn tile_buffer(&self, tiles: usize) -> Spec {
+        let dtype = if self.engine.is_hardware() { DType::BF16 } else { DType::F32 };
+        Spec::new([tiles.max(1), SIDE as usize, SIDE as usize], dtype)
+    }
+
+    /// A state for each stretch and value head.
     pub fn states(&self) -> Spec {
-        self.tiles(self.key_blocks * self.value_blocks)
+        self.tile_buffer(
+            self.schedule.stretches * self.problem.value_heads * self.key_blocks * self.value_blocks,
+        )
     }
 
     /// A buffer with this many f32 vectors for each item.
     pub fn vectors(&self, per_item: usize) -> Spec {
-        Spec::new([self.items().max(1), per_item, SIDE as usize], DType::F32)
+        self.vector_buffer(self.items() * per_item)
+    }
+
+    pub fn vector_buffer(&self, vectors: usize) -> Spec {
+        Spec::new([vectors.max(1), SIDE as usize], DType::F32)
     }
 
     pub fn scratch(&self, cubes: usize, bytes: u32) -> Spec {

@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 
 use super::{
     geometry::{Geometry, Walk},
-    tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, transposed},
+    tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, team, transposed},
 };
 
 /// Where a walk's state comes from and goes to.
@@ -30,8 +30,8 @@ pub struct Ends {
 
 #[cube]
 impl Ends {
-    /// The state at a walk's start. It may use the first `2 key_blocks + 2` tiles of the space.
-    pub fn begin(
+    /// The state at the start of a walk that has no pieces to join.
+    pub fn first(
         &self,
         space: &Space,
         geometry: &Geometry,
@@ -48,6 +48,18 @@ impl Ends {
                 }
             }
         }
+        state
+    }
+
+    /// The state at a walk's start. Each team may use `2 key_blocks + 2` of the space's first tiles.
+    pub fn begin(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        walk: Walk,
+        #[comptime] key_blocks: u32,
+    ) -> Sequence<Fragment> {
+        let mut state = self.first(space, geometry, walk, key_blocks);
         if walk.pieces_to_join > 0 {
             let first = (walk.summary_to_join(geometry, 0u32) * geometry.value_blocks + walk.value_block)
                 * key_blocks;
@@ -104,10 +116,11 @@ impl Ends {
         let first_local = (summary * geometry.value_blocks + walk.value_block) * blocks;
         if self.dense {
             // Both factors are split in two, or a slow decay would be rounded once for every piece.
-            let matrix = comptime![2 * blocks * TILE].runtime();
+            let tiles = team() * comptime![(2 * blocks + 2) * TILE];
+            let matrix = tiles + comptime![2 * blocks * TILE];
             #[unroll]
             for block in 0..state.len() {
-                space.put_split(comptime![2 * block as u32 * TILE].runtime(), state.index(block));
+                space.put_split(tiles + comptime![2 * block as u32 * TILE], state.index(block));
             }
             #[unroll]
             for block in 0..state.len() {
@@ -119,7 +132,13 @@ impl Ends {
                     transition.reload(&self.transitions, summary * blocks * blocks + index);
                     space.put_split(matrix, &transition);
                     space.barrier();
-                    space.add_split_product(sum, matrix, walk.backwards, 2 * column * TILE);
+                    let map = if comptime![walk.backwards] { transposed(matrix) } else { plain(matrix) };
+                    let old = plain(tiles + 2 * column * TILE);
+                    if comptime![self.start.values_by_keys] {
+                        space.add_split_product(sum, old, map);
+                    } else {
+                        space.add_split_product(sum, map, old);
+                    }
                     space.rendezvous();
                 }
             }

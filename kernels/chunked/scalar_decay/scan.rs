@@ -3,40 +3,53 @@
 
 use cubecl::prelude::*;
 
-use super::gates::{self, Gates, KEY_NORM, QUERY_NORM};
+use super::{
+    gates::{self, Gates, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
+    step::{self, Operands},
+};
 use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
+    plan::LINEAR_STRETCH,
     state::{self, Ends},
-    tile::{
-        Format, Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain,
-        transposed,
-    },
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
 };
 
-/// How a scan lays out its space: the stages, the state, the delta rule's inverse, then each
-/// stage's gates. With two stages, the next chunk loads while this one is computed.
+/// How a scan lays out its space: the stages, a spare tile, then each stage's gates. With two
+/// stages, the next chunk loads while this one is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub delta: bool,
     pub key_blocks: u32,
     pub stages: u32,
+    pub backwards: bool,
+    /// Whether the scan only finds what each piece does to a state.
+    pub is_summary: bool,
 }
 
 impl Layout {
-    fn stage_bytes(self) -> u32 {
-        (2 * self.key_blocks + 1) * TILE
+    /// Whether the scan needs the overlaps of keys and queries.
+    fn has_scores(self) -> bool {
+        !self.is_summary || (self.backwards && self.delta)
     }
 
-    fn state(self) -> u32 {
+    fn query_tiles(self) -> u32 {
+        if self.has_scores() || self.backwards { self.key_blocks } else { 0 }
+    }
+
+    fn key_tiles(self) -> u32 {
+        if self.has_scores() || !self.backwards { self.key_blocks } else { 0 }
+    }
+
+    fn stage_bytes(self) -> u32 {
+        (self.query_tiles() + self.key_tiles() + 1 + u32::from(self.delta)) * TILE
+    }
+
+    fn spare(self) -> u32 {
         self.stages * self.stage_bytes()
     }
 
-    fn inverse(self) -> u32 {
-        self.state() + self.key_blocks * TILE
-    }
-
     fn gates(self) -> u32 {
-        self.inverse() + u32::from(self.delta) * TILE
+        self.spare() + u32::from(self.has_scores()) * TILE
     }
 
     fn gate_bytes(self) -> u32 {
@@ -46,33 +59,30 @@ impl Layout {
     pub fn bytes(self) -> u32 {
         self.gates() + self.stages * self.gate_bytes()
     }
-}
 
-/// Where one chunk's inputs lie.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-struct Stage {
-    queries: u32,
-    keys: u32,
-    values: u32,
-    gates: Gates,
+    fn stretch_chunks(self) -> u32 {
+        if self.delta { 1 } else { LINEAR_STRETCH }
+    }
 }
 
 #[cube]
-fn stage(step: u32, #[comptime] layout: Layout) -> Stage {
+fn stage(step: u32, #[comptime] layout: Layout) -> Operands {
     let slot = step % comptime![layout.stages];
     let queries = slot * comptime![layout.stage_bytes()];
-    let keys = queries + comptime![layout.key_blocks * TILE];
+    let keys = queries + comptime![layout.query_tiles() * TILE];
+    let values = keys + comptime![layout.key_tiles() * TILE];
     let address = comptime![layout.gates()] + slot * comptime![layout.gate_bytes()];
-    Stage {
+    Operands {
         queries,
         keys,
-        values: keys + comptime![layout.key_blocks * TILE],
+        values,
+        inverse: values + TILE,
+        scores: comptime![layout.spare()].runtime(),
         gates: Gates { address, delta: comptime![layout.delta] },
     }
 }
 
-/// What both scans read. The backward's `values` are the output's gradient.
+/// What every scan reads. A backward's `values` are the output's gradient.
 #[derive(CubeType, CubeLaunch)]
 pub struct Inputs {
     pub q: Matrix,
@@ -84,65 +94,73 @@ pub struct Inputs {
     /// Mamba2's `D`, if `has_skip` is 1.
     pub skip: Box<[f32]>,
     pub has_skip: u32,
-    #[cube(comptime)]
-    pub layout: Layout,
 }
 
 #[cube]
 impl Inputs {
     /// Starts to load a step's chunk, if the walk has that step.
-    fn fetch(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
-        let layout = comptime![self.layout];
+    fn fetch(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32, #[comptime] layout: Layout) {
         if step < walk.chunks {
-            let (chunk, stage) = (walk.chunk(step), stage(step, layout));
-            let keys = chunk.region(walk.key_head, 0u32);
-            if walk.backwards || geometry.summarising == 0 {
-                self.q.fetch_blocks(space, keys, stage.queries, layout.key_blocks);
+            let (chunk, at) = (walk.chunk(step), stage(step, layout));
+            let (keys, item) = (chunk.region(walk.key_head, 0u32), geometry.item(chunk.index, walk.head));
+            self.q.fetch_blocks(space, keys, at.queries, comptime![layout.query_tiles()]);
+            self.k.fetch_blocks(space, keys, at.keys, comptime![layout.key_tiles()]);
+            self.values.fetch(space, chunk.region(walk.head, walk.value_block), at.values);
+            if comptime![layout.delta] {
+                self.inverses.fetch(space, Region::tile(item), at.inverse);
             }
-            self.k.fetch_blocks(space, keys, stage.keys, layout.key_blocks);
-            self.values.fetch(space, chunk.region(walk.head, walk.value_block), stage.values);
-            let vectors = comptime![gates::vectors(layout.delta)];
-            space.fetch_vectors(
-                &self.gates,
-                geometry.item(chunk.index, walk.head) * vectors,
-                stage.gates.address,
-                vectors,
-            );
+            at.gates.fetch_all(space, &self.gates, item);
         }
         space.commit_copies();
     }
 
-    /// The inverse has one tile, so that two cubes fit an SM. It is refilled as soon as it is read.
-    fn fetch_inverse(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
-        if comptime![self.layout.delta] && step < walk.chunks {
-            let tile = Region::tile(geometry.item(walk.chunk(step).index, walk.head));
-            self.inverses.fetch(space, tile, comptime![self.layout.inverse()].runtime());
-        }
-        space.commit_copies();
+    /// Returns the state at the walk's start, and starts to load the first chunk.
+    fn open(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        ends: &Ends,
+        walk: Walk,
+        #[comptime] layout: Layout,
+    ) -> Sequence<Fragment> {
+        let state = if comptime![layout.is_summary] {
+            ends.first(space, geometry, walk, layout.key_blocks)
+        } else {
+            ends.begin(space, geometry, walk, layout.key_blocks)
+        };
+        self.fetch(space, geometry, walk, 0u32, layout);
+        state
     }
 
-    /// Makes this step's chunk and the state ready as operands.
-    fn begin(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32, state: &Sequence<Fragment>) {
-        let layout = comptime![self.layout];
-        state::put(space, comptime![layout.state()].runtime(), state);
-        space.await_copies(comptime![layout.stages - 1]);
+    /// Makes this step's chunk ready as operands.
+    fn begin(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        walk: Walk,
+        step: u32,
+        #[comptime] layout: Layout,
+    ) -> Operands {
+        if comptime![layout.stages == 1] && step > 0 {
+            space.rendezvous();
+            self.fetch(space, geometry, walk, step, layout);
+        }
+        space.await_copies(0u32);
         space.barrier();
         if comptime![layout.stages == 2] {
-            self.fetch(space, geometry, walk, step + 1);
+            self.fetch(space, geometry, walk, step + 1, layout);
         }
+        stage(step, layout)
     }
 
-    /// Makes the inverse, and what was put since [`begin`](Self::begin), ready as operands.
-    fn await_inverse(&self, space: &Space) {
-        space.await_copies(comptime![self.layout.stages - 1]);
+    /// Puts the scores, with each row scaled by its factor, and makes them ready as an operand.
+    fn put_scores(&self, space: &Space, at: Operands, factors: Rows, #[comptime] key_blocks: u32) {
+        let mut scores = space.start_product(plain(at.keys), transposed(at.queries), key_blocks);
+        let weights = step::pair_weights(space, at.gates, factors, QUERY_NORM);
+        space.settle(&mut scores);
+        scores.multiply(&weights);
+        space.put(at.scores, &scores);
         space.barrier();
-    }
-
-    fn end(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
-        space.rendezvous();
-        if comptime![self.layout.stages == 1] {
-            self.fetch(space, geometry, walk, step + 1);
-        }
     }
 
     fn skip(&self, head: u32) -> Rows {
@@ -154,25 +172,7 @@ impl Inputs {
     }
 }
 
-#[cube]
-fn decay(state: &mut Sequence<Fragment>, factor: f32) {
-    #[unroll]
-    for block in 0..state.len() {
-        state.index_mut(block).scale(factor);
-    }
-}
-
-/// Puts `diag(strength) x` for the inverse to multiply, and rounds `x` to match. The inverse takes
-/// differences of neighbours where keys repeat, and a rounding cancels there only if both share it.
-#[cube]
-fn put_for_inverse(space: &Space, tile: u32, x: &mut Fragment, strength: Rows) {
-    let rounded = space.put_rounded(tile, &x.times_rows(strength));
-    let is_tiny = strength.abs().less_than(&Rows::new(1e-6f32));
-    x.scale_rows(select_many(is_tiny, Rows::new(1.0f32), Rows::new(0.0f32)));
-    x.add_scaled(&rounded, select_many(is_tiny, Rows::new(0.0f32), strength.recip()));
-}
-
-/// Writes the output and the final state. If `save` is 1, it keeps each chunk's start state and
+/// Writes the output and the final state. If `save` is 1, it keeps each stretch's start state and
 /// the delta rule's errors.
 #[cube(launch_unchecked)]
 #[allow(clippy::too_many_arguments)]
@@ -185,90 +185,87 @@ pub fn forward(
     mut output: Matrix,
     mut saved_states: Matrix,
     mut saved_errors: Matrix,
+    #[comptime] layout: Layout,
 ) {
-    let layout = comptime![inputs.layout];
-    let blocks = comptime![layout.key_blocks];
+    let (delta, has_output) = (comptime![layout.delta], comptime![!layout.is_summary]);
+    let stretch_chunks = comptime![layout.stretch_chunks()];
     let space = Space::open(launch, comptime![layout.bytes()]);
-    let (state_tiles, inverse) = (comptime![layout.state()].runtime(), comptime![layout.inverse()].runtime());
     let walk = geometry.walk(false);
-    let mut state = ends.begin(&space, &geometry, walk, blocks);
-    inputs.fetch(&space, &geometry, walk, 0u32);
-    inputs.fetch_inverse(&space, &geometry, walk, 0u32);
-    let (skip, has_output) = (inputs.skip(walk.head), geometry.summarising == 0);
+    let mut state = inputs.open(&space, &geometry, &ends, walk, layout);
+    let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
     let mut walk_decay = 1.0f32;
 
     for step in 0..walk.chunks {
-        inputs.begin(&space, &geometry, walk, step, &state);
-        let (chunk, stage) = (walk.chunk(step), stage(step, layout));
-        let (item, gates) = (geometry.item(chunk.index, walk.head), stage.gates);
-        let since_start = gates.decay_since_start(&space);
+        let at = inputs.begin(&space, &geometry, walk, step, layout);
+        let (gates, whole_decay) = (at.gates, at.gates.whole_decay(&space));
+        let item = geometry.item(first_stretch + step / stretch_chunks, walk.head);
 
+        let mut recalled = space.filled(0.0f32);
         let mut read = space.filled(0.0f32);
-        let mut scores = read.operand();
-        if has_output {
-            let mut overlaps = space.start_product(plain(stage.queries), transposed(stage.keys), blocks);
-            let mut from_state = space.start_product(plain(stage.queries), plain(state_tiles), blocks);
-            if save == 1 {
-                state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
+        #[unroll]
+        for block in 0..layout.key_blocks {
+            let (part, is_later) = (state.index_mut(comptime![block as usize]), comptime![block > 0]);
+            let operand = part.operand();
+            if delta {
+                space.start_registers(&mut recalled, &operand, transposed(at.keys + block * TILE), is_later);
             }
-            let mut weights = gates.decays(&space, Triangle::Lower);
-            gates.scale_columns_by_strength(&space, &mut weights);
-            gates.normalise_columns(&space, &mut weights, KEY_NORM);
-            space.settle(&mut overlaps);
-            space.settle(&mut from_state);
-            weights.multiply(&overlaps);
-            scores.set(&weights, Format::Bf16);
-            read.assign(&from_state.times_rows(since_start));
+            if has_output {
+                space.start_registers(&mut read, &operand, transposed(at.queries + block * TILE), is_later);
+                if save == 1 && step % stretch_chunks == 0 {
+                    space.put_packed(at.scores, &operand);
+                    saved_states.store(&space, geometry.state_tile(item, block, walk.value_block), at.scores);
+                }
+            }
+            part.scale(whole_decay);
+            if delta {
+                space.settle(&mut recalled);
+            }
+            if has_output {
+                space.settle(&mut read);
+            }
         }
 
         // What each token writes, before its strength: the value, less what the key already recalls.
-        let (strength, key_norm) = (gates.strength(&space), gates.key_norm(&space));
-        let (kept, whole_decay) =
-            (strength * key_norm * gates.decay_until_end(&space), gates.whole_decay(&space));
-        let mut errors = space.get(stage.values);
-        if comptime![layout.delta] {
-            let mut recalled = space.start_product(plain(stage.keys), plain(state_tiles), blocks);
-            decay(&mut state, whole_decay);
-            space.settle(&mut recalled);
-            errors.add_scaled(&recalled, -since_start * key_norm);
-            put_for_inverse(&space, stage.values, &mut errors, strength);
-            inputs.await_inverse(&space);
-            space.add_product(&mut errors, transposed(inverse), plain(stage.values));
-            space.put(stage.queries, &errors);
-        } else {
-            decay(&mut state, whole_decay);
-            read.add_scaled(&errors, skip);
-            space.rendezvous();
+        let mut errors = space.get_transposed(at.values);
+        if delta {
+            errors.add_scaled_columns(&recalled, &space.columns(gates.vector(RECALL)));
+            let against_start = errors.operand();
+            errors.fill(0.0f32);
+            space.start_registers(&mut errors, &against_start, plain(at.inverse), false);
         }
-        space.put(state_tiles, &errors.times_rows(kept));
-        space.barrier();
-
-        let (written, spare) = if comptime![layout.delta] {
-            (stage.queries, stage.values)
-        } else {
-            (stage.values, stage.queries)
-        };
-        space.start_adding_registers(&mut read, &scores, plain(written));
-        state::start_outer(&space, &mut state, stage.keys, state_tiles);
-        inputs.fetch_inverse(&space, &geometry, walk, step + 1);
-        if comptime![layout.delta] && save == 1 {
-            saved_errors.store(&space, geometry.value_tile(item, walk.value_block), written);
-        }
-        space.settle(&mut read);
-        state::settle(&space, &mut state);
         if has_output {
-            if comptime![layout.delta] {
-                read.scale_rows(gates.query_norm(&space) * Rows::new(inputs.scale));
+            gates.scale_columns(&space, &mut read, READ);
+            if comptime![!delta] {
+                read.add_scaled(&errors, skip);
             }
-            output.emit(&space, chunk.region(walk.head, walk.value_block), &read, spare);
         }
+        let mut kept = space.columns(gates.vector(STRENGTH));
+        kept.multiply(&space.columns(gates.vector(UNTIL_END)));
+        if delta {
+            space.settle(&mut errors);
+        }
+        let (written, kept) = (errors.operand(), errors.times_columns(&kept).operand());
+        step::start_writing(&space, &mut state, &kept, at.keys);
+
+        if has_output {
+            let factors = gates.rows(&space, STRENGTH) * Rows::new(inputs.scale);
+            inputs.put_scores(&space, at, factors, layout.key_blocks);
+            space.start_adding_registers(&mut read, &written, plain(at.scores));
+            if delta && save == 1 {
+                space.put_packed(at.values, &written);
+                saved_errors.store(&space, geometry.value_tile(item, walk.value_block), at.values);
+            }
+            space.settle(&mut read);
+            let region = walk.chunk(step).region(walk.head, walk.value_block);
+            output.emit_transposed(&space, region, &read, at.queries);
+        }
+        state::settle(&space, &mut state);
         walk_decay *= whole_decay;
-        inputs.end(&space, &geometry, walk, step);
     }
     ends.finish(&space, &geometry, walk, &state, walk_decay);
 }
 
-/// Writes the gradients of the values, of the start state, and of the state at each chunk's end.
+/// Writes the gradients of the values, of the start state, and of the state at each stretch's end.
 #[cube(launch_unchecked)]
 pub fn backward(
     launch: Launch,
@@ -277,74 +274,56 @@ pub fn backward(
     inputs: Inputs,
     mut value_grad: Matrix,
     mut state_grads: Matrix,
+    #[comptime] layout: Layout,
 ) {
-    let layout = comptime![inputs.layout];
-    let blocks = comptime![layout.key_blocks];
+    let (has_output, stretch_chunks) = (comptime![!layout.is_summary], comptime![layout.stretch_chunks()]);
     let space = Space::open(launch, comptime![layout.bytes()]);
-    let (state_tiles, inverse) = (comptime![layout.state()].runtime(), comptime![layout.inverse()].runtime());
     let walk = geometry.walk(true);
-    let mut state = ends.begin(&space, &geometry, walk, blocks);
-    inputs.fetch(&space, &geometry, walk, 0u32);
-    inputs.fetch_inverse(&space, &geometry, walk, 0u32);
-    let (skip, scale, has_output) =
-        (inputs.skip(walk.head), Rows::new(inputs.scale), geometry.summarising == 0);
+    let mut state = inputs.open(&space, &geometry, &ends, walk, layout);
+    let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
 
     for step in 0..walk.chunks {
-        inputs.begin(&space, &geometry, walk, step, &state);
-        let (chunk, stage) = (walk.chunk(step), stage(step, layout));
-        let (item, gates) = (geometry.item(chunk.index, walk.head), stage.gates);
+        let at = inputs.begin(&space, &geometry, walk, step, layout);
+        let (offset, whole_decay) = (walk.chunks - 1 - step, at.gates.whole_decay(&space));
+        let item = geometry.item(first_stretch + offset / stretch_chunks, walk.head);
+        let ends_stretch = step == 0 || (offset + 1) % stretch_chunks == 0;
 
-        // The gradient of what each token writes. Only the delta rule's state depends on it.
-        let mut written = space.filled(0.0f32);
-        if comptime![layout.delta] || has_output {
-            let mut overlaps = space.start_product(plain(stage.keys), transposed(stage.queries), blocks);
-            let mut from_state = space.start_product(plain(stage.keys), plain(state_tiles), blocks);
+        let mut written_grad = space.filled(0.0f32);
+        #[unroll]
+        for block in 0..layout.key_blocks {
+            let part = state.index_mut(comptime![block as usize]);
+            if comptime![layout.has_scores()] {
+                let operand = part.operand();
+                let keys = transposed(at.keys + block * TILE);
+                space.start_registers(&mut written_grad, &operand, keys, comptime![block > 0]);
+                if has_output && ends_stretch {
+                    space.put_packed(at.scores, &operand);
+                    state_grads.store(&space, geometry.state_tile(item, block, walk.value_block), at.scores);
+                }
+            }
+            part.scale(whole_decay);
+            if comptime![layout.has_scores()] {
+                space.settle(&mut written_grad);
+            }
+        }
+
+        if comptime![layout.has_scores()] {
+            at.gates.scale_columns(&space, &mut written_grad, UNTIL_END);
+            inputs.put_scores(&space, at, Rows::new(inputs.scale), layout.key_blocks);
+            step::start_written_grad(&space, at, &mut written_grad);
+            let mut grad = step::carry_back(&space, at, &mut state, &mut written_grad);
             if has_output {
-                state::save(&space, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
+                if comptime![!layout.delta] && inputs.has_skip == 1 {
+                    grad.add_scaled(&space.get_transposed(at.values), skip);
+                }
+                space.rendezvous();
+                let region = walk.chunk(step).region(walk.head, walk.value_block);
+                value_grad.emit_transposed(&space, region, &grad, at.values);
             }
-            let mut weights = gates.decays(&space, Triangle::Upper);
-            if comptime![layout.delta] {
-                weights.scale_rows(scale);
-                gates.normalise_columns(&space, &mut weights, QUERY_NORM);
-            }
-            space.settle(&mut overlaps);
-            space.settle(&mut from_state);
-            weights.multiply(&overlaps);
-            written.assign(&from_state.times_rows(gates.decay_until_end(&space)));
-            space.add_register_product(&mut written, &weights.operand(), plain(stage.values));
-            space.rendezvous();
-        }
-
-        let output_grad = space.get(stage.values);
-        let (strength, since_start) = (gates.strength(&space), gates.decay_since_start(&space));
-        space.put(stage.values, &output_grad.times_rows(since_start * gates.query_norm(&space) * scale));
-        decay(&mut state, gates.whole_decay(&space));
-        if comptime![layout.delta] {
-            let key_norm = gates.key_norm(&space);
-            written.scale_rows(key_norm);
-            put_for_inverse(&space, state_tiles, &mut written, strength);
-            inputs.await_inverse(&space);
-            space.add_product(&mut written, plain(inverse), plain(state_tiles));
-            state::start_outer(&space, &mut state, stage.queries, stage.values);
-            written.scale_rows(strength);
-            space.rendezvous();
-            space.put(state_tiles, &written.times_rows(-since_start * key_norm));
-            space.barrier();
-            state::settle(&space, &mut state);
-            state::start_outer(&space, &mut state, stage.keys, state_tiles);
         } else {
-            space.barrier();
-            state::start_outer(&space, &mut state, stage.queries, stage.values);
-            written.scale_rows(strength);
-            written.add_scaled(&output_grad, skip);
+            step::start_writing(&space, &mut state, &step::read_grad(&space, at), at.queries);
         }
-        inputs.fetch_inverse(&space, &geometry, walk, step + 1);
         state::settle(&space, &mut state);
-        if has_output {
-            space.rendezvous();
-            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &written, stage.values);
-        }
-        inputs.end(&space, &geometry, walk, step);
     }
     ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }

@@ -16,15 +16,19 @@ impl Space {
     /// Starts to copy `count` consecutive vectors of f32 bits, from vector `first` of `source`.
     pub fn fetch_vectors(&self, source: &[Words], first: u32, address: u32, #[comptime] count: u32) {
         if UNIT_POS_X < comptime![count * 16] {
-            let index = (first * 16 + UNIT_POS_X) as usize;
-            if self.is_hardware() {
-                ptx::copy_async(self.shared(address + UNIT_POS_X * 16), source[index..].as_ptr(), 0u32);
-            } else {
-                #[unroll]
-                for i in 0..4usize {
-                    let value = f32::reinterpret(source[index].extract(i));
-                    self.set_float(address + UNIT_POS_X * 16 + comptime![4 * i as u32], value);
-                }
+            self.fetch_quad(source, first * 16 + UNIT_POS_X, address + UNIT_POS_X * 16);
+        }
+    }
+
+    /// Has this thread start to copy the bits of four f32s.
+    pub fn fetch_quad(&self, source: &[Words], index: u32, address: u32) {
+        if self.is_hardware() {
+            ptx::copy_async(self.shared(address), source[index as usize..].as_ptr(), 0u32);
+        } else {
+            #[unroll]
+            for i in 0..4usize {
+                let value = f32::reinterpret(source[index as usize].extract(i));
+                self.set_float(address + comptime![4 * i as u32], value);
             }
         }
     }
@@ -155,12 +159,22 @@ pub struct StateBuffer {
     pub values: u32,
     pub key_stride: u32,
     pub value_stride: u32,
+    /// Whether a fragment's rows are values, and its columns keys.
+    #[cube(comptime)]
+    pub values_by_keys: bool,
 }
 
 #[cube]
 impl StateBuffer {
     fn index(&self, matrix: u32, key: u32, value: u32) -> usize {
         (matrix * self.keys * self.values + key * self.key_stride + value * self.value_stride) as usize
+    }
+
+    /// The key and the value of this thread's element `e`.
+    fn place(&self, key_block: u32, value_block: u32, e: usize) -> (u32, u32) {
+        let key = if self.values_by_keys { column(e) } else { row(e) };
+        let value = if self.values_by_keys { row(e) } else { column(e) };
+        (key_block * SIDE + key, value_block * SIDE + value)
     }
 
     /// A fragment for each of `key_blocks` blocks of keys, with one block of values, or zeros.
@@ -179,7 +193,7 @@ impl StateBuffer {
             let mut fragment = space.filled(0.0f32);
             if is_wanted && self.keys > 0 {
                 for e in 0..trips(32usize, hardware) {
-                    let (key, value) = (comptime![block * SIDE] + row(e), value_block * SIDE + column(e));
+                    let (key, value) = self.place(block, value_block, e);
                     let holds = select(value < self.values, self.keys, 0u32) > key;
                     let element = self.data[select(holds, self.index(matrix, key, value), 0usize)];
                     fragment.values[e] = select(holds, element, 0.0f32);
@@ -195,7 +209,7 @@ impl StateBuffer {
         for block in 0..blocks.len() {
             let fragment = blocks.index(block);
             for e in 0..trips(32usize, fragment.hardware) {
-                let (key, value) = (comptime![block as u32 * SIDE] + row(e), value_block * SIDE + column(e));
+                let (key, value) = self.place(comptime![block as u32], value_block, e);
                 if select(value < self.values, self.keys, 0u32) > key {
                     let index = self.index(matrix, key, value);
                     self.data[index] = fragment.values[e];

@@ -148,6 +148,19 @@ impl Fragment {
         }
     }
 
+    pub fn times_columns(&self, factors: &Columns) -> Fragment {
+        let mut product = self.copy();
+        product.scale_columns(factors);
+        product
+    }
+
+    /// Adds `other`, with each column scaled by its factor.
+    pub fn add_scaled_columns(&mut self, other: &Fragment, factors: &Columns) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] += other.values[e] * of_column(factors, e);
+        }
+    }
+
     pub fn add_columns(&mut self, terms: &Columns) {
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] += of_column(terms, e);
@@ -234,6 +247,16 @@ impl Fragment {
         let mut packed = Packed::uninitialised(self.hardware);
         packed.set(self, format);
         packed
+    }
+}
+
+#[cube]
+impl Columns {
+    pub fn multiply(&mut self, other: &Columns) {
+        #[unroll]
+        for i in 0..16usize {
+            self.values[i] *= other.values[i];
+        }
     }
 }
 

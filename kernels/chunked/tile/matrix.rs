@@ -213,4 +213,20 @@ impl Matrix {
         space.put_packed(tile, &fragment.pack(self.format));
         self.store(space, region, tile);
     }
+
+    /// Rounds a fragment's transpose into a region, by way of a tile that no warp is reading.
+    pub fn emit_transposed(&mut self, space: &Space, region: Region, fragment: &Fragment, tile: u32) {
+        space.put_transposed(tile, &fragment.pack(self.format));
+        space.rendezvous();
+        self.store(space, region, tile);
+    }
+
+    /// Copies an operand to a region. If its format has to change, that happens in the tile `spare`.
+    pub fn store_operand(&mut self, space: &Space, region: Region, tile: u32, spare: u32) {
+        if comptime![self.format == Format::F16] {
+            self.emit(space, region, &space.get(tile), spare);
+        } else {
+            self.store(space, region, tile);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! 64×64 tiles, worked on by a cube of 128 threads. Nothing here knows any recurrence.
+//! 64×64 tiles, worked on by a team of 128 threads. Nothing here knows any recurrence.
 //!
 //! A tile lies in one of three places: in a [`Matrix`] in global memory, at an address in the
 //! cube's [`Space`] as a bf16 operand, or spread over the threads' registers as an f32 [`Fragment`].
@@ -18,7 +18,7 @@ pub use fragment::{Fragment, Packed, Rows, Triangle, pair};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region};
 pub use product::{Operand, plain, transposed};
 pub use ptx::{Quad, Words};
-pub use space::{Launch, LaunchLaunch, Space, lane, warp};
+pub use space::{Launch, LaunchLaunch, Space, lane, team, warp};
 pub use triangle::SYSTEM_BYTES;
 
 /// The rows and the columns of a tile, and so the tokens of a chunk.
@@ -27,7 +27,10 @@ pub const SIDE: u32 = 64;
 pub const TILE: u32 = SIDE * SIDE * 2;
 /// The addresses that a vector of one f32 for each row takes.
 pub const VECTOR: u32 = SIDE * 4;
+/// The threads of a team, which works on one tile at a time.
 pub const THREADS: u32 = 128;
+/// The teams that can share a cube and its space. Barriers wait for all of them.
+pub const MOST_TEAMS: u32 = 2;
 pub const WARPS: u32 = THREADS / 32;
 
 /// What multiplies tiles.

@@ -5,9 +5,8 @@ use cubecl::prelude::*;
 use super::{
     Engine, Fragment, Packed, SIDE, Space, TILE,
     fragment::{FragmentExpand, column, row, trips},
-    lane,
     ptx::{self, Accumulator, Wgmma, Words},
-    space::{SpaceExpand, block_address, element_address, granule_address},
+    space::{SpaceExpand, block_address, element_address, transposed_block_address},
     warp,
 };
 
@@ -45,8 +44,7 @@ impl Operand {
     fn quarters(&self, space: &Space, block_row: u32, block_column: u32, #[comptime] is_left: bool) -> Words {
         let tile = self.tile;
         let address = if self.transposed {
-            tile + block_column * 2048
-                + granule_address(0, lane() % 8 + lane() / 16 * 8, block_row * 2 + lane() / 8 % 2)
+            transposed_block_address(tile, block_row, block_column)
         } else {
             block_address(tile, block_row, block_column)
         };
@@ -54,8 +52,8 @@ impl Operand {
         ptx::load_matrices(space.shared(address), comptime![self.transposed == is_left])
     }
 
-    fn shifted(&self, #[comptime] blocks: u32) -> Operand {
-        Operand { tile: self.tile + comptime![blocks * TILE], transposed: self.transposed }
+    fn shifted(&self, blocks: u32) -> Operand {
+        Operand { tile: self.tile + blocks * TILE, transposed: self.transposed }
     }
 }
 
@@ -81,16 +79,9 @@ impl Space {
     }
 
     /// Adds the product of two pairs of tiles from [`put_split`](Self::put_split).
-    pub fn add_split_product(
-        &self,
-        sum: &mut Fragment,
-        left: u32,
-        #[comptime] transpose_left: bool,
-        right: u32,
-    ) {
+    pub fn add_split_product(&self, sum: &mut Fragment, left: Operand, right: Operand) {
         for term in 0..trips(3usize, self.is_hardware()) as u32 {
-            let left = Operand { tile: left + term % 2 * TILE, transposed: transpose_left };
-            self.add_product(sum, left, plain(right + term / 2 * TILE));
+            self.add_product(sum, left.shifted(term % 2), right.shifted(term / 2));
         }
     }
 
@@ -114,6 +105,17 @@ impl Space {
     }
 
     pub fn start_adding_registers(&self, sum: &mut Fragment, left: &Packed, right: Operand) {
+        self.start_registers(sum, left, right, true);
+    }
+
+    /// Starts a product whose left operand is in registers. `sum` holds zeros unless `accumulate` is set.
+    pub fn start_registers(
+        &self,
+        sum: &mut Fragment,
+        left: &Packed,
+        right: Operand,
+        #[comptime] accumulate: bool,
+    ) {
         match comptime![self.engine] {
             Engine::Wgmma => {
                 let words = ptx::gather::<u32, Const<16>>(&left.words, 0usize);
@@ -121,7 +123,7 @@ impl Space {
                     left_transposed: None,
                     right_transposed: right.transposed,
                     blocks: 1,
-                    accumulate: true
+                    accumulate
                 }];
                 let right = ptx::descriptor(self.shared(right.tile));
                 sum.set(ptx::wgmma::<Vector<u32, Const<16>>>(sum.accumulator(), words, right, product));

@@ -77,11 +77,23 @@ pub fn load_matrices(address: u32, #[comptime] transpose: bool) -> Words {
 }
 
 #[cube]
-pub fn store_matrices(address: u32, words: Words) {
+pub fn store_matrices(address: u32, words: Words, #[comptime] transpose: bool) {
+    let suffix = comptime![if transpose { ".trans" } else { "" }];
     gpu_asm!(
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{address}], {words};",
+        "stmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 [{address}], {words};",
         address = in(_) read::<u32>(address), words = in(_) read::<Words>(words), options(explicit_mem, writes_address_space shared),
     );
+}
+
+/// Transposes an 8×8 matrix of which each lane holds a word.
+#[cube]
+pub fn transpose_matrix(word: u32) -> u32 {
+    let result: u32;
+    gpu_asm!(
+        "movmatrix.sync.aligned.m8n8.trans.b16 {result}, {word};",
+        result = out(_) result, word = in(_) read::<u32>(word), options(explicit_mem),
+    );
+    result
 }
 
 /// Starts a 16-byte copy from `offset` bytes past `source`.

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{
-    Engine, Format, Fragment, Packed, TILE,
+    Engine, Format, Fragment, MOST_TEAMS, Packed, TILE,
     fragment::{Columns, Rows, column, pair, row, trips},
     ptx::{self, Pair, Quad, Words},
 };
@@ -22,7 +22,7 @@ pub struct Launch {
 ///
 /// A tile's rows are 128 bytes long, and their 16-byte granules are swizzled so that neither rows
 /// nor columns meet a bank conflict. Warp `w` owns rows `16w..16w + 16`: it alone puts, gets, loads
-/// and stores them, so only a product needs a [`barrier`](Self::barrier) before it.
+/// and stores them, so only a product or a transpose needs a [`barrier`](Self::barrier) before it.
 ///
 /// [`Engine::Loops`] keeps an f32 in the scratch buffer for every two bytes.
 #[derive(CubeType)]
@@ -46,6 +46,12 @@ pub fn warp() -> u32 {
     UNIT_POS_X / 32
 }
 
+/// Which of a cube's teams this thread is in. Each team has [`THREADS`](super::THREADS) threads.
+#[cube]
+pub fn team() -> u32 {
+    UNIT_POS_Y
+}
+
 /// The address of eight values of a row.
 #[cube]
 pub(super) fn granule_address(tile: u32, row: u32, granule: u32) -> u32 {
@@ -63,10 +69,32 @@ pub(super) fn block_address(tile: u32, block_row: u32, block_column: u32) -> u32
     tile + block_row * 2048 + granule_address(0, lane() % 16, block_column * 2 + lane() / 16)
 }
 
+/// Does as [`block_address`] for the tile's transpose, with `ldmatrix.trans`.
+#[cube]
+pub(super) fn transposed_block_address(tile: u32, block_row: u32, block_column: u32) -> u32 {
+    tile + block_column * 2048
+        + granule_address(0, lane() % 8 + lane() / 16 * 8, block_row * 2 + lane() / 8 % 2)
+}
+
+/// This lane's address for the `block`th sixteen columns of a fragment.
+#[cube]
+fn own_block_address(tile: u32, block: u32, #[comptime] transpose: bool) -> u32 {
+    if transpose { transposed_block_address(tile, warp(), block) } else { block_address(tile, warp(), block) }
+}
+
+#[cube]
+fn own_element_address(tile: u32, e: usize, #[comptime] transpose: bool) -> u32 {
+    if transpose {
+        element_address(tile, column(e), row(e))
+    } else {
+        element_address(tile, row(e), column(e))
+    }
+}
+
 impl Space {
-    /// The f32s that a cube needs under [`Engine::Loops`]. A last tile stands in for registers.
+    /// The f32s that a cube needs under [`Engine::Loops`]. A last tile for each team stands in for registers.
     pub fn scratch_len(bytes: u32) -> u32 {
-        (bytes.next_multiple_of(TILE) + TILE) / 2
+        (bytes.next_multiple_of(TILE) + MOST_TEAMS * TILE) / 2
     }
 }
 
@@ -103,7 +131,7 @@ impl Space {
 
     /// The address through which [`Engine::Loops`] passes registers between threads.
     pub(super) fn exchange(&self) -> u32 {
-        comptime![self.bytes.next_multiple_of(TILE)].runtime()
+        comptime![self.bytes.next_multiple_of(TILE)] + team() * TILE
     }
 
     /// Makes every thread's writes, and the copies that it has awaited, visible to all.
@@ -157,6 +185,11 @@ impl Space {
             sync_storage();
             result
         }
+    }
+
+    /// A value that a whole team shares, in a form that lets the compiler keep one copy for each warp.
+    pub fn uniform(&self, value: u32) -> u32 {
+        if self.is_hardware() { plane_shuffle(value, 0u32) } else { value }
     }
 
     /// The sum of `value` over each run of `lanes` lanes, a power of two.
@@ -263,15 +296,22 @@ impl Space {
 
     /// Reads this warp's rows of a tile.
     pub fn get(&self, tile: u32) -> Fragment {
+        self.read(tile, false)
+    }
+
+    /// Reads this warp's rows of a tile's transpose.
+    pub fn get_transposed(&self, tile: u32) -> Fragment {
+        self.read(tile, true)
+    }
+
+    fn read(&self, tile: u32, #[comptime] transpose: bool) -> Fragment {
         let hardware = comptime![self.engine.is_hardware()];
         let mut packed = Packed::uninitialised(hardware);
         if hardware {
             #[unroll]
             for block in 0..4usize {
-                let words = ptx::load_matrices(
-                    self.shared(block_address(tile, warp(), comptime![block as u32])),
-                    false,
-                );
+                let address = own_block_address(tile, comptime![block as u32], transpose);
+                let words = ptx::load_matrices(self.shared(address), transpose);
                 #[unroll]
                 for i in 0..4usize {
                     packed.words[comptime![block * 4 + i]] = words.extract(i);
@@ -279,7 +319,7 @@ impl Space {
             }
         } else {
             for e in 0..trips(32usize, false) {
-                packed.words[e] = u32::reinterpret(self.float(element_address(tile, row(e), column(e))));
+                packed.words[e] = u32::reinterpret(self.float(own_element_address(tile, e, transpose)));
             }
         }
         packed.unpack(hardware)
@@ -297,24 +337,37 @@ impl Space {
         packed.unpack(comptime![self.engine.is_hardware()])
     }
 
-    pub(super) fn put_packed(&self, tile: u32, packed: &Packed) {
+    pub fn put_packed(&self, tile: u32, packed: &Packed) {
+        self.write(tile, packed, false);
+    }
+
+    /// Writes this warp's rows of a tile's transpose, which cross every warp's rows of the tile.
+    pub fn put_transposed(&self, tile: u32, packed: &Packed) {
+        self.write(tile, packed, true);
+    }
+
+    fn write(&self, tile: u32, packed: &Packed, #[comptime] transpose: bool) {
         if comptime![self.engine == Engine::Wgmma] {
             #[unroll]
             for block in 0..4usize {
-                ptx::store_matrices(
-                    self.shared(block_address(tile, warp(), comptime![block as u32])),
-                    packed.block(block),
-                );
+                let address = own_block_address(tile, comptime![block as u32], transpose);
+                ptx::store_matrices(self.shared(address), packed.block(block), transpose);
             }
         } else if comptime![self.engine == Engine::Mma] {
             #[unroll]
             for i in 0..16usize {
-                let address = element_address(tile, row(comptime![2 * i]), column(comptime![2 * i]));
-                ptx::store::<u32>(self.shared(address), packed.words[i], ".b32");
+                let (mut word, e) = (packed.words[i], comptime![2 * i]);
+                let mut address = element_address(tile, row(e), column(e));
+                if transpose {
+                    word = ptx::transpose_matrix(word);
+                    let (row, column) = (column(e) / 8 * 8 + row(e) % 8, row(e) / 8 * 8 + column(e) % 8);
+                    address = element_address(tile, row, column);
+                }
+                ptx::store::<u32>(self.shared(address), word, ".b32");
             }
         } else {
             for e in 0..trips(32usize, false) {
-                self.set_float(element_address(tile, row(e), column(e)), f32::reinterpret(packed.words[e]));
+                self.set_float(own_element_address(tile, e, transpose), f32::reinterpret(packed.words[e]));
             }
         }
     }

@@ -79,6 +79,60 @@ impl Space {
         self.rendezvous();
     }
 
+    /// Writes `(I − A)⁻¹`, transposed, to the tile `result`.
+    ///
+    /// `a_transposed` is strictly upper triangular. This is forward substitution in f32, a column
+    /// of the inverse for each of 64 threads: unlike sums of powers of `A`, it does not cancel.
+    ///
+    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`. It ends in a barrier.
+    pub fn invert(&self, a_transposed: &Fragment, system: u32, result: u32) {
+        let hardware = self.is_hardware();
+        for i in 0..trips(16usize, hardware) {
+            let address = system + row(2 * i) * PITCH + column(2 * i) * 4;
+            self.set_pair(address, a_transposed.values[2 * i], a_transposed.values[2 * i + 1]);
+        }
+        self.rendezvous();
+
+        // A warp's number fixes its scheduler, so cubes take turns to spread the work over all four.
+        let half = (warp() + CUBE_POS as u32) % WARPS;
+        if half < 2 {
+            let own = half * 32 + lane();
+            let mut x = Array::<f32>::new(64usize);
+            for i in 0..trips(64usize, hardware) {
+                x[i] = select(i as u32 == own, 1.0f32, 0.0f32);
+            }
+            // The second half's columns are zero in their first 32 rows.
+            if half == 0 {
+                self.eliminate(&mut x, system, 0usize);
+            }
+            self.eliminate(&mut x, system, 32usize);
+            self.put_row(result, own, &x);
+        }
+        self.rendezvous();
+    }
+
+    /// Adds the effect of the 32 entries from `first` on to the entries after them.
+    fn eliminate(&self, x: &mut Array<f32>, system: u32, #[comptime] first: usize) {
+        if self.is_hardware() {
+            // Too long for the compiler to unroll unasked, and rolled, `x` would leave the registers.
+            #[unroll]
+            for m in first..comptime![first + 32] {
+                let factor = x[m];
+                #[unroll]
+                for block in comptime![(m + 1) / 4]..16usize {
+                    self.add_four(x, block, system + m as u32 * PITCH, factor);
+                }
+            }
+        } else {
+            for m in first..trips(comptime![first + 32], false) {
+                let factor = x[m];
+                for block in (m + 1) / 4..16usize {
+                    self.add_four(x, block, system + m as u32 * PITCH, factor);
+                }
+            }
+        }
+    }
+
     /// Adds the effect of the 32 finished entries from `first` on to the entries after them.
     fn substitute(&self, x: &mut Array<f32>, weights: u32, system: u32, #[comptime] first: usize) {
         if self.is_hardware() {

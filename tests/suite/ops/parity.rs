@@ -99,6 +99,28 @@ fn heads_and_options(op: Op) {
     check(cases);
 }
 
+/// Heads of two blocks by two have a backward of their own.
+#[test]
+fn gated_delta_in_one_walk() {
+    let op = Op::GatedDelta;
+    let sizes = op.sizes(2, 70).with_head_sizes(128, 80);
+    let documents = Documents::from_padded_lengths(&[130, 0, 3], 140).unwrap();
+    let packed = op.sizes(3, 140).with_head_sizes(72, 128).with_heads(1, 2);
+    check([
+        Case::random(op, sizes.with_heads(1, 1)).without_options().without(&["state"]),
+        Case { head_mapping: HeadMapping::Cyclic, ..Case::random(op, sizes.with_heads(2, 6)) }.labelled("cyclic"),
+        Case::seeded(op, packed, Some(documents), 1),
+    ]);
+}
+
+/// Mamba2 saves a state every four chunks. These documents end in stretches of every length.
+#[test]
+fn ssd_in_stretches() {
+    let documents = Documents::from_lengths(&[256, 65, 0, 190, 300, 450]).unwrap();
+    let sizes = Op::Ssd.sizes(1, documents.dims()[1]).with_head_sizes(72, 80).with_heads(2, 10);
+    check([Case::seeded(Op::Ssd, sizes, Some(documents), 1)]);
+}
+
 fn absent_inputs(op: Op) {
     let case = || Case::random(op, op.sizes(1, 70));
     let bare = || case().without(&["state", "D", "bias"]);

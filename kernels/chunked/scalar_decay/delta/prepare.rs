@@ -2,14 +2,16 @@
 
 use cubecl::prelude::*;
 
-use super::gates::{self, GATHERED, Gates, KEY_NORM, QUERY_NORM};
 use crate::kernels::chunked::{
     geometry::Geometry,
+    scalar_decay::gates::{self, FINE, Gates, KEY_NORM, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
     tile::{
         Launch, Matrix, Region, Rows, SIDE, SYSTEM_BYTES, Space, TILE, Triangle, VECTOR, emit_rows, plain,
         transposed,
     },
 };
+
+const GATHERED: u32 = FINE + 1 - STRENGTH;
 
 /// The keys, then the queries or the system that replaces them.
 fn gates_address(key_blocks: u32) -> u32 {
@@ -20,8 +22,8 @@ pub fn bytes(key_blocks: u32) -> u32 {
     gates_address(key_blocks) + gates::vectors(true) * VECTOR
 }
 
-/// Adds the norms to a chunk's gates, and writes the transpose of `N`, which turns the errors of
-/// the chunk's start state into the errors that its tokens really see: `E = R + N diag(beta) R`.
+/// Completes a chunk's gates, and writes the transpose of `T`, which turns the errors of the
+/// chunk's start state into the errors that its tokens really see.
 ///
 /// `epsilon` is 0 when queries and keys are taken as they are.
 #[cube(launch_unchecked)]
@@ -31,6 +33,7 @@ pub fn prepare(
     geometry: Geometry,
     q: Matrix,
     k: Matrix,
+    scale: f32,
     epsilon: f32,
     gate_vectors: &mut [f32],
     mut inverses: Matrix,
@@ -50,12 +53,12 @@ pub fn prepare(
     if UNIT_POS_X < SIDE {
         let mut gathered = Array::<f32>::new(comptime![GATHERED as usize]);
         #[unroll]
-        for vector in 0..GATHERED {
-            gathered[vector as usize] = gate_vectors[((first_vector + vector) * SIDE + UNIT_POS_X) as usize];
+        for i in 0..GATHERED {
+            gathered[i as usize] = gate_vectors[((first_vector + STRENGTH + i) * SIDE + UNIT_POS_X) as usize];
         }
         #[unroll]
-        for vector in 0..GATHERED {
-            space.set_float(gates.vector(vector) + UNIT_POS_X * 4, gathered[vector as usize]);
+        for i in 0..GATHERED {
+            space.set_float(gates.vector(STRENGTH + i) + UNIT_POS_X * 4, gathered[i as usize]);
         }
     }
     space.await_copies(0u32);
@@ -63,16 +66,20 @@ pub fn prepare(
 
     let query_norm = norm(&space, queries, epsilon, key_blocks);
     let key_norm = norm(&space, keys, epsilon, key_blocks);
+    let since_start = gates.decay_since_start(&space);
     emit_rows(query_norm, gate_vectors, first_vector + QUERY_NORM);
     emit_rows(key_norm, gate_vectors, first_vector + KEY_NORM);
+    emit_rows(since_start * query_norm * Rows::new(scale), gate_vectors, first_vector + READ);
+    emit_rows(-since_start * key_norm, gate_vectors, first_vector + RECALL);
+    emit_rows(gates.decay_until_end(&space) * key_norm, gate_vectors, first_vector + UNTIL_END);
     space.set_rows(gates.vector(KEY_NORM), key_norm);
     space.rendezvous();
 
     let mut overlaps = space.product(plain(keys), transposed(keys), key_blocks);
     overlaps.multiply(&gates.decays(&space, Triangle::StrictUpper));
-    overlaps.scale_rows(-key_norm);
-    gates.normalise_columns(&space, &mut overlaps, KEY_NORM);
-    space.solve(&overlaps, gates.strength_vector(), queries, keys);
+    overlaps.scale_rows(-key_norm * gates.rows(&space, STRENGTH));
+    gates.scale_columns(&space, &mut overlaps, KEY_NORM);
+    space.invert(&overlaps, queries, keys);
     inverses.store(&space, Region::tile(item), keys);
 }
 

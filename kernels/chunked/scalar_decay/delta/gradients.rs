@@ -5,23 +5,21 @@
 
 use cubecl::prelude::*;
 
-use super::gates::{self, Gates, KEY_NORM, QUERY_NORM, partial};
+use super::partials::Share;
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry},
+    scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 
 const QUERIES: u32 = 0;
 const KEYS: u32 = TILE;
 const FIRST_STAGE: u32 = 2 * TILE;
-
-fn stage_bytes(delta: bool) -> u32 {
-    (4 + u32::from(delta)) * TILE
-}
-
-pub fn bytes(delta: bool) -> u32 {
-    FIRST_STAGE + 2 * (stage_bytes(delta) + gates::vectors(delta) * VECTOR)
-}
+const STAGE_BYTES: u32 = 5 * TILE;
+const GATES: u32 = FIRST_STAGE + 2 * STAGE_BYTES;
+/// Ada has no room for the vectors that can be worked out from these.
+const GATE_BYTES: u32 = (KEY_NORM + 1 - STRENGTH) * VECTOR;
+pub const BYTES: u32 = GATES + 2 * GATE_BYTES;
 
 /// Where the tiles of one block of one head's values lie.
 #[derive(CubeType, Clone, Copy)]
@@ -36,17 +34,16 @@ struct Stage {
 }
 
 #[cube]
-fn stage(step: u32, #[comptime] delta: bool) -> Stage {
-    let first = FIRST_STAGE + step % 2 * comptime![stage_bytes(delta)];
-    let address = comptime![FIRST_STAGE + 2 * stage_bytes(delta)]
-        + step % 2 * comptime![gates::vectors(delta) * VECTOR];
+fn stage(step: u32) -> Stage {
+    let first = FIRST_STAGE + step % 2 * STAGE_BYTES;
+    let address = comptime![GATES - STRENGTH * VECTOR] + step % 2 * GATE_BYTES;
     Stage {
         output_grad: first,
         errors: first + TILE,
         state: first + 2 * TILE,
         state_grad: first + 3 * TILE,
         value_grad: first + 4 * TILE,
-        gates: Gates { address, delta },
+        gates: Gates { address, delta: comptime![true] },
     }
 }
 
@@ -54,7 +51,6 @@ fn stage(step: u32, #[comptime] delta: bool) -> Stage {
 pub struct Inputs {
     pub q: Matrix,
     pub k: Matrix,
-    /// The delta rule's saved errors, or Mamba2's `x`.
     pub errors: Matrix,
     pub output_grad: Matrix,
     pub value_grad: Matrix,
@@ -65,8 +61,6 @@ pub struct Inputs {
     /// 1 if queries and keys were normalised. A cube then takes every key block in turn, since the
     /// norm's gradient needs whole rows.
     pub normalised: u32,
-    #[cube(comptime)]
-    pub delta: bool,
 }
 
 /// One block of one key head in one chunk.
@@ -78,7 +72,7 @@ struct Task {
     key_block: u32,
 }
 
-/// This thread's parts of the [`partial`] vectors that come from the states.
+/// This thread's parts of the gates' gradients that come from the states.
 #[derive(CubeType)]
 struct StateTerms {
     read: Rows,
@@ -93,21 +87,16 @@ impl Inputs {
         if member < geometry.group {
             let (head, step) =
                 (geometry.value_head(task.key_head, member), member * geometry.value_blocks + block);
-            let (item, stage) = (geometry.item(task.chunk.index, head), stage(step, self.delta));
+            let (item, stage) = (geometry.item(task.chunk.index, head), stage(step));
             let (tokens, state) =
                 (task.chunk.region(head, block), geometry.state_tile(item, task.key_block, block));
             self.output_grad.fetch(space, tokens, stage.output_grad);
-            if self.delta {
-                self.errors.fetch(space, geometry.value_tile(item, block), stage.errors);
-                self.value_grad.fetch(space, tokens, stage.value_grad);
-            } else {
-                self.errors.fetch(space, tokens, stage.errors);
-            }
+            self.errors.fetch(space, geometry.value_tile(item, block), stage.errors);
+            self.value_grad.fetch(space, tokens, stage.value_grad);
             self.states.fetch(space, state, stage.state);
             self.state_grads.fetch(space, state, stage.state_grad);
-            let vectors = comptime![gates::vectors(self.delta)];
-            space.fetch_vectors(&self.gates, item * vectors, stage.gates.address, vectors);
-        } else if self.delta && self.normalised == 1 && task.key_block + 1 < geometry.key_blocks {
+            stage.gates.fetch(space, &self.gates, item, STRENGTH, KEY_NORM);
+        } else if self.normalised == 1 && task.key_block + 1 < geometry.key_blocks {
             // The next pass cannot load until this one ends, but its first tiles can wait in the cache.
             let next = task.key_block + 1;
             let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, 0u32));
@@ -131,37 +120,33 @@ impl Inputs {
         by_key: &mut Fragment,
     ) -> StateTerms {
         let gates = stage.gates;
-        let mut term = space.start_product(plain(stage.output_grad), transposed(stage.state), 1u32);
+        let mut term = space.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
         let carried = space.get(stage.state).row_dots(&space.get(stage.state_grad))
             * Rows::new(gates.whole_decay(space));
-        let (since_start, key_norm) = (gates.decay_since_start(space), gates.key_norm(space));
-        let factor = since_start * gates.query_norm(space) * Rows::new(self.scale);
+        let (since_start, key_norm) = (gates.decay_since_start(space), gates.rows(space, KEY_NORM));
+        let factor = since_start * gates.rows(space, QUERY_NORM) * Rows::new(self.scale);
         space.settle(&mut term);
-        space.start_adding(by_query, plain(stage.errors), transposed(stage.output_grad));
+        space.start_adding(by_query, transposed(stage.errors), transposed(stage.output_grad));
         let mut read = term.row_dots(&space.get(QUERIES)) * factor;
         query_grad.add_scaled(&term, factor);
 
-        if self.delta {
-            let factor = -since_start * key_norm;
-            let term = space.product(plain(stage.value_grad), transposed(stage.state), 1u32);
-            space.start_adding(by_key, plain(stage.errors), transposed(stage.value_grad));
-            read += term.row_dots(&space.get(KEYS)) * factor;
-            key_grad.add_scaled(&term, factor);
-        }
+        let factor = -since_start * key_norm;
+        let term = space.product(plain(stage.value_grad), plain(stage.state), 1u32);
+        space.start_adding(by_key, transposed(stage.errors), transposed(stage.value_grad));
+        read += term.row_dots(&space.get(KEYS)) * factor;
+        key_grad.add_scaled(&term, factor);
 
-        let mut term = space.start_product(plain(stage.errors), transposed(stage.state_grad), 1u32);
-        let (factor, strength) = (gates.decay_until_end(space) * key_norm, gates.strength(space));
+        let mut term = space.start_product(transposed(stage.errors), plain(stage.state_grad), 1u32);
+        let (factor, strength) = (gates.decay_until_end(space) * key_norm, gates.rows(space, STRENGTH));
         space.settle(&mut term);
         space.settle(by_query);
-        if self.delta {
-            space.settle(by_key);
-        }
+        space.settle(by_key);
         let written = term.row_dots(&space.get(KEYS)) * factor;
         key_grad.add_scaled(&term, factor * strength);
         StateTerms { read, written, carried }
     }
 
-    /// Adds one value head's share to the gradients, and writes its [`partial`] vectors.
+    /// Adds one value head's share to the gradients, and to the gates'.
     #[allow(clippy::too_many_arguments)]
     fn add_head(
         &self,
@@ -191,39 +176,28 @@ impl Inputs {
                 select(is_last, member + 1, member),
                 select(is_last, 0u32, block + 1),
             );
-            let stage = stage(first_step + block, self.delta);
+            let stage = stage(first_step + block);
             let terms = self.add_block(space, stage, query_grad, key_grad, &mut by_query, &mut by_key);
             read += terms.read;
             written += terms.written;
             carried += terms.carried;
         }
 
-        let stage = stage(first_step + geometry.value_blocks - 1, self.delta);
+        let stage = stage(first_step + geometry.value_blocks - 1);
         let gates = stage.gates;
         let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, member));
-        let first = (item * geometry.key_blocks + task.key_block) * partial::VECTORS;
-        let strength = gates.strength(space);
-        space.emit_row_sums(read, partials, first + partial::UP_TO);
-        space.emit_row_sums(written * strength, partials, first + partial::AFTER);
-        space.emit_row_sums(carried, partials, first + partial::ALL);
-        if comptime![!self.delta] {
-            let mut diagonal = by_query.copy();
-            diagonal.keep(Triangle::Diagonal);
-            let once = select(task.key_block == 0, diagonal.row_sums(), Rows::new(0.0f32));
-            space.emit_row_sums(once, partials, first + partial::SKIP);
-        }
+        let (share, strength) = (Share::new(geometry, item, task.key_block), gates.rows(space, STRENGTH));
+        share.emit_through_states(space, partials, read, written * strength);
+        share.emit_carried(space, partials, carried);
 
-        let decays = gates.decays(space, Triangle::Upper);
+        let (decays, key_norm) = (gates.decays(space, Triangle::Upper), gates.rows(space, KEY_NORM));
         by_query.multiply(&decays);
-        if self.delta {
-            let key_norm = gates.key_norm(space);
-            by_query.scale_rows(key_norm * Rows::new(self.scale));
-            gates.normalise_columns(space, &mut by_query, QUERY_NORM);
-            by_key.multiply(&decays);
-            by_key.keep(Triangle::StrictUpper);
-            by_key.scale_rows(-key_norm);
-            gates.normalise_columns(space, &mut by_key, KEY_NORM);
-        }
+        by_query.scale_rows(key_norm * Rows::new(self.scale));
+        gates.scale_columns(space, &mut by_query, QUERY_NORM);
+        by_key.multiply(&decays);
+        by_key.keep(Triangle::StrictUpper);
+        by_key.scale_rows(-key_norm);
+        gates.scale_columns(space, &mut by_key, KEY_NORM);
 
         // The stage has been read, so its tiles can take these operands, each as soon as it is
         // done with: there are registers for five fragments, and no more.
@@ -233,29 +207,19 @@ impl Inputs {
         let mut pairs = space.product(plain(KEYS), transposed(QUERIES), 1u32);
         pairs.multiply(&by_query);
         space.put(by_query_tile, &by_query.times_rows(strength));
-        if self.delta {
-            pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
-            space.put(by_key_tile, &by_key.times_rows(strength));
-        }
-        space.emit_row_sums(pairs.row_sums() + written, partials, first + partial::STRENGTH);
+        pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
+        space.put(by_key_tile, &by_key.times_rows(strength));
+        share.emit_strength_grad(space, partials, pairs.row_sums() + written);
         space.put(pairs_tile, &pairs.times_rows(strength));
         space.barrier();
 
-        // A token's decay acts on the pairs whose writer comes before it and whose reader does not.
-        let mut crossing = space.filled(0.0f32);
-        space.add_running_sum(&mut crossing, pairs_tile, 1u32, Triangle::StrictLower);
-
         space.start_adding(query_grad, transposed(by_query_tile), plain(KEYS));
         space.start_adding(key_grad, plain(by_query_tile), plain(QUERIES));
-
-        crossing.keep(Triangle::Upper);
-        space.emit_row_sums(crossing.row_sums(), partials, first + partial::OWN);
+        share.emit_pairs(space, partials, pairs_tile);
         space.settle(query_grad);
         space.settle(key_grad);
-        if self.delta {
-            space.add_product(key_grad, plain(by_key_tile), plain(KEYS));
-            space.add_product(key_grad, transposed(by_key_tile), plain(KEYS));
-        }
+        space.add_product(key_grad, plain(by_key_tile), plain(KEYS));
+        space.add_product(key_grad, transposed(by_key_tile), plain(KEYS));
     }
 }
 
@@ -276,14 +240,10 @@ pub fn gradients(
     mut k_grad: Matrix,
     partials: &mut [f32],
 ) {
-    let delta = comptime![inputs.delta];
-    let space = Space::open(launch, comptime![bytes(delta)]);
-    let is_normalised = comptime![delta] && inputs.normalised == 1;
+    let space = Space::open(launch, BYTES);
+    let is_normalised = inputs.normalised == 1;
     let passes = select(is_normalised, geometry.key_blocks, 1u32);
-    let first_block = CUBE_POS as u32 * passes % geometry.key_blocks;
-    let head_of_chunk = CUBE_POS as u32 * passes / geometry.key_blocks;
-    let (chunk, key_head) =
-        (geometry.chunk(head_of_chunk / geometry.key_heads), head_of_chunk % geometry.key_heads);
+    let (chunk, key_head, first_block) = geometry.key_task(CUBE_POS as u32 * passes);
 
     // The norm takes from a gradient its part along the row, which is known after the last pass.
     // These hold each row's dot product with its gradient, and in the end the multiple to add.
@@ -302,15 +262,15 @@ pub fn gradients(
         }
 
         space.rendezvous();
-        if delta && is_normalised {
+        if is_normalised {
             if pass == passes - 1 && pass > 0 {
                 fetch_to_project(&space, &inputs, &q_grad, &k_grad, chunk.region(key_head, 0u32));
             }
             along_query += query_grad.row_dots(&space.get(QUERIES));
             along_key += key_grad.row_dots(&space.get(KEYS));
             if pass == passes - 1 {
-                let gates = stage(0u32, delta).gates;
-                let (query_norm, key_norm) = (gates.query_norm(&space), gates.key_norm(&space));
+                let gates = stage(0u32).gates;
+                let (query_norm, key_norm) = (gates.rows(&space, QUERY_NORM), gates.rows(&space, KEY_NORM));
                 along_query = -space.sum_rows(along_query) * query_norm * query_norm;
                 along_key = -space.sum_rows(along_key) * key_norm * key_norm;
                 query_grad.add_scaled(&space.get(QUERIES), along_query);
@@ -320,17 +280,15 @@ pub fn gradients(
         q_grad.emit(&space, region, &query_grad, QUERIES);
         k_grad.emit(&space, region, &key_grad, KEYS);
     }
-    if delta {
-        for block in 0..passes - 1 {
-            let region = chunk.region(key_head, block);
-            if block > 0 {
-                fetch_to_project(&space, &inputs, &q_grad, &k_grad, region);
-            }
-            space.await_copies(0u32);
-            space.rendezvous();
-            project(&space, &mut q_grad, region, along_query, FIRST_STAGE);
-            project(&space, &mut k_grad, region, along_key, FIRST_STAGE + 2 * TILE);
+    for block in 0..passes - 1 {
+        let region = chunk.region(key_head, block);
+        if block > 0 {
+            fetch_to_project(&space, &inputs, &q_grad, &k_grad, region);
         }
+        space.await_copies(0u32);
+        space.rendezvous();
+        project(&space, &mut q_grad, region, along_query, FIRST_STAGE);
+        project(&space, &mut k_grad, region, along_key, FIRST_STAGE + 2 * TILE);
     }
 }
 

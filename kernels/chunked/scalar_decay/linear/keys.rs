@@ -1,0 +1,203 @@
+//! The gradients of one block of a chunk's queries and keys: first what passes through the states at
+//! the ends of its stretch, summed over a group's heads, and then what [`pairs`](super::pairs) found.
+
+use cubecl::prelude::*;
+
+use super::{
+    pairs::{Inputs, overlap_tile},
+    partials,
+    stretch::{DECAY_BYTES, Decays, Step},
+};
+use crate::kernels::chunked::{
+    geometry::{Chunk, Geometry, Place},
+    plan::LINEAR_STRETCH,
+    scalar_decay::gates::{Gates, READ, STRENGTH, UNTIL_END},
+    tile::{Fragment, Launch, Matrix, Rows, Space, TILE, VECTOR, plain, transposed},
+};
+
+const STAGES: u32 = 3;
+const STAGE_BYTES: u32 = 4 * TILE;
+const GATES: u32 = STAGES * STAGE_BYTES;
+const GATE_BYTES: u32 = (STRENGTH + 1) * VECTOR + DECAY_BYTES;
+pub const BYTES: u32 = GATES + STAGES * GATE_BYTES;
+
+/// What the scans and [`pairs`](super::pairs) left.
+#[derive(CubeType, CubeLaunch)]
+pub struct Saved {
+    pub states: Matrix,
+    pub state_grads: Matrix,
+    pub overlap_grads: Matrix,
+}
+
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Task {
+    chunk: Chunk,
+    place: Place,
+    key_head: u32,
+    key_block: u32,
+}
+
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Stage {
+    values: u32,
+    output_grad: u32,
+    state: u32,
+    state_grad: u32,
+    gates: Gates,
+    decays: Decays,
+}
+
+#[cube]
+fn stage(index: u32) -> Stage {
+    let slot = index % STAGES;
+    let (first, gates) =
+        (slot * STAGE_BYTES, Gates { address: GATES + slot * GATE_BYTES, delta: comptime![false] });
+    Stage {
+        values: first,
+        output_grad: first + TILE,
+        state: first + 2 * TILE,
+        state_grad: first + 3 * TILE,
+        gates,
+        decays: Decays { address: gates.vector(STRENGTH + 1) },
+    }
+}
+
+#[cube]
+impl Task {
+    /// Starts to load a step, if there is such a step.
+    fn fetch(&self, space: &Space, geometry: &Geometry, inputs: &Inputs, saved: &Saved, index: u32) {
+        if index < Step::count(geometry) {
+            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+            let tokens = self.chunk.region(step.head, step.block);
+            let state =
+                geometry.state_tile(geometry.item(self.place.stretch, step.head), self.key_block, step.block);
+            inputs.values.fetch(space, tokens, stage.values);
+            inputs.output_grad.fetch(space, tokens, stage.output_grad);
+            saved.states.fetch(space, state, stage.state);
+            saved.state_grads.fetch(space, state, stage.state_grad);
+            stage.gates.fetch(
+                space,
+                &inputs.gates,
+                geometry.item(self.chunk.index, step.head),
+                READ,
+                STRENGTH,
+            );
+            stage.decays.fetch(space, geometry, &inputs.gates, self.chunk.index, self.place, step.head);
+        }
+        space.commit_copies();
+    }
+
+    /// Adds the overlaps with the keys of this chunk and those before it, and with the queries of
+    /// this chunk and those after it.
+    fn add_overlaps(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        inputs: &Inputs,
+        saved: &Saved,
+        query_grad: &mut Fragment,
+        key_grad: &mut Fragment,
+    ) {
+        comptime![assert!(2 * (LINEAR_STRETCH + 1) * TILE <= GATES)];
+        let (own, writers, readers) = (self.chunk.index, self.place.before + 1, self.place.after + 1);
+        space.rendezvous();
+        for distance in 0..writers {
+            let (writer, tiles) = (geometry.chunk(own - distance), 2 * distance * TILE);
+            saved.overlap_grads.fetch(
+                space,
+                overlap_tile(geometry, writer.index, self.key_head, distance),
+                tiles,
+            );
+            inputs.k.fetch(space, writer.region(self.key_head, self.key_block), tiles + TILE);
+        }
+        for distance in 0..readers {
+            let (reader, tiles) = (geometry.chunk(own + distance), 2 * (writers + distance) * TILE);
+            saved.overlap_grads.fetch(space, overlap_tile(geometry, own, self.key_head, distance), tiles);
+            inputs.q.fetch(space, reader.region(self.key_head, self.key_block), tiles + TILE);
+        }
+        space.commit_copies();
+        space.await_copies(0u32);
+        space.barrier();
+        for i in 0..writers {
+            space.add_product(query_grad, transposed(2 * i * TILE), plain((2 * i + 1) * TILE));
+        }
+        for i in writers..writers + readers {
+            space.add_product(key_grad, plain(2 * i * TILE), plain((2 * i + 1) * TILE));
+        }
+        space.rendezvous();
+    }
+}
+
+#[cube(launch_unchecked)]
+pub fn keys(
+    launch: Launch,
+    geometry: Geometry,
+    inputs: Inputs,
+    saved: Saved,
+    mut q_grad: Matrix,
+    mut k_grad: Matrix,
+    partials: &mut [f32],
+) {
+    let space = Space::open(launch, BYTES);
+    let (chunk, key_head, key_block) = geometry.key_task(CUBE_POS as u32);
+    let (place, region) = (geometry.place(chunk.index), chunk.region(key_head, key_block));
+    let (task, length) = (Task { chunk, place, key_head, key_block }, place.before + 1 + place.after);
+
+    let last = stage(comptime![STAGES - 1].runtime());
+    inputs.q.fetch(&space, region, last.values);
+    inputs.k.fetch(&space, region, last.output_grad);
+    for index in 0..comptime![STAGES - 1] {
+        task.fetch(&space, &geometry, &inputs, &saved, index);
+    }
+    space.await_copies(comptime![STAGES - 2]);
+    space.rendezvous();
+    let (queries, keys) = (space.get(last.values), space.get(last.output_grad));
+
+    let mut query_grad = space.filled(0.0f32);
+    let mut key_grad = space.filled(0.0f32);
+    let mut read = Rows::new(0.0f32);
+    let mut written = Rows::new(0.0f32);
+    let mut carried = Rows::new(0.0f32);
+    for index in 0..Step::count(&geometry) {
+        let (step, stage) = (Step::new(&geometry, key_head, index), stage(index));
+        space.await_copies(comptime![STAGES - 2]);
+        space.barrier();
+        let mut from_start = space.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
+        let mut from_end = space.start_product(plain(stage.values), plain(stage.state_grad), 1u32);
+        task.fetch(&space, &geometry, &inputs, &saved, index + comptime![STAGES - 1]);
+        let (gates, decays) = (stage.gates, stage.decays);
+        let since_start = gates.rows(&space, READ) * Rows::new(decays.across(&space, 0u32, place.before));
+        let until_end =
+            gates.rows(&space, UNTIL_END) * Rows::new(decays.across(&space, place.before + 1, length));
+        space.settle(&mut from_start);
+        space.settle(&mut from_end);
+        read += from_start.row_dots(&queries) * since_start;
+        query_grad.add_scaled(&from_start, since_start);
+        written += from_end.row_dots(&keys) * until_end;
+        key_grad.add_scaled(&from_end, until_end * gates.rows(&space, STRENGTH));
+
+        // The stretch's chunks all have both states, so they take turns at what passes between those.
+        let has_turn = step.member % length == place.before;
+        if has_turn {
+            let whole_decay = Rows::new(decays.across(&space, 0u32, length));
+            carried += space.get(stage.state).row_dots(&space.get(stage.state_grad)) * whole_decay;
+        }
+        if step.ends_head {
+            let first = partials::of_key_block(&geometry, geometry.item(chunk.index, step.head), key_block);
+            space.emit_row_sums(read, partials, first + partials::READ);
+            space.emit_row_sums(written, partials, first + partials::WRITTEN);
+            if has_turn {
+                let item = geometry.item(place.stretch, step.head);
+                space.emit_row_sums(carried, partials, partials::carried(&geometry, item) + key_block);
+            }
+            read = Rows::new(0.0f32);
+            written = Rows::new(0.0f32);
+            carried = Rows::new(0.0f32);
+        }
+    }
+    task.add_overlaps(&space, &geometry, &inputs, &saved, &mut query_grad, &mut key_grad);
+    q_grad.emit(&space, region, &query_grad, 0u32);
+    k_grad.emit(&space, region, &key_grad, TILE);
+}

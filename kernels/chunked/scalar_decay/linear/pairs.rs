@@ -1,0 +1,255 @@
+//! The gradients that pass between the tokens of a stretch, without a saved state between them.
+//!
+//! A cube takes the writers of one chunk, in its rows, and the readers of that chunk or a later one.
+//! A group's heads share their overlaps, so their gradients are added up before any product with a key.
+
+use cubecl::prelude::*;
+
+use super::{
+    partials::{self, CROSSING, SKIP},
+    stretch::{DECAY_BYTES, Decays, Step},
+};
+use crate::kernels::chunked::{
+    geometry::{Chunk, Geometry, Place},
+    plan::LINEAR_STRETCH,
+    scalar_decay::{
+        gates::{self, Gates, READ, STRENGTH, UNTIL_END},
+        step::crossing,
+    },
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
+};
+
+const STAGES: u32 = 4;
+/// What each pair of one chunk's tokens adds to the loss.
+const PAIRS: u32 = STAGES * 2 * TILE;
+const GATES: u32 = PAIRS + TILE;
+const GATE_BYTES: u32 = gates::vectors(false) * VECTOR + DECAY_BYTES;
+pub const BYTES: u32 = GATES + STAGES * GATE_BYTES;
+
+/// What both gradient kernels read.
+#[derive(CubeType, CubeLaunch)]
+pub struct Inputs {
+    pub q: Matrix,
+    pub k: Matrix,
+    pub values: Matrix,
+    pub output_grad: Matrix,
+    pub gates: Box<[Words]>,
+}
+
+/// The tile with the gradient of a chunk's keys' overlaps with the queries `distance` chunks on.
+#[cube]
+pub fn overlap_tile(geometry: &Geometry, writer: u32, key_head: u32, distance: u32) -> Region {
+    Region::tile((writer * geometry.key_heads + key_head) * LINEAR_STRETCH + distance)
+}
+
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Task {
+    writer: Chunk,
+    reader: Chunk,
+    /// The writer's.
+    place: Place,
+    distance: u32,
+    key_head: u32,
+}
+
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Stage {
+    values: u32,
+    output_grad: u32,
+    /// The reader's [`READ`], and the writer's other vectors.
+    gates: Gates,
+    decays: Decays,
+}
+
+#[cube]
+fn stage(index: u32) -> Stage {
+    let slot = index % STAGES;
+    let gates = Gates { address: GATES + slot * GATE_BYTES, delta: comptime![false] };
+    let decays = Decays { address: gates.vector(comptime![gates::vectors(false)]) };
+    Stage { values: slot * 2 * TILE, output_grad: (slot * 2 + 1) * TILE, gates, decays }
+}
+
+#[cube]
+impl Task {
+    /// Starts to load a step, if there is such a step.
+    fn fetch(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        inputs: &Inputs,
+        index: u32,
+        #[comptime] within: bool,
+    ) {
+        if index < Step::count(geometry) {
+            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+            inputs.values.fetch(space, self.writer.region(step.head, step.block), stage.values);
+            inputs.output_grad.fetch(space, self.reader.region(step.head, step.block), stage.output_grad);
+            let writer = geometry.item(self.writer.index, step.head);
+            if within {
+                stage.gates.fetch_all(space, &inputs.gates, writer);
+            } else {
+                stage.gates.fetch(
+                    space,
+                    &inputs.gates,
+                    geometry.item(self.reader.index, step.head),
+                    READ,
+                    READ,
+                );
+                stage.gates.fetch(space, &inputs.gates, writer, UNTIL_END, STRENGTH);
+                stage.decays.fetch(space, geometry, &inputs.gates, self.writer.index, self.place, step.head);
+            }
+        }
+        space.commit_copies();
+    }
+
+    /// Returns the overlaps of keys and queries and their transpose, and starts to load the first steps.
+    fn open(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        inputs: &Inputs,
+        #[comptime] within: bool,
+    ) -> (Fragment, Fragment) {
+        let last = stage(comptime![STAGES - 1].runtime());
+        let (keys, queries) = (last.values, last.output_grad);
+        let mut by_writer = space.filled(0.0f32);
+        let mut by_reader = space.filled(0.0f32);
+        for index in 0..comptime![STAGES - 1] {
+            self.fetch(space, geometry, inputs, index, within);
+        }
+        for block in 0..geometry.key_blocks {
+            inputs.k.fetch(space, self.writer.region(self.key_head, block), keys);
+            inputs.q.fetch(space, self.reader.region(self.key_head, block), queries);
+            space.commit_copies();
+            space.await_copies(0u32);
+            space.barrier();
+            space.add_product(&mut by_writer, plain(keys), transposed(queries));
+            if comptime![!within] {
+                space.add_product(&mut by_reader, plain(queries), transposed(keys));
+            }
+            space.rendezvous();
+        }
+        (by_writer, by_reader)
+    }
+
+    /// The gradient of the overlaps within one chunk.
+    fn within(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        inputs: &Inputs,
+        has_skip: bool,
+        partials: &mut [f32],
+    ) -> Fragment {
+        let (overlaps, _) = self.open(space, geometry, inputs, true);
+        let mut grad = space.filled(0.0f32);
+        let mut written = Rows::new(0.0f32);
+        let mut crossed = Rows::new(0.0f32);
+        let mut skipped = Rows::new(0.0f32);
+        for index in 0..Step::count(geometry) {
+            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+            space.await_copies(comptime![STAGES - 2]);
+            space.barrier();
+            let mut pairs = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
+            self.fetch(space, geometry, inputs, index + comptime![STAGES - 1], true);
+            let (decays, strength) =
+                (stage.gates.decays(space, Triangle::Upper), stage.gates.rows(space, STRENGTH));
+            space.settle(&mut pairs);
+            if has_skip {
+                let mut diagonal = pairs.copy();
+                diagonal.keep(Triangle::Diagonal);
+                skipped += diagonal.row_sums();
+            }
+            pairs.multiply(&decays);
+            written += pairs.row_dots(&overlaps);
+            pairs.scale_rows(strength);
+            grad.add(&pairs);
+            pairs.multiply(&overlaps);
+            space.put(PAIRS, &pairs);
+            space.barrier();
+            crossed += crossing(space, PAIRS);
+            if step.ends_head {
+                let first = partials::first(geometry, geometry.item(self.writer.index, step.head));
+                space.emit_row_sums(written, partials, first + self.place.before);
+                space.emit_row_sums(crossed, partials, first + CROSSING);
+                space.emit_row_sums(skipped, partials, first + SKIP);
+                written = Rows::new(0.0f32);
+                crossed = Rows::new(0.0f32);
+                skipped = Rows::new(0.0f32);
+            }
+        }
+        grad
+    }
+
+    /// The gradient of the overlaps between two chunks, whose decays are a row's times a column's.
+    /// A second product, transposed, is cheaper than adding up columns across the warps.
+    fn between(&self, space: &Space, geometry: &Geometry, inputs: &Inputs, partials: &mut [f32]) -> Fragment {
+        let (writer_overlaps, reader_overlaps) = self.open(space, geometry, inputs, false);
+        let (writer, reader) = (self.place.before, self.place.before + self.distance);
+        let mut grad = space.filled(0.0f32);
+        let mut written = Rows::new(0.0f32);
+        let mut read = Rows::new(0.0f32);
+        for index in 0..Step::count(geometry) {
+            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+            space.await_copies(comptime![STAGES - 2]);
+            space.barrier();
+            let mut by_writer = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
+            let mut by_reader = space.start_product(plain(stage.output_grad), transposed(stage.values), 1u32);
+            self.fetch(space, geometry, inputs, index + comptime![STAGES - 1], false);
+            let (gates, gap) = (stage.gates, Rows::new(stage.decays.across(space, writer + 1, reader)));
+            let mut kept = space.columns(gates.vector(STRENGTH));
+            kept.multiply(&space.columns(gates.vector(UNTIL_END)));
+            space.settle(&mut by_writer);
+            space.settle(&mut by_reader);
+            by_reader.scale_columns(&kept);
+            read += by_reader.row_dots(&reader_overlaps) * gates.rows(space, READ) * gap;
+            let until_reader = gates.rows(space, UNTIL_END) * gap;
+            gates.scale_columns(space, &mut by_writer, READ);
+            written += by_writer.row_dots(&writer_overlaps) * until_reader;
+            grad.add_scaled(&by_writer, until_reader * gates.rows(space, STRENGTH));
+            if step.ends_head {
+                let writer_first = partials::first(geometry, geometry.item(self.writer.index, step.head));
+                let reader_first = partials::first(geometry, geometry.item(self.reader.index, step.head));
+                space.emit_row_sums(written, partials, writer_first + reader);
+                space.emit_row_sums(read, partials, reader_first + writer);
+                written = Rows::new(0.0f32);
+                read = Rows::new(0.0f32);
+            }
+        }
+        grad
+    }
+}
+
+#[cube(launch_unchecked)]
+pub fn pairs(
+    launch: Launch,
+    geometry: Geometry,
+    inputs: Inputs,
+    has_skip: u32,
+    mut overlap_grads: Matrix,
+    partials: &mut [f32],
+) {
+    let space = Space::open(launch, BYTES);
+    let (head_of_chunk, distance) = (CUBE_POS as u32 / LINEAR_STRETCH, CUBE_POS as u32 % LINEAR_STRETCH);
+    let (writer, key_head) = (head_of_chunk / geometry.key_heads, head_of_chunk % geometry.key_heads);
+    let place = geometry.place(writer);
+    if distance <= place.after {
+        let task = Task {
+            writer: geometry.chunk(writer),
+            reader: geometry.chunk(writer + distance),
+            place,
+            distance,
+            key_head,
+        };
+        let mut grad = space.filled(0.0f32);
+        if distance == 0 {
+            grad.assign(&task.within(&space, &geometry, &inputs, has_skip == 1, partials));
+        } else {
+            grad.assign(&task.between(&space, &geometry, &inputs, partials));
+        }
+        space.rendezvous();
+        overlap_grads.emit(&space, overlap_tile(&geometry, writer, key_head, distance), &grad, PAIRS);
+    }
+}

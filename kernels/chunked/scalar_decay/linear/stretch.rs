@@ -1,0 +1,78 @@
+//! What Mamba2's gradient kernels share: the decays of a stretch's chunks, and the steps through a group.
+
+use cubecl::prelude::*;
+
+use crate::kernels::chunked::{
+    geometry::{Geometry, Place},
+    plan::LINEAR_STRETCH,
+    scalar_decay::gates::{self, READ},
+    tile::{SIDE, Space, Words},
+};
+
+/// The space that [`Decays`] take: the last four entries of each chunk's [`READ`].
+pub const DECAY_BYTES: u32 = LINEAR_STRETCH * 16;
+
+/// The whole decay of each chunk of a stretch, for one head.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Decays {
+    pub address: u32,
+}
+
+#[cube]
+impl Decays {
+    /// Starts to load those of the stretch that `chunk` lies in.
+    pub fn fetch(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        source: &[Words],
+        chunk: u32,
+        place: Place,
+        head: u32,
+    ) {
+        if UNIT_POS_X <= place.before + place.after {
+            let item = geometry.item(chunk - place.before + UNIT_POS_X, head);
+            let end = (item * comptime![gates::vectors(false)] + READ + 1) * comptime![SIDE / 4];
+            space.fetch_quad(source, end - 1, self.address + UNIT_POS_X * 16);
+        }
+    }
+
+    /// The decay across the stretch's chunks from `first` up to `end`.
+    pub fn across(&self, space: &Space, first: u32, end: u32) -> f32 {
+        let mut decay = 1.0f32;
+        #[unroll]
+        for chunk in 0..LINEAR_STRETCH {
+            let whole = space.float(self.address + comptime![chunk * 16 + 12]);
+            decay *= select(chunk >= first && chunk < end, whole, 1.0f32);
+        }
+        decay
+    }
+}
+
+/// One block of the values of one of a group's heads. A cube takes them all, in a fixed order.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Step {
+    pub member: u32,
+    pub head: u32,
+    pub block: u32,
+    pub ends_head: bool,
+}
+
+#[cube]
+impl Step {
+    pub fn count(geometry: &Geometry) -> u32 {
+        geometry.group * geometry.value_blocks
+    }
+
+    pub fn new(geometry: &Geometry, key_head: u32, index: u32) -> Step {
+        let (member, block) = (index / geometry.value_blocks, index % geometry.value_blocks);
+        Step {
+            member,
+            head: geometry.value_head(key_head, member),
+            block,
+            ends_head: block + 1 == geometry.value_blocks,
+        }
+    }
+}

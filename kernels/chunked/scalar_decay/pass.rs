@@ -1,0 +1,126 @@
+//! What the launches of one forward or one backward share.
+
+use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+
+use super::scan::{self, Layout};
+use crate::kernels::{
+    chunked::{
+        launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, tiles},
+        plan::Plan,
+    },
+    cube::{required, unpack},
+};
+
+#[derive(Debug)]
+pub struct Settings {
+    pub plan: Plan,
+    /// Of the forward scan.
+    pub layout: Layout,
+    pub scale: f32,
+    /// 0 when queries and keys are not normalised.
+    pub epsilon: f32,
+}
+
+/// Either op's inputs or their gradients, under the delta rule's names.
+pub struct Tensors {
+    pub q: CubeTensor,
+    pub k: CubeTensor,
+    pub v: CubeTensor,
+    /// The log-decay of each token, or Mamba2's rate for each head.
+    pub decay: CubeTensor,
+    pub strength: CubeTensor,
+    pub skip: Option<CubeTensor>,
+    pub start: Option<CubeTensor>,
+}
+
+impl Tensors {
+    pub fn from_inputs(inputs: Vec<Option<CubeTensor>>, delta: bool) -> Self {
+        let [q, k, v, decay, strength, skip, start] = if delta {
+            let [q, k, v, g, beta, start] = unpack(inputs);
+            [q, k, v, g, beta, None, start]
+        } else {
+            let [x, dt, a, b, c, skip, start] = unpack(inputs);
+            [c, b, x, a, dt, skip, start]
+        };
+        let [q, k, v] = [q, k, v].map(required).map(readable);
+        let [decay, strength] = [decay, strength].map(required).map(into_contiguous);
+        Self { q, k, v, decay, strength, skip: skip.map(into_contiguous), start }
+    }
+
+    pub fn into_input_order(self, delta: bool) -> Vec<Option<CubeTensor>> {
+        let [q, k, v, decay, strength] = [self.q, self.k, self.v, self.decay, self.strength].map(Some);
+        if delta {
+            vec![q, k, v, decay, strength, self.start]
+        } else {
+            vec![v, strength, decay, k, q, self.skip, self.start]
+        }
+    }
+}
+
+/// One forward or one backward.
+pub struct Pass<'a> {
+    pub settings: &'a Settings,
+    pub on: Launcher<'a>,
+    pub inputs: Tensors,
+    pub gates: CubeTensor,
+    /// The start state of each stretch.
+    pub states: CubeTensor,
+    pub transitions: CubeTensor,
+    pub inverses: CubeTensor,
+    pub errors: CubeTensor,
+}
+
+/// The gradients that a backward starts from, and the first that it writes.
+pub struct EndGrads {
+    pub output: CubeTensor,
+    pub end: Option<CubeTensor>,
+    pub start: Option<CubeTensor>,
+    pub v: CubeTensor,
+}
+
+impl Pass<'_> {
+    pub fn scan_inputs(&self, values: &CubeTensor) -> scan::InputsLaunch {
+        let Tensors { q, k, skip, .. } = &self.inputs;
+        scan::InputsLaunch::new(
+            matrix(q),
+            matrix(k),
+            matrix(values),
+            buffer(&self.gates),
+            tiles(&self.inverses),
+            self.settings.scale,
+            buffer(&skip.clone().unwrap_or_else(|| self.on.unused())),
+            skip.is_some().into(),
+        )
+    }
+
+    /// Runs the backward scan, and returns the gradient of each stretch's end state.
+    pub fn scan_backward(&self, grads: &EndGrads) -> CubeTensor {
+        let state_grads = self.on.empty(&self.settings.plan.states());
+        let (bytes, ends) = (self.settings.layout.bytes(), [grads.end.as_ref(), grads.start.as_ref()]);
+        self.on.scan(Direction::Backward, bytes, ends, &self.transitions, |scan| {
+            self.launch_backward(scan, grads, &state_grads);
+        });
+        state_grads
+    }
+
+    /// A summary leaves `state_grads` alone.
+    pub fn launch_backward(&self, scan: Scan, grads: &EndGrads, state_grads: &CubeTensor) {
+        let Scan { grid: Grid { count, dim, launch }, geometry, ends, is_summary } = scan;
+        // SAFETY: every buffer has the size that the geometry implies, the plan has checked that
+        // the indices fit, and accesses past a chunk's tokens or a head's size are masked.
+        unsafe {
+            scan::backward::launch_unchecked(
+                self.on.client(),
+                count,
+                dim,
+                launch,
+                geometry,
+                ends,
+                self.scan_inputs(&grads.output),
+                matrix(&grads.v),
+                tiles(state_grads),
+                Layout { backwards: true, is_summary, ..self.settings.layout },
+            );
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The algebra that carries a state, or its gradient, across one chunk.
+//!
+//! A fragment's rows are values here, so each result is the next product's left operand as it lies
+//! in the registers. The chain from one state to the next never passes through memory.
+
+use cubecl::prelude::*;
+
+use super::gates::{Gates, KEY_NORM, READ, RECALL, STRENGTH};
+use crate::kernels::chunked::{
+    state,
+    tile::{Fragment, Packed, Rows, Space, TILE, Triangle, plain, transposed},
+};
+
+/// Where one chunk's operands lie, for one block of values.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Operands {
+    pub queries: u32,
+    pub keys: u32,
+    /// In the backward, the output's gradient.
+    pub values: u32,
+    pub inverse: u32,
+    /// The overlaps of keys and queries, times their [`pair_weights`].
+    pub scores: u32,
+    pub gates: Gates,
+}
+
+/// What scales the overlap of each row's key with each column's reader: the decay between them, the
+/// row's factor, and their norms. `reader_norm` names the vector of the readers'.
+#[cube]
+pub fn pair_weights(space: &Space, gates: Gates, factors: Rows, reader_norm: u32) -> Fragment {
+    let mut weights = gates.decays(space, Triangle::Upper);
+    if comptime![gates.delta] {
+        weights.scale_rows(factors * gates.rows(space, KEY_NORM));
+        gates.scale_columns(space, &mut weights, reader_norm);
+    } else {
+        weights.scale_rows(factors);
+    }
+    weights
+}
+
+/// Starts to add `values keys` to each block of the state.
+#[cube]
+pub fn start_writing(space: &Space, state: &mut Sequence<Fragment>, values: &Packed, keys: u32) {
+    #[unroll]
+    for block in 0..state.len() {
+        space.start_adding_registers(
+            state.index_mut(block),
+            values,
+            plain(keys + comptime![block as u32 * TILE]),
+        );
+    }
+}
+
+/// The output's gradient, scaled as it reaches the chunk's start state.
+#[cube]
+pub fn read_grad(space: &Space, at: Operands) -> Packed {
+    let mut output_grad = space.get_transposed(at.values);
+    at.gates.scale_columns(space, &mut output_grad, READ);
+    output_grad.operand()
+}
+
+/// Starts to add the gradient that the chunk's own queries give to what each token writes.
+#[cube]
+pub fn start_written_grad(space: &Space, at: Operands, written_grad: &mut Fragment) {
+    space.start_adding(written_grad, transposed(at.values), transposed(at.scores));
+}
+
+/// Settles [`start_written_grad`], and returns the values' gradient. It starts the last product that
+/// takes the decayed gradient of the state to the chunk's start.
+#[cube]
+pub fn carry_back(
+    space: &Space,
+    at: Operands,
+    state: &mut Sequence<Fragment>,
+    written_grad: &mut Fragment,
+) -> Fragment {
+    let from_queries = read_grad(space, at);
+    space.settle(written_grad);
+    at.gates.scale_columns(space, written_grad, STRENGTH);
+    if comptime![at.gates.delta] {
+        let mut value_grad = space.filled(0.0f32);
+        space.start_registers(&mut value_grad, &written_grad.operand(), transposed(at.inverse), false);
+        start_writing(space, state, &from_queries, at.queries);
+        let recall = space.columns(at.gates.vector(RECALL));
+        space.settle(&mut value_grad);
+        state::settle(space, state);
+        start_writing(space, state, &value_grad.times_columns(&recall).operand(), at.keys);
+        value_grad
+    } else {
+        start_writing(space, state, &from_queries, at.queries);
+        written_grad.copy()
+    }
+}
+
+/// This thread's part of what each token's decay acts on, given a tile of what each pair of tokens
+/// adds to the loss: the pairs whose writer comes before the token and whose reader does not.
+#[cube]
+pub fn crossing(space: &Space, pairs: u32) -> Rows {
+    let mut sums = space.filled(0.0f32);
+    space.add_running_sum(&mut sums, pairs, 1u32, Triangle::StrictLower);
+    sums.keep(Triangle::Upper);
+    sums.row_sums()
+}

@@ -1,0 +1,138 @@
+//! Work on the gates of one chunk and head, which is small enough for a warp.
+
+use cubecl::prelude::*;
+
+use crate::kernels::chunked::{
+    geometry::Geometry,
+    tile::{Rows, SIDE, Space, WARPS, lane, pair, warp},
+};
+
+/// One chunk of one head, held by one warp, with a token of each half in each lane.
+#[derive(CubeType)]
+pub struct WarpItem {
+    pub index: u32,
+    /// False for a warp that only pads its cube. It repeats the last item, and writes nothing.
+    pub is_own: bool,
+    pub chunk: u32,
+    pub head: u32,
+    first_token: u32,
+    tokens: u32,
+    heads: u32,
+}
+
+#[cube]
+impl WarpItem {
+    pub fn new(geometry: &Geometry) -> WarpItem {
+        let position = CUBE_POS as u32 * WARPS + warp();
+        let index = position.min(geometry.chunks * geometry.heads - 1);
+        let chunk = geometry.chunk(index / geometry.heads);
+        WarpItem {
+            index,
+            is_own: position == index,
+            chunk: chunk.index,
+            head: index % geometry.heads,
+            first_token: chunk.first_token,
+            tokens: chunk.tokens,
+            heads: geometry.heads,
+        }
+    }
+
+    fn token_index(&self, half: u32) -> usize {
+        ((self.first_token + half * 32 + lane()) * self.heads + self.head) as usize
+    }
+
+    /// Reads a `[tokens, heads]` gate, as zeros past the chunk's end.
+    pub fn read(&self, gate: &[f32]) -> Rows {
+        let mut values = Rows::new(0.0f32);
+        #[unroll]
+        for half in 0..2u32 {
+            if half * 32 + lane() < self.tokens {
+                values.insert(comptime![half as usize], gate[self.token_index(half)]);
+            }
+        }
+        values
+    }
+
+    pub fn write(&self, gate: &mut [f32], values: Rows) {
+        #[unroll]
+        for half in 0..2u32 {
+            if self.is_own && half * 32 + lane() < self.tokens {
+                gate[self.token_index(half)] = values.extract(comptime![half as usize]);
+            }
+        }
+    }
+
+    pub fn write_vector(&self, vectors: &mut [f32], index: u32, values: Rows) {
+        if self.is_own {
+            vectors[(index * SIDE + lane()) as usize] = values.extract(0usize);
+            vectors[(index * SIDE + 32 + lane()) as usize] = values.extract(1usize);
+        }
+    }
+}
+
+#[cube]
+pub fn read_vector(vectors: &[f32], index: u32) -> Rows {
+    pair(vectors[(index * SIDE + lane()) as usize], vectors[(index * SIDE + 32 + lane()) as usize])
+}
+
+/// The sum of `count` vectors that lie `step` apart.
+#[cube]
+pub fn sum_vectors(vectors: &[f32], first: u32, step: u32, count: u32) -> Rows {
+    let mut sum = Rows::new(0.0f32);
+    for i in 0..count {
+        sum += read_vector(vectors, first + i * step);
+    }
+    sum
+}
+
+/// The inclusive running sum of a warp's 64 values, from the first or from the last.
+#[cube]
+pub fn running_sum(space: &Space, values: Rows, #[comptime] from_last: bool) -> Rows {
+    let mut first = values.extract(0usize);
+    let mut second = values.extract(1usize);
+    #[unroll]
+    for step in 0..5u32 {
+        let distance = comptime![1u32 << step];
+        let source = if from_last { lane() + distance } else { lane() - distance };
+        first += select(source < 32, space.shuffle(first, source % 32), 0.0f32);
+        second += select(source < 32, space.shuffle(second, source % 32), 0.0f32);
+    }
+    if from_last {
+        first += space.shuffle(second, 0u32);
+    } else {
+        second += space.shuffle(first, 31u32);
+    }
+    pair(first, second)
+}
+
+#[cube]
+pub fn total(space: &Space, values: Rows) -> f32 {
+    space.sum_lanes(values.extract(0usize) + values.extract(1usize), 32u32)
+}
+
+/// The terms of a chunk's log-decays' gradients. Each is added only to the tokens that it belongs
+/// to, so nothing cancels, and a strong decay's tiny gradient stays tiny.
+#[derive(CubeType)]
+pub struct DecayTerms {
+    /// Belongs to its token and to all before it.
+    pub up_to: Rows,
+    /// Belongs to all tokens after its own.
+    pub after: Rows,
+    pub own: Rows,
+    /// Its sum belongs to every token.
+    pub all: Rows,
+}
+
+#[cube]
+impl DecayTerms {
+    pub fn sum(&self, space: &Space) -> Rows {
+        let previous = (lane() + 31) % 32;
+        let first = space.shuffle(self.after.extract(0usize), previous);
+        let second = space.shuffle(self.after.extract(1usize), previous);
+        let shifted = pair(select(lane() == 0, 0.0f32, first), select(lane() == 0, first, second));
+        running_sum(space, self.up_to, true)
+            + running_sum(space, shifted, false)
+            + self.own
+            + Rows::new(total(space, self.all))
+    }
+}
