@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     schedule::{CHUNK_ENTRY, PIECE_ENTRY},
-    tile::{Region, SIDE, team},
+    tile::{Region, SIDE},
 };
 
 /// The chunks of every sequence, numbered in order, and the heads. A chunk never crosses a boundary.
@@ -113,6 +113,10 @@ impl Walk {
 #[cube]
 impl Geometry {
     pub fn walk(&self, #[comptime] backwards: bool) -> Walk {
+        self.walk_in_team(0u32, backwards)
+    }
+
+    pub fn walk_in_team(&self, team: u32, #[comptime] backwards: bool) -> Walk {
         let position = CUBE_POS as u32 / self.walked_blocks;
         let head = position % self.heads;
         let mut piece = position / self.heads;
@@ -138,8 +142,7 @@ impl Geometry {
         }
         let (behind, ahead) =
             (select(backwards.runtime(), after, before), select(backwards.runtime(), before, after));
-        let (is_summary, value_block) =
-            (self.summarising == 1, CUBE_POS as u32 % self.walked_blocks + team());
+        let (is_summary, value_block) = (self.summarising == 1, CUBE_POS as u32 % self.walked_blocks);
         // Nothing reads the last piece's summary, or the first piece's transition.
         let is_unread = ahead == 0 || (behind == 0 && value_block >= self.value_blocks);
         Walk {
@@ -147,7 +150,7 @@ impl Geometry {
             summary: piece * self.heads + head,
             head,
             key_head: self.key_head(head),
-            value_block,
+            value_block: value_block + team,
             chunks: select(is_summary && is_unread, 0u32, tokens.div_ceil(SIDE)),
             first_chunk,
             first_token,

@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 
 use super::{
     geometry::{Geometry, Walk},
-    tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, team, transposed},
+    tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, transposed},
 };
 
 /// Where a walk's state comes from and goes to.
@@ -116,7 +116,7 @@ impl Ends {
         let first_local = (summary * geometry.value_blocks + walk.value_block) * blocks;
         if self.dense {
             // Both factors are split in two, or a slow decay would be rounded once for every piece.
-            let tiles = team() * comptime![(2 * blocks + 2) * TILE];
+            let tiles = space.team() * comptime![(2 * blocks + 2) * TILE];
             let matrix = tiles + comptime![2 * blocks * TILE];
             #[unroll]
             for block in 0..state.len() {

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::warp_item::{WarpItem, running_sum};
 use crate::kernels::chunked::{
     geometry::Geometry,
-    tile::{Fragment, Launch, Rows, Space, Triangle, VECTOR, Words},
+    tile::{Columns, Fragment, Launch, Rows, Space, VECTOR, Words},
 };
 
 /// What a query's reading of the chunk's start state is scaled by: its decay, norm and scale.
@@ -14,8 +14,8 @@ pub const READ: u32 = 0;
 pub const UNTIL_END: u32 = 1;
 /// `beta`, or Mamba2's `dt`.
 pub const STRENGTH: u32 = 2;
-/// The running sum of the base-2 log-decays is kept in two parts. The coarse part is a multiple of
-/// 1/256, so its differences are exact, and one huge step costs the later ones no precision.
+/// The decay since the chunk's start is `2^COARSE FINE`. The exponent is a multiple of 1/256, so its
+/// differences are exact, and one huge step costs the later ones no precision. `FINE` is near 1.
 pub const COARSE: u32 = 3;
 pub const FINE: u32 = 4;
 /// The factors that normalise each query and key. Only the delta rule has the vectors from here on.
@@ -76,27 +76,59 @@ impl Gates {
 
     /// The decay from the chunk's start through each token.
     pub fn decay_since_start(&self, space: &Space) -> Rows {
-        space.exp2_rows(self.rows(space, COARSE) + self.rows(space, FINE))
+        space.exp2_rows(self.rows(space, COARSE)) * self.rows(space, FINE)
     }
 
     /// The decay from just after each token to the chunk's end.
     pub fn decay_until_end(&self, space: &Space) -> Rows {
         let coarse = Rows::new(self.last(space, COARSE)) - self.rows(space, COARSE);
-        let fine = Rows::new(self.last(space, FINE)) - self.rows(space, FINE);
-        space.exp2_rows(coarse + fine)
+        space.exp2_rows(coarse) * Rows::new(self.last(space, FINE)) * space.recip_rows(self.rows(space, FINE))
     }
 
     pub fn whole_decay(&self, space: &Space) -> f32 {
-        space.exp2(self.last(space, COARSE) + self.last(space, FINE))
+        space.exp2(self.last(space, COARSE)) * self.last(space, FINE)
     }
 
-    /// The decay between each pair of tokens in `triangle`.
-    pub fn decays(&self, space: &Space, #[comptime] triangle: Triangle) -> Fragment {
-        Fragment::decays(space, self.vector(COARSE), self.vector(FINE), triangle)
+    /// What scales the overlap of each row's key with each column's reader: the decay between them,
+    /// the row's factor, and their norms. `reader_norm` names the vector of the readers'.
+    pub fn pair_weights(&self, space: &Space, factors: Rows, reader_norm: u32) -> PairWeights {
+        let mut rows = factors * space.recip_rows(self.rows(space, FINE));
+        let mut columns = space.columns(self.vector(FINE));
+        if comptime![self.delta] {
+            rows *= self.rows(space, KEY_NORM);
+            columns.multiply(&space.columns(self.vector(reader_norm)));
+        }
+        PairWeights {
+            rows,
+            columns,
+            row_exponents: self.rows(space, COARSE),
+            column_exponents: space.columns(self.vector(COARSE)),
+        }
     }
 
     fn last(&self, space: &Space, index: u32) -> f32 {
         space.float(self.vector(index) + comptime![VECTOR - 4])
+    }
+}
+
+/// The vectors behind a matrix of weights. A product takes all of shared memory's bandwidth, so
+/// these are loaded before one starts, and expanded while it runs.
+#[derive(CubeType)]
+pub struct PairWeights {
+    rows: Rows,
+    columns: Columns,
+    row_exponents: Rows,
+    column_exponents: Columns,
+}
+
+#[cube]
+impl PairWeights {
+    /// The weights of the readers after each writer, and of the writer itself if it `sees_itself`.
+    pub fn expand(&self, space: &Space, sees_itself: bool) -> Fragment {
+        let mut weights = Fragment::decays(space, self.row_exponents, &self.column_exponents, sees_itself);
+        weights.scale_rows(self.rows);
+        weights.scale_columns(&self.columns);
+        weights
     }
 }
 
@@ -126,7 +158,7 @@ pub fn gather(
     let first = item.index * comptime![vectors(delta)];
     item.write_vector(gates, first + STRENGTH, strength);
     item.write_vector(gates, first + COARSE, coarse);
-    item.write_vector(gates, first + FINE, fine);
+    item.write_vector(gates, first + FINE, space.exp2_rows(fine));
     if comptime![!delta] {
         let coarse_left = Rows::new(space.shuffle(coarse.extract(1usize), 31u32)) - coarse;
         let fine_left = Rows::new(space.shuffle(fine.extract(1usize), 31u32)) - fine;

@@ -114,7 +114,7 @@ impl Inputs {
         space.commit_copies();
     }
 
-    /// Returns the state at the walk's start, and starts to load the first chunk.
+    /// Returns the state at the walk's start, and makes the first chunk ready as operands.
     fn open(
         &self,
         space: &Space,
@@ -129,38 +129,39 @@ impl Inputs {
             ends.begin(space, geometry, walk, layout.key_blocks)
         };
         self.fetch(space, geometry, walk, 0u32, layout);
+        space.await_copies(0u32);
+        space.barrier();
         state
     }
 
-    /// Makes this step's chunk ready as operands.
-    fn begin(
+    /// With two stages, starts to load the next chunk. That is best done while a product runs.
+    fn look_ahead(
         &self,
         space: &Space,
         geometry: &Geometry,
         walk: Walk,
         step: u32,
         #[comptime] layout: Layout,
-    ) -> Operands {
-        if comptime![layout.stages == 1] && step > 0 {
-            space.rendezvous();
-            self.fetch(space, geometry, walk, step, layout);
-        }
-        space.await_copies(0u32);
-        space.barrier();
+    ) {
         if comptime![layout.stages == 2] {
             self.fetch(space, geometry, walk, step + 1, layout);
         }
-        stage(step, layout)
     }
 
-    /// Puts the scores, with each row scaled by its factor, and makes them ready as an operand.
-    fn put_scores(&self, space: &Space, at: Operands, factors: Rows, #[comptime] key_blocks: u32) {
-        let mut scores = space.start_product(plain(at.keys), transposed(at.queries), key_blocks);
-        let weights = step::pair_weights(space, at.gates, factors, QUERY_NORM);
-        space.settle(&mut scores);
-        scores.multiply(&weights);
-        space.put(at.scores, &scores);
-        space.barrier();
+    /// With one stage, loads the next chunk and makes it ready.
+    fn catch_up(
+        &self,
+        space: &Space,
+        geometry: &Geometry,
+        walk: Walk,
+        step: u32,
+        #[comptime] layout: Layout,
+    ) {
+        if comptime![layout.stages == 1] {
+            self.fetch(space, geometry, walk, step + 1, layout);
+            space.await_copies(0u32);
+            space.barrier();
+        }
     }
 
     fn skip(&self, head: u32) -> Rows {
@@ -170,6 +171,25 @@ impl Inputs {
         }
         Rows::new(skip)
     }
+}
+
+/// Puts the scores, with each row scaled by its factor.
+#[cube]
+fn put_scores(space: &Space, at: Operands, factors: Rows, #[comptime] key_blocks: u32) {
+    let weights = at.gates.pair_weights(space, factors, QUERY_NORM);
+    let mut scores = space.start_product(plain(at.keys), transposed(at.queries), key_blocks);
+    let weights = weights.expand(space, true);
+    space.settle(&mut scores);
+    scores.multiply(&weights);
+    space.put(at.scores, &scores);
+}
+
+/// Ends a step. One barrier frees its stage, lets its result be stored, and readies the next stage.
+#[cube]
+fn end_step(space: &Space, state: &mut Sequence<Fragment>) {
+    state::settle(space, state);
+    space.await_copies(0u32);
+    space.barrier();
 }
 
 /// Writes the output and the final state. If `save` is 1, it keeps each stretch's start state and
@@ -196,7 +216,7 @@ pub fn forward(
     let mut walk_decay = 1.0f32;
 
     for step in 0..walk.chunks {
-        let at = inputs.begin(&space, &geometry, walk, step, layout);
+        let at = stage(step, layout);
         let (gates, whole_decay) = (at.gates, at.gates.whole_decay(&space));
         let item = geometry.item(first_stretch + step / stretch_chunks, walk.head);
 
@@ -215,6 +235,9 @@ pub fn forward(
                     space.put_packed(at.scores, &operand);
                     saved_states.store(&space, geometry.state_tile(item, block, walk.value_block), at.scores);
                 }
+            }
+            if comptime![block == 0] {
+                inputs.look_ahead(&space, &geometry, walk, step, layout);
             }
             part.scale(whole_decay);
             if delta {
@@ -249,17 +272,21 @@ pub fn forward(
 
         if has_output {
             let factors = gates.rows(&space, STRENGTH) * Rows::new(inputs.scale);
-            inputs.put_scores(&space, at, factors, layout.key_blocks);
+            put_scores(&space, at, factors, layout.key_blocks);
+            space.barrier();
             space.start_adding_registers(&mut read, &written, plain(at.scores));
             if delta && save == 1 {
                 space.put_packed(at.values, &written);
                 saved_errors.store(&space, geometry.value_tile(item, walk.value_block), at.values);
             }
             space.settle(&mut read);
-            let region = walk.chunk(step).region(walk.head, walk.value_block);
-            output.emit_transposed(&space, region, &read, at.queries);
+            output.put_transposed(&space, at.queries, &read);
         }
-        state::settle(&space, &mut state);
+        end_step(&space, &mut state);
+        if has_output {
+            output.store(&space, walk.chunk(step).region(walk.head, walk.value_block), at.queries);
+        }
+        inputs.catch_up(&space, &geometry, walk, step, layout);
         walk_decay *= whole_decay;
     }
     ends.finish(&space, &geometry, walk, &state, walk_decay);
@@ -283,7 +310,7 @@ pub fn backward(
     let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
 
     for step in 0..walk.chunks {
-        let at = inputs.begin(&space, &geometry, walk, step, layout);
+        let at = stage(step, layout);
         let (offset, whole_decay) = (walk.chunks - 1 - step, at.gates.whole_decay(&space));
         let item = geometry.item(first_stretch + offset / stretch_chunks, walk.head);
         let ends_stretch = step == 0 || (offset + 1) % stretch_chunks == 0;
@@ -301,29 +328,40 @@ pub fn backward(
                     state_grads.store(&space, geometry.state_tile(item, block, walk.value_block), at.scores);
                 }
             }
+            if comptime![block == 0] {
+                inputs.look_ahead(&space, &geometry, walk, step, layout);
+            }
             part.scale(whole_decay);
             if comptime![layout.has_scores()] {
                 space.settle(&mut written_grad);
             }
         }
 
+        // Mamba2 is done with its keys by the time that it has a result.
+        let result = if comptime![layout.delta] { at.values } else { at.keys };
         if comptime![layout.has_scores()] {
             at.gates.scale_columns(&space, &mut written_grad, UNTIL_END);
-            inputs.put_scores(&space, at, Rows::new(inputs.scale), layout.key_blocks);
+            put_scores(&space, at, Rows::new(inputs.scale), layout.key_blocks);
+            let from_queries = step::read_grad(&space, at);
+            space.barrier();
             step::start_written_grad(&space, at, &mut written_grad);
-            let mut grad = step::carry_back(&space, at, &mut state, &mut written_grad);
+            let mut grad = step::carry_back(&space, at, &mut state, &mut written_grad, &from_queries);
             if has_output {
-                if comptime![!layout.delta] && inputs.has_skip == 1 {
+                if comptime![layout.delta] {
+                    space.rendezvous();
+                } else if inputs.has_skip == 1 {
                     grad.add_scaled(&space.get_transposed(at.values), skip);
                 }
-                space.rendezvous();
-                let region = walk.chunk(step).region(walk.head, walk.value_block);
-                value_grad.emit_transposed(&space, region, &grad, at.values);
+                value_grad.put_transposed(&space, result, &grad);
             }
         } else {
             step::start_writing(&space, &mut state, &step::read_grad(&space, at), at.queries);
         }
-        state::settle(&space, &mut state);
+        end_step(&space, &mut state);
+        if has_output {
+            value_grad.store(&space, walk.chunk(step).region(walk.head, walk.value_block), result);
+        }
+        inputs.catch_up(&space, &geometry, walk, step, layout);
     }
     ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }

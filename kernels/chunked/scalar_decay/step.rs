@@ -5,7 +5,7 @@
 
 use cubecl::prelude::*;
 
-use super::gates::{Gates, KEY_NORM, READ, RECALL, STRENGTH};
+use super::gates::{Gates, READ, RECALL, STRENGTH};
 use crate::kernels::chunked::{
     state,
     tile::{Fragment, Packed, Rows, Space, TILE, Triangle, plain, transposed},
@@ -20,23 +20,9 @@ pub struct Operands {
     /// In the backward, the output's gradient.
     pub values: u32,
     pub inverse: u32,
-    /// The overlaps of keys and queries, times their [`pair_weights`].
+    /// The overlaps of keys and queries, times their [weights](Gates::pair_weights).
     pub scores: u32,
     pub gates: Gates,
-}
-
-/// What scales the overlap of each row's key with each column's reader: the decay between them, the
-/// row's factor, and their norms. `reader_norm` names the vector of the readers'.
-#[cube]
-pub fn pair_weights(space: &Space, gates: Gates, factors: Rows, reader_norm: u32) -> Fragment {
-    let mut weights = gates.decays(space, Triangle::Upper);
-    if comptime![gates.delta] {
-        weights.scale_rows(factors * gates.rows(space, KEY_NORM));
-        gates.scale_columns(space, &mut weights, reader_norm);
-    } else {
-        weights.scale_rows(factors);
-    }
-    weights
 }
 
 /// Starts to add `values keys` to each block of the state.
@@ -67,29 +53,30 @@ pub fn start_written_grad(space: &Space, at: Operands, written_grad: &mut Fragme
 }
 
 /// Settles [`start_written_grad`], and returns the values' gradient. It starts the last product that
-/// takes the decayed gradient of the state to the chunk's start.
+/// takes the decayed gradient of the state to the chunk's start. `from_queries` is the [`read_grad`].
 #[cube]
 pub fn carry_back(
     space: &Space,
     at: Operands,
     state: &mut Sequence<Fragment>,
     written_grad: &mut Fragment,
+    from_queries: &Packed,
 ) -> Fragment {
-    let from_queries = read_grad(space, at);
+    let strength = space.columns(at.gates.vector(STRENGTH));
     space.settle(written_grad);
-    at.gates.scale_columns(space, written_grad, STRENGTH);
     if comptime![at.gates.delta] {
-        let mut value_grad = space.filled(0.0f32);
-        space.start_registers(&mut value_grad, &written_grad.operand(), transposed(at.inverse), false);
-        start_writing(space, state, &from_queries, at.queries);
         let recall = space.columns(at.gates.vector(RECALL));
+        start_writing(space, state, from_queries, at.queries);
+        let mut value_grad = space.filled(0.0f32);
+        let operand = written_grad.times_columns(&strength).operand();
+        space.start_registers(&mut value_grad, &operand, transposed(at.inverse), false);
         space.settle(&mut value_grad);
         state::settle(space, state);
         start_writing(space, state, &value_grad.times_columns(&recall).operand(), at.keys);
         value_grad
     } else {
-        start_writing(space, state, &from_queries, at.queries);
-        written_grad.copy()
+        start_writing(space, state, from_queries, at.queries);
+        written_grad.times_columns(&strength)
     }
 }
 

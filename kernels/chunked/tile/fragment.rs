@@ -49,6 +49,13 @@ pub(super) fn trips(#[comptime] count: usize, #[comptime] hardware: bool) -> usi
     if hardware { count.runtime() } else { count * CUBE_COUNT_Z as usize }
 }
 
+/// This thread's number, as a value that looks new at each call. Addresses and masks made from it are
+/// not hoisted out of loops, where dozens of them would take the registers that the tiles need.
+#[cube]
+pub(super) fn thread(#[comptime] hardware: bool) -> u32 {
+    if hardware { ptx::opaque(UNIT_POS_X) } else { UNIT_POS_X }
+}
+
 /// The row of this thread's element `e`.
 #[cube]
 pub fn row(e: usize) -> u32 {
@@ -78,11 +85,19 @@ fn of_column(columns: &Columns, e: usize) -> f32 {
     columns.values[e / 4 * 2 + e % 2]
 }
 
+/// An element is on the diagonal where its [`element_offset`] equals its thread's offset.
 #[cube]
-fn is_in(e: usize, #[comptime] triangle: Triangle) -> bool {
-    // One value for each thread against a constant for each element.
-    let thread = row(0usize) as i32 - column(0usize) as i32;
-    let element = (e / 4 * 8 + e % 2) as i32 - (e / 2 % 2 * 8) as i32;
+fn own_offset(thread: u32) -> i32 {
+    (thread / 32 * 16 + thread % 32 / 4) as i32 - (thread % 4 * 2) as i32
+}
+
+#[cube]
+fn element_offset(e: usize) -> i32 {
+    (e / 4 * 8 + e % 2) as i32 - (e / 2 % 2 * 8) as i32
+}
+
+#[cube]
+fn is_in(thread: i32, element: i32, #[comptime] triangle: Triangle) -> bool {
     match triangle {
         Triangle::Lower => thread >= element,
         Triangle::StrictLower => thread > element,
@@ -189,8 +204,9 @@ impl Fragment {
 
     /// Zeroes what lies outside `triangle`, whatever was there.
     pub fn keep(&mut self, #[comptime] triangle: Triangle) {
+        let own = own_offset(thread(self.hardware));
         for e in 0..trips(32usize, self.hardware) {
-            self.values[e] = select(is_in(e, triangle), self.values[e], 0.0f32);
+            self.values[e] = select(is_in(own, element_offset(e), triangle), self.values[e], 0.0f32);
         }
     }
 
@@ -221,20 +237,15 @@ impl Fragment {
         result
     }
 
-    /// `2^(x[later] − x[earlier])` inside `triangle` and zero outside, where `later` is the larger
-    /// of an element's row and column, and `x` is the sum of the vectors at `coarse` and `fine`.
-    pub fn decays(space: &Space, coarse: u32, fine: u32, #[comptime] triangle: Triangle) -> Fragment {
+    /// `2^(x[column] − x[row])` above the diagonal, and on it if `has_diagonal`. Zero elsewhere.
+    pub fn decays(space: &Space, rows: Rows, columns: &Columns, has_diagonal: bool) -> Fragment {
         let hardware = space.is_hardware();
-        let (coarse_rows, fine_rows) = (space.rows(coarse), space.rows(fine));
-        let (coarse_columns, fine_columns) = (space.columns(coarse), space.columns(fine));
+        let first = own_offset(space.thread()) + select(has_diagonal, 0i32, 1i32);
         let mut result = Fragment::uninitialised(hardware);
         for e in 0..trips(32usize, hardware) {
-            let difference = (of_row(coarse_rows, e) - of_column(&coarse_columns, e))
-                + (of_row(fine_rows, e) - of_column(&fine_columns, e));
-            let is_lower = comptime![matches!(triangle, Triangle::Lower | Triangle::StrictLower)];
-            result.values[e] = space.exp2(if is_lower { difference } else { -difference });
+            let decay = space.exp2(of_column(columns, e) - of_row(rows, e));
+            result.values[e] = select(first <= element_offset(e), decay, 0.0f32);
         }
-        result.keep(triangle);
         result
     }
 

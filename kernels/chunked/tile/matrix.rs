@@ -214,11 +214,9 @@ impl Matrix {
         self.store(space, region, tile);
     }
 
-    /// Rounds a fragment's transpose into a region, by way of a tile that no warp is reading.
-    pub fn emit_transposed(&mut self, space: &Space, region: Region, fragment: &Fragment, tile: u32) {
+    /// Rounds a fragment's transpose to this matrix's format, to be stored after a barrier.
+    pub fn put_transposed(&self, space: &Space, tile: u32, fragment: &Fragment) {
         space.put_transposed(tile, &fragment.pack(self.format));
-        space.rendezvous();
-        self.store(space, region, tile);
     }
 
     /// Copies an operand to a region. If its format has to change, that happens in the tile `spare`.

@@ -14,11 +14,11 @@ mod space;
 mod triangle;
 
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
-pub use fragment::{Fragment, Packed, Rows, Triangle, pair};
+pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region};
 pub use product::{Operand, plain, transposed};
 pub use ptx::{Quad, Words};
-pub use space::{Launch, LaunchLaunch, Space, lane, team, warp};
+pub use space::{Launch, LaunchLaunch, Space, lane, warp};
 pub use triangle::SYSTEM_BYTES;
 
 /// The rows and the columns of a tile, and so the tokens of a chunk.

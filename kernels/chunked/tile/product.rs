@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::{
     Engine, Fragment, Packed, SIDE, Space, TILE,
     fragment::{FragmentExpand, column, row, trips},
-    ptx::{self, Accumulator, Wgmma, Words},
+    ptx::{self, Accumulator, Quad, Wgmma, Words},
     space::{SpaceExpand, block_address, element_address, transposed_block_address},
     warp,
 };
@@ -193,28 +193,21 @@ impl Space {
         #[comptime] blocks: u32,
         first: usize,
     ) {
-        let mut totals = Array::<f32>::new(8usize);
-        #[unroll]
-        for e in 0..8usize {
-            totals[e] = 0.0f32;
-        }
+        let mut upper = Quad::new(0.0f32);
+        let mut lower = Quad::new(0.0f32);
         for i in 0..trips(comptime![(blocks * SIDE) as usize], false) as u32 {
             let (block, index) = (i / SIDE, i % SIDE);
-            let (upper, lower) = (
-                left.element(self, block, row(0usize), index),
-                left.element(self, block, row(2usize), index),
-            );
+            let mut factors = Quad::empty();
             #[unroll]
             for slot in 0..4usize {
                 let e = comptime![slot / 2 * 4 + slot % 2];
-                let factor = right.element(self, block, index, column(first + e));
-                totals[e] += upper * factor;
-                totals[comptime![e + 2]] += lower * factor;
+                factors.insert(slot, right.element(self, block, index, column(first + e)));
             }
+            upper += factors * Quad::new(left.element(self, block, row(0usize), index));
+            lower += factors * Quad::new(left.element(self, block, row(2usize), index));
         }
-        #[unroll]
-        for e in 0..8usize {
-            sum.values[first + e] += totals[e];
+        for e in 0..trips(8usize, false) {
+            sum.values[first + e] += select(e % 4 < 2, upper, lower).extract_dynamic(e / 4 * 2 + e % 2);
         }
     }
 

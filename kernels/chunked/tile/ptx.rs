@@ -175,6 +175,13 @@ pub fn exp2(x: f32) -> f32 {
     y
 }
 
+#[cube]
+pub fn recip(x: f32) -> f32 {
+    let y: f32;
+    gpu_asm!("rcp.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
+    y
+}
+
 /// A 16×16 by 16×8 product, added to `c`.
 #[cube]
 pub fn mma(a: Words, b0: u32, b1: u32, c: Quad) -> Quad {

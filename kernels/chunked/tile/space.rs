@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     Engine, Format, Fragment, MOST_TEAMS, Packed, TILE,
-    fragment::{Columns, Rows, column, pair, row, trips},
+    fragment::{Columns, Rows, column, pair, row, thread, trips},
     ptx::{self, Pair, Quad, Words},
 };
 
@@ -44,12 +44,6 @@ pub fn lane() -> u32 {
 #[cube]
 pub fn warp() -> u32 {
     UNIT_POS_X / 32
-}
-
-/// Which of a cube's teams this thread is in. Each team has [`THREADS`](super::THREADS) threads.
-#[cube]
-pub fn team() -> u32 {
-    UNIT_POS_Y
 }
 
 /// The address of eight values of a row.
@@ -123,15 +117,13 @@ impl Space {
         self.base + address
     }
 
-    /// This thread's number, as a value that looks new at each call. Addresses made from it are not
-    /// hoisted out of loops, where dozens of them would take the registers that the tiles need.
     pub(super) fn thread(&self) -> u32 {
-        if self.is_hardware() { ptx::opaque(UNIT_POS_X) } else { UNIT_POS_X }
+        thread(self.is_hardware())
     }
 
     /// The address through which [`Engine::Loops`] passes registers between threads.
     pub(super) fn exchange(&self) -> u32 {
-        comptime![self.bytes.next_multiple_of(TILE)] + team() * TILE
+        comptime![self.bytes.next_multiple_of(TILE)] + UNIT_POS_Y * TILE
     }
 
     /// Makes every thread's writes, and the copies that it has awaited, visible to all.
@@ -187,24 +179,41 @@ impl Space {
         }
     }
 
-    /// A value that a whole team shares, in a form that lets the compiler keep one copy for each warp.
-    pub fn uniform(&self, value: u32) -> u32 {
-        if self.is_hardware() { plane_shuffle(value, 0u32) } else { value }
+    /// Does as [`shuffle`](Self::shuffle), for two values.
+    fn shuffle_rows(&self, values: Rows, source: u32) -> Rows {
+        if self.is_hardware() {
+            pair(plane_shuffle(values.extract(0usize), source), plane_shuffle(values.extract(1usize), source))
+        } else {
+            self.set_pair(self.exchange() + UNIT_POS_X * 8, values.extract(0usize), values.extract(1usize));
+            sync_storage();
+            let result = self.pair(self.exchange() + (warp() * 32 + source) * 8);
+            sync_storage();
+            result
+        }
+    }
+
+    /// Which of the cube's teams this thread is in. The shuffle tells the compiler that a warp agrees
+    /// on it, which keeps the addresses made from it out of the threads' registers.
+    pub fn team(&self) -> u32 {
+        if self.is_hardware() { plane_shuffle(UNIT_POS_Y, 0u32) } else { UNIT_POS_Y }
     }
 
     /// The sum of `value` over each run of `lanes` lanes, a power of two.
     pub fn sum_lanes(&self, value: f32, #[comptime] lanes: u32) -> f32 {
         let mut sum = value;
-        #[unroll]
-        for step in 0..comptime![lanes.ilog2()] {
-            sum += self.shuffle(sum, lane() ^ comptime![1u32 << step]);
+        for step in 0..trips(comptime![lanes.ilog2() as usize], self.is_hardware()) as u32 {
+            sum += self.shuffle(sum, lane() ^ (1u32 << step));
         }
         sum
     }
 
     /// Completes the sums that [`Fragment::row_dots`] began.
     pub fn sum_rows(&self, partial: Rows) -> Rows {
-        pair(self.sum_lanes(partial.extract(0usize), 4u32), self.sum_lanes(partial.extract(1usize), 4u32))
+        let mut sums = partial;
+        for step in 0..trips(2usize, self.is_hardware()) as u32 {
+            sums += self.shuffle_rows(sums, lane() ^ (1u32 << step));
+        }
+        sums
     }
 
     /// `2^x`.
@@ -214,6 +223,15 @@ impl Space {
 
     pub fn exp2_rows(&self, x: Rows) -> Rows {
         pair(self.exp2(x.extract(0usize)), self.exp2(x.extract(1usize)))
+    }
+
+    /// The reciprocals of values that are far from zero and from infinity.
+    pub fn recip_rows(&self, x: Rows) -> Rows {
+        if self.is_hardware() {
+            pair(ptx::recip(x.extract(0usize)), ptx::recip(x.extract(1usize)))
+        } else {
+            x.recip()
+        }
     }
 
     pub fn float(&self, address: u32) -> f32 {
@@ -296,15 +314,24 @@ impl Space {
 
     /// Reads this warp's rows of a tile.
     pub fn get(&self, tile: u32) -> Fragment {
+        self.unpack(&self.get_packed(tile))
+    }
+
+    /// Does as [`get`](Self::get), in half the registers.
+    pub fn get_packed(&self, tile: u32) -> Packed {
         self.read(tile, false)
+    }
+
+    pub fn unpack(&self, packed: &Packed) -> Fragment {
+        packed.unpack(comptime![self.engine.is_hardware()])
     }
 
     /// Reads this warp's rows of a tile's transpose.
     pub fn get_transposed(&self, tile: u32) -> Fragment {
-        self.read(tile, true)
+        self.unpack(&self.read(tile, true))
     }
 
-    fn read(&self, tile: u32, #[comptime] transpose: bool) -> Fragment {
+    fn read(&self, tile: u32, #[comptime] transpose: bool) -> Packed {
         let hardware = comptime![self.engine.is_hardware()];
         let mut packed = Packed::uninitialised(hardware);
         if hardware {
@@ -322,7 +349,7 @@ impl Space {
                 packed.words[e] = u32::reinterpret(self.float(own_element_address(tile, e, transpose)));
             }
         }
-        packed.unpack(hardware)
+        packed
     }
 
     /// Rounds a fragment to an operand, in this warp's rows of a tile.

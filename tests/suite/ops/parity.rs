@@ -108,7 +108,8 @@ fn gated_delta_in_one_walk() {
     let packed = op.sizes(3, 140).with_head_sizes(72, 128).with_heads(1, 2);
     check([
         Case::random(op, sizes.with_heads(1, 1)).without_options().without(&["state"]),
-        Case { head_mapping: HeadMapping::Cyclic, ..Case::random(op, sizes.with_heads(2, 6)) }.labelled("cyclic"),
+        Case { head_mapping: HeadMapping::Cyclic, ..Case::random(op, sizes.with_heads(2, 6)) }
+            .labelled("cyclic"),
         Case::seeded(op, packed, Some(documents), 1),
     ]);
 }

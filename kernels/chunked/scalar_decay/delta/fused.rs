@@ -11,7 +11,7 @@
 
 use cubecl::prelude::*;
 
-use super::partials::Share;
+use super::partials::{Share, Terms};
 use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
     scalar_decay::{
@@ -20,7 +20,7 @@ use crate::kernels::chunked::{
         step::{self, Operands},
     },
     state::{self, Ends},
-    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, plain, transposed},
+    tile::{Fragment, Launch, Matrix, Operand, Region, Rows, Space, TILE, VECTOR, plain, transposed},
 };
 
 /// The blocks of keys, the blocks of values, and the teams.
@@ -43,8 +43,9 @@ const INVERSE: u32 = OVERLAP_GRADS + PAIR;
 const GATES: u32 = INVERSE + TILE;
 const GATE_BYTES: u32 = gates::vectors(true) * VECTOR;
 /// Each team's part of the dot products of the queries, and of the keys, with their gradients.
-const ALONG: u32 = GATES + 2 * GATE_BYTES;
-pub const BYTES: u32 = ALONG + 2 * BLOCKS * VECTOR;
+const ALONG_QUERY: u32 = GATES + 2 * GATE_BYTES;
+const ALONG_KEY: u32 = ALONG_QUERY + BLOCKS * VECTOR;
+pub const BYTES: u32 = ALONG_KEY + BLOCKS * VECTOR;
 
 /// What the forward left.
 #[derive(CubeType, CubeLaunch)]
@@ -135,51 +136,29 @@ fn anticipate_values(
     }
 }
 
-/// Puts the state's gradient and decays it. Returns the gradient that it gives to what each token writes.
+/// Starts a product of two pairs of blocks, and returns it with the weights of this team's pairs.
+/// Working those out twice in a step, beside a product, is cheaper than keeping them in registers.
 #[cube]
-fn through_end_state(space: &Space, at: Operands, team: u32, state: &mut Sequence<Fragment>) -> Fragment {
-    let whole_decay = at.gates.whole_decay(space);
-    let mut written_grad = space.filled(0.0f32);
-    #[unroll]
-    for block in 0..BLOCKS {
-        let part = state.index_mut(comptime![block as usize]);
-        let operand = part.operand();
-        space.start_registers(
-            &mut written_grad,
-            &operand,
-            transposed(at.keys + block * TILE),
-            comptime![block > 0],
-        );
-        space.put_packed(STATE_GRAD + block * PAIR + team * TILE, &operand);
-        part.scale(whole_decay);
-        space.settle(&mut written_grad);
-    }
-    written_grad
-}
-
-/// Puts the overlaps of each key with this team's readers, and returns the weights that they include.
-#[cube]
-fn put_scores(space: &Space, at: Operands, team: u32, scale: f32) -> Fragment {
-    let mut scores = space.start_product(plain(at.keys), transposed(at.queries + team * PAIR), BLOCKS);
+fn start_weighted(
+    space: &Space,
+    gates: Gates,
+    team: u32,
+    scale: f32,
+    left: Operand,
+    right: Operand,
+) -> (Fragment, Fragment) {
     // A key takes away what it recalls, and recalls before it writes.
     let (factor, norm) = (select(team == 0, scale, -1.0f32), select(team == 0, QUERY_NORM, KEY_NORM));
-    let mut weights = step::pair_weights(space, at.gates, Rows::new(factor), norm);
-    if team == 1 {
-        weights.keep(Triangle::StrictUpper);
-    }
-    space.settle(&mut scores);
-    scores.multiply(&weights);
-    space.put(SCORES + team * TILE, &scores);
-    weights
+    let weights = gates.pair_weights(space, Rows::new(factor), norm);
+    let product = space.start_product(left, right, BLOCKS);
+    (product, weights.expand(space, team == 0))
 }
 
-/// Takes from the gradients their parts along their rows, as the norm does. Both teams' parts of the
-/// dot products are at [`ALONG`].
+/// Takes from a gradient its part along each row, as the norm does. The teams' parts of the rows'
+/// dot products with the gradient are the two vectors at `along`.
 #[cube]
-fn project(space: &Space, gates: Gates, grad: &mut Fragment, rows: &Fragment, #[comptime] norm: u32) {
-    let along = comptime![ALONG + (norm - QUERY_NORM) * BLOCKS * VECTOR];
-    let norm = gates.rows(space, norm);
-    grad.add_scaled(rows, -(space.rows(along) + space.rows(comptime![along + VECTOR])) * norm * norm);
+fn project(space: &Space, grad: &mut Fragment, rows: &Fragment, norm: Rows, along: u32) {
+    grad.add_scaled(rows, -(space.rows(along) + space.rows(along + VECTOR)) * norm * norm);
 }
 
 #[cube(launch_unchecked)]
@@ -195,28 +174,52 @@ pub fn fused(
     partials: &mut [f32],
 ) {
     let space = Space::open(launch, BYTES);
-    let walk = geometry.walk(true);
-    let team = space.uniform(walk.value_block);
+    let team = space.team();
+    let walk = geometry.walk_in_team(team, true);
     let own = team * TILE;
     let mut state = ends.begin(&space, &geometry, walk, BLOCKS);
     fetch_keys(&space, &geometry, &inputs, walk, 0u32);
     fetch_values(&space, &geometry, &inputs, &saved, walk, 0u32);
+    space.await_copies(1u32);
+    space.barrier();
 
+    // Each row's sum is completed as soon as it can be. Otherwise the compiler puts off its
+    // additions until the step's end, and spills their terms.
     for step in 0..walk.chunks {
         let (chunk, at) = (walk.chunk(step), stage(step, team));
         let (gates, region) = (at.gates, chunk.region(walk.head, team));
         let (queries, keys) = (at.queries + own, at.keys + own);
         let share = Share::new(&geometry, geometry.item(chunk.index, walk.head), team);
+
+        let until_end = space.columns(gates.vector(UNTIL_END));
+        let mut written_grad = space.filled(0.0f32);
+        #[unroll]
+        for block in 0..BLOCKS {
+            let operand = state.index(comptime![block as usize]).operand();
+            space.start_registers(
+                &mut written_grad,
+                &operand,
+                transposed(at.keys + block * TILE),
+                comptime![block > 0],
+            );
+            space.put_packed(STATE_GRAD + block * PAIR + own, &operand);
+
+            if comptime![block == 0] {
+                fetch_keys(&space, &geometry, &inputs, walk, step + 1);
+            }
+            space.settle(&mut written_grad);
+        }
+        written_grad.scale_columns(&until_end);
+        let readers = transposed(at.queries + team * PAIR);
+        let (mut scores, weights) =
+            start_weighted(&space, gates, team, inputs.scale, plain(at.keys), readers);
+        space.settle(&mut scores);
+        scores.multiply(&weights);
+        space.put(SCORES + own, &scores);
         space.await_copies(1u32);
         space.barrier();
-        fetch_keys(&space, &geometry, &inputs, walk, step + 1);
 
-        let mut written_grad = through_end_state(&space, at, team, &mut state);
-        gates.scale_columns(&space, &mut written_grad, UNTIL_END);
-        let weights = put_scores(&space, at, team, inputs.scale);
-        space.await_copies(1u32);
-        space.barrier();
-
+        let from_queries = step::read_grad(&space, at);
         step::start_written_grad(&space, at, &mut written_grad);
         anticipate_values(&space, &geometry, &inputs, &saved, walk, step + 1);
         let mut carried = Rows::new(0.0f32);
@@ -225,39 +228,47 @@ pub fn fused(
             carried +=
                 state.index(comptime![block as usize]).row_dots(&space.get(STATE + block * PAIR + own));
         }
-        share.emit_carried(&space, partials, carried);
-        let value_grad = step::carry_back(&space, at, &mut state, &mut written_grad);
+        let whole_decay = gates.whole_decay(&space);
+        let carried = space.sum_rows(carried * Rows::new(whole_decay));
+        #[unroll]
+        for block in 0..state.len() {
+            state.index_mut(block).scale(whole_decay);
+        }
+        let value_grad = step::carry_back(&space, at, &mut state, &mut written_grad, &from_queries);
         space.put_transposed(VALUE_GRAD + own, &value_grad.operand());
         space.barrier();
 
         // The row writes and the column reads.
-        let read_grads = select(team == 0, OUTPUT_GRAD, VALUE_GRAD);
-        let mut pairs = space.start_product(transposed(ERRORS), transposed(read_grads), BLOCKS);
         grads.v.store_operand(&space, region, VALUE_GRAD + own, OVERLAP_GRADS + own);
-        let strength = gates.rows(&space, STRENGTH);
+        let (strength, scores) = (gates.rows(&space, STRENGTH), space.get_packed(SCORES + own));
+        let read_grads = select(team == 0, OUTPUT_GRAD, VALUE_GRAD);
+        let (mut pairs, mut overlap_grad) =
+            start_weighted(&space, gates, team, inputs.scale, transposed(ERRORS), transposed(read_grads));
+        overlap_grad.scale_rows(strength);
         state::settle(&space, &mut state);
         space.settle(&mut pairs);
         let (start_state, end_grad) = (plain(STATE + team * PAIR), plain(STATE_GRAD + team * PAIR));
         let mut query_grad = space.start_product(plain(OUTPUT_GRAD), start_state, BLOCKS);
-        let mut overlap_grad = weights.times_rows(strength);
         overlap_grad.multiply(&pairs);
         space.put(OVERLAP_GRADS + own, &overlap_grad);
-        let mut key_grad = space.start_product(plain(VALUE_GRAD), start_state, BLOCKS);
-        pairs.multiply(&space.get(SCORES + own));
-        let pair_sums = pairs.row_sums();
+        pairs.multiply(&space.unpack(&scores));
+        let paired = space.sum_rows(pairs.row_sums());
         space.put(SCORES + own, &pairs.times_rows(strength));
+        let (query_rows, read_scale) = (space.get_packed(queries), gates.rows(&space, READ));
         space.settle(&mut query_grad);
-        space.settle(&mut key_grad);
 
+        let mut key_grad = space.start_product(plain(VALUE_GRAD), start_state, BLOCKS);
         let mut kept_grad = space.start_product(transposed(ERRORS), end_grad, BLOCKS);
-        query_grad.scale_rows(gates.rows(&space, READ));
-        let mut read = query_grad.row_dots(&space.get(queries));
-        let key_rows = space.get(keys);
-        key_grad.scale_rows(gates.rows(&space, RECALL));
-        read += key_grad.row_dots(&key_rows);
-        space.settle(&mut kept_grad);
+        query_grad.scale_rows(read_scale);
+        let mut read = space.sum_rows(query_grad.row_dots(&space.unpack(&query_rows)));
+        let (key_rows, recall) = (space.get_packed(keys), gates.rows(&space, RECALL));
         let until_end = gates.rows(&space, UNTIL_END);
-        let written = kept_grad.row_dots(&key_rows) * until_end;
+        space.settle(&mut key_grad);
+        space.settle(&mut kept_grad);
+        let key_rows = space.unpack(&key_rows);
+        key_grad.scale_rows(recall);
+        read += space.sum_rows(key_grad.row_dots(&key_rows));
+        let written = space.sum_rows(kept_grad.row_dots(&key_rows) * until_end);
         key_grad.add_scaled(&kept_grad, until_end * strength);
         space.barrier();
 
@@ -267,23 +278,27 @@ pub fn fused(
         space.settle(&mut query_grad);
         space.settle(&mut key_grad);
         space.start_adding(&mut key_grad, plain(OVERLAP_GRADS + TILE), plain(keys));
-        share.emit_through_states(&space, partials, read, written * strength);
-        share.emit_strength_grad(&space, partials, pair_sums + written);
-        share.emit_pairs(&space, partials, SCORES + own);
+        let crossed = space.sum_rows(step::crossing(&space, SCORES + own));
         space.settle(&mut key_grad);
+        let (query_rows, key_rows) = (space.get_packed(queries), space.get_packed(keys));
         space.start_adding(&mut key_grad, transposed(OVERLAP_GRADS + TILE), plain(keys));
-        let (query_rows, key_rows) = (space.get(queries), space.get(keys));
-        space.set_rows(ALONG + team * VECTOR, space.sum_rows(query_grad.row_dots(&query_rows)));
+        let along_query = query_grad.row_dots(&space.unpack(&query_rows));
         space.settle(&mut key_grad);
-        space.set_rows(ALONG + (BLOCKS + team) * VECTOR, space.sum_rows(key_grad.row_dots(&key_rows)));
-        space.rendezvous();
+        space.set_rows(ALONG_QUERY + team * VECTOR, space.sum_rows(along_query));
+        space
+            .set_rows(ALONG_KEY + team * VECTOR, space.sum_rows(key_grad.row_dots(&space.unpack(&key_rows))));
+        let (query_norm, key_norm) = (gates.rows(&space, QUERY_NORM), gates.rows(&space, KEY_NORM));
+        // This also readies the next step's queries and keys.
+        space.await_copies(1u32);
+        space.barrier();
 
         if normalised == 1 {
-            project(&space, gates, &mut query_grad, &query_rows, QUERY_NORM);
-            project(&space, gates, &mut key_grad, &key_rows, KEY_NORM);
+            project(&space, &mut query_grad, &space.unpack(&query_rows), query_norm, ALONG_QUERY);
+            project(&space, &mut key_grad, &space.unpack(&key_rows), key_norm, ALONG_KEY);
         }
         grads.q.emit(&space, region, &query_grad, queries);
         grads.k.emit(&space, region, &key_grad, keys);
+        share.emit(partials, Terms { read, written, carried, paired, crossed }, strength);
     }
     ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }

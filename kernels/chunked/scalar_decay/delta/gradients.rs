@@ -5,11 +5,14 @@
 
 use cubecl::prelude::*;
 
-use super::partials::Share;
+use super::partials::{Share, Terms};
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry},
-    scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
-    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
+    scalar_decay::{
+        gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
+        step::crossing,
+    },
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
 };
 
 const QUERIES: u32 = 0;
@@ -187,17 +190,11 @@ impl Inputs {
         let gates = stage.gates;
         let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, member));
         let (share, strength) = (Share::new(geometry, item, task.key_block), gates.rows(space, STRENGTH));
-        share.emit_through_states(space, partials, read, written * strength);
-        share.emit_carried(space, partials, carried);
 
-        let (decays, key_norm) = (gates.decays(space, Triangle::Upper), gates.rows(space, KEY_NORM));
-        by_query.multiply(&decays);
-        by_query.scale_rows(key_norm * Rows::new(self.scale));
-        gates.scale_columns(space, &mut by_query, QUERY_NORM);
-        by_key.multiply(&decays);
-        by_key.keep(Triangle::StrictUpper);
-        by_key.scale_rows(-key_norm);
-        gates.scale_columns(space, &mut by_key, KEY_NORM);
+        let query_weights = gates.pair_weights(space, Rows::new(self.scale), QUERY_NORM);
+        by_query.multiply(&query_weights.expand(space, true));
+        let key_weights = gates.pair_weights(space, Rows::new(-1.0f32), KEY_NORM);
+        by_key.multiply(&key_weights.expand(space, false));
 
         // The stage has been read, so its tiles can take these operands, each as soon as it is
         // done with: there are registers for five fragments, and no more.
@@ -209,13 +206,16 @@ impl Inputs {
         space.put(by_query_tile, &by_query.times_rows(strength));
         pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
         space.put(by_key_tile, &by_key.times_rows(strength));
-        share.emit_strength_grad(space, partials, pairs.row_sums() + written);
+        let paired = space.sum_rows(pairs.row_sums());
         space.put(pairs_tile, &pairs.times_rows(strength));
         space.barrier();
 
         space.start_adding(query_grad, transposed(by_query_tile), plain(KEYS));
         space.start_adding(key_grad, plain(by_query_tile), plain(QUERIES));
-        share.emit_pairs(space, partials, pairs_tile);
+        let crossed = space.sum_rows(crossing(space, pairs_tile));
+        let (read, written, carried) =
+            (space.sum_rows(read), space.sum_rows(written), space.sum_rows(carried));
+        share.emit(partials, Terms { read, written, paired, crossed, carried }, strength);
         space.settle(query_grad);
         space.settle(key_grad);
         space.add_product(key_grad, plain(by_key_tile), plain(KEYS));

@@ -4,11 +4,8 @@ use cubecl::prelude::*;
 
 use crate::kernels::chunked::{
     geometry::Geometry,
-    scalar_decay::{
-        step::crossing,
-        warp_item::{DecayTerms, WarpItem, sum_vectors},
-    },
-    tile::{Launch, Rows, Space},
+    scalar_decay::warp_item::{DecayTerms, WarpItem, sum_vectors},
+    tile::{Launch, Rows, Space, emit_rows},
 };
 
 /// The fields of [`DecayTerms`], and then the gradient of `beta`.
@@ -19,8 +16,22 @@ const ALL: u32 = 3;
 const STRENGTH: u32 = 4;
 pub const VECTORS: u32 = 5;
 
-/// Where the vectors of one chunk, value head and key block go. Each method takes this thread's
-/// part of each row's sum.
+/// What each token adds to the loss.
+#[derive(CubeType)]
+pub struct Terms {
+    /// By reading the start state.
+    pub read: Rows,
+    /// By writing to the end state, for each unit of its strength.
+    pub written: Rows,
+    /// By writing to the chunk's later tokens, for each unit of its strength.
+    pub paired: Rows,
+    /// See [`crossing`](crate::kernels::chunked::scalar_decay::step::crossing).
+    pub crossed: Rows,
+    /// Only the sum counts: it passes from the start state to the end state.
+    pub carried: Rows,
+}
+
+/// Where the vectors of one chunk, value head and key block go.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Share {
@@ -33,24 +44,12 @@ impl Share {
         Share { first: (item * geometry.key_blocks + key_block) * VECTORS }
     }
 
-    /// What each token reads from the start state, and what it writes to the end state.
-    pub fn emit_through_states(&self, space: &Space, partials: &mut [f32], read: Rows, written: Rows) {
-        space.emit_row_sums(read, partials, self.first + UP_TO);
-        space.emit_row_sums(written, partials, self.first + AFTER);
-    }
-
-    /// What passes from the start state to the end state.
-    pub fn emit_carried(&self, space: &Space, partials: &mut [f32], carried: Rows) {
-        space.emit_row_sums(carried, partials, self.first + ALL);
-    }
-
-    pub fn emit_strength_grad(&self, space: &Space, partials: &mut [f32], grad: Rows) {
-        space.emit_row_sums(grad, partials, self.first + STRENGTH);
-    }
-
-    /// What the pairs of tokens in the tile `pairs` add to the loss.
-    pub fn emit_pairs(&self, space: &Space, partials: &mut [f32], pairs: u32) {
-        space.emit_row_sums(crossing(space, pairs), partials, self.first + OWN);
+    pub fn emit(&self, partials: &mut [f32], terms: Terms, strength: Rows) {
+        emit_rows(terms.read, partials, self.first + UP_TO);
+        emit_rows(terms.written * strength, partials, self.first + AFTER);
+        emit_rows(terms.crossed, partials, self.first + OWN);
+        emit_rows(terms.carried, partials, self.first + ALL);
+        emit_rows(terms.paired + terms.written, partials, self.first + STRENGTH);
     }
 }
 

@@ -6,8 +6,7 @@ use crate::kernels::chunked::{
     geometry::Geometry,
     scalar_decay::gates::{self, FINE, Gates, KEY_NORM, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
     tile::{
-        Launch, Matrix, Region, Rows, SIDE, SYSTEM_BYTES, Space, TILE, Triangle, VECTOR, emit_rows, plain,
-        transposed,
+        Launch, Matrix, Region, Rows, SIDE, SYSTEM_BYTES, Space, TILE, VECTOR, emit_rows, plain, transposed,
     },
 };
 
@@ -75,10 +74,11 @@ pub fn prepare(
     space.set_rows(gates.vector(KEY_NORM), key_norm);
     space.rendezvous();
 
-    let mut overlaps = space.product(plain(keys), transposed(keys), key_blocks);
-    overlaps.multiply(&gates.decays(&space, Triangle::StrictUpper));
-    overlaps.scale_rows(-key_norm * gates.rows(&space, STRENGTH));
-    gates.scale_columns(&space, &mut overlaps, KEY_NORM);
+    let weights = gates.pair_weights(&space, -gates.rows(&space, STRENGTH), KEY_NORM);
+    let mut overlaps = space.start_product(plain(keys), transposed(keys), key_blocks);
+    let weights = weights.expand(&space, false);
+    space.settle(&mut overlaps);
+    overlaps.multiply(&weights);
     space.invert(&overlaps, queries, keys);
     inverses.store(&space, Region::tile(item), keys);
 }

@@ -13,7 +13,7 @@ use crate::kernels::chunked::{
     geometry::{Chunk, Geometry, Place},
     plan::LINEAR_STRETCH,
     scalar_decay::{
-        gates::{self, Gates, READ, STRENGTH, UNTIL_END},
+        gates::{self, Gates, QUERY_NORM, READ, STRENGTH, UNTIL_END},
         step::crossing,
     },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
@@ -152,10 +152,11 @@ impl Task {
             let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
             space.await_copies(comptime![STAGES - 2]);
             space.barrier();
+            let decays = stage.gates.pair_weights(space, Rows::new(1.0f32), QUERY_NORM);
+            let strength = stage.gates.rows(space, STRENGTH);
             let mut pairs = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
+            let decays = decays.expand(space, true);
             self.fetch(space, geometry, inputs, index + comptime![STAGES - 1], true);
-            let (decays, strength) =
-                (stage.gates.decays(space, Triangle::Upper), stage.gates.rows(space, STRENGTH));
             space.settle(&mut pairs);
             if has_skip {
                 let mut diagonal = pairs.copy();
