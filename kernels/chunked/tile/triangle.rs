@@ -6,7 +6,7 @@ use super::{
     Fragment, SIDE, Space, TILE, Triangle, WARPS,
     fragment::{Rows, column, row, trips},
     lane, plain,
-    ptx::{self, Words},
+    ptx::{self, Quad, Words},
     space::{SpaceExpand, element_address, granule_address},
     warp,
 };
@@ -15,6 +15,21 @@ use super::{
 const PITCH: u32 = SIDE * 4 + 16;
 /// The space that [`Space::solve`] needs for its matrix.
 pub const SYSTEM_BYTES: u32 = SIDE * PITCH;
+
+const HALF: u32 = SIDE / 2;
+/// From a quarter of that matrix to the one below it, and to the one beside it.
+const LOWER: u32 = HALF * PITCH;
+const RIGHT: u32 = HALF * 4;
+
+#[cube]
+fn quad_of(values: &Array<f32>, index: usize) -> Quad {
+    let mut quad = Quad::empty();
+    #[unroll]
+    for i in 0..4usize {
+        quad.insert(i, values[index * 4 + i]);
+    }
+    quad
+}
 
 #[cube]
 impl Space {
@@ -79,12 +94,12 @@ impl Space {
         self.rendezvous();
     }
 
-    /// Writes `(I − A)⁻¹`, transposed, to the tile `result`.
+    /// Writes `T = (I − A)⁻¹`, transposed, to the tile `result`. `a_transposed` is strictly upper triangular.
     ///
-    /// `a_transposed` is strictly upper triangular. This is forward substitution in f32, a column
-    /// of the inverse for each of 64 threads: unlike sums of powers of `A`, it does not cancel.
+    /// All of it is f32. Two warps find the diagonal quarters by forward substitution, which unlike
+    /// sums of powers of `A` does not cancel. All four then find `T₁₀ = T₁₁ A₁₀ T₀₀`.
     ///
-    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`. It ends in a barrier.
+    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`, nor the result's tile. It ends in a barrier.
     pub fn invert(&self, a_transposed: &Fragment, system: u32, result: u32) {
         let hardware = self.is_hardware();
         for i in 0..trips(16usize, hardware) {
@@ -94,42 +109,106 @@ impl Space {
         self.rendezvous();
 
         // A warp's number fixes its scheduler, so cubes take turns to spread the work over all four.
-        let half = (warp() + CUBE_POS as u32) % WARPS;
-        if half < 2 {
-            let own = half * 32 + lane();
-            let mut x = Array::<f32>::new(64usize);
-            for i in 0..trips(64usize, hardware) {
-                x[i] = select(i as u32 == own, 1.0f32, 0.0f32);
-            }
-            // The second half's columns are zero in their first 32 rows.
-            if half == 0 {
-                self.eliminate(&mut x, system, 0usize);
-            }
-            self.eliminate(&mut x, system, 32usize);
-            self.put_row(result, own, &x);
+        let part = (warp() + CUBE_POS as u32) % WARPS;
+        let (half, mut x) = (part % 2, Array::<f32>::new(HALF as usize));
+        let (diagonal, own_row) = (system + half * (LOWER + RIGHT), half * HALF + lane());
+        if part < 2 {
+            self.substitute_half(&mut x, diagonal);
         }
+        self.warp_barrier();
+        if part < 2 {
+            for granule in 0..trips(4usize, hardware) {
+                let (first, second) = (quad_of(&x, 2 * granule), quad_of(&x, 2 * granule + 1));
+                self.set_quads(diagonal + lane() * PITCH + granule as u32 * 32, first, second);
+                self.set_granule(granule_address(result, own_row, half * 4 + granule as u32), first, second);
+            }
+        } else {
+            for granule in 0..2u32 {
+                let zeros = Quad::new(0.0f32);
+                self.set_granule(granule_address(result, HALF + lane(), half * 2 + granule), zeros, zeros);
+            }
+        }
+        self.rendezvous();
+
+        // The lower left quarter is free for `A₁₀ T₀₀`. Each thread takes eight rows of one column.
+        let (own, rows) = (system + lane() * PITCH, RIGHT + part * 32);
+        let (first, second) = self.combine_rows(system + rows, own, comptime![HALF / 4].runtime());
+        self.set_quads(own + LOWER + part * 32, first, second);
+        self.rendezvous();
+        let (first, second) = self.combine_rows(system + LOWER + rows, own + LOWER, 2 * part + 2);
+        self.set_granule(granule_address(result, lane(), 4 + part), first, second);
         self.rendezvous();
     }
 
-    /// Adds the effect of the 32 entries from `first` on to the entries after them.
-    fn eliminate(&self, x: &mut Array<f32>, system: u32, #[comptime] first: usize) {
-        if self.is_hardware() {
+    /// Finds this lane's column of the inverse of the quarter at `matrix`.
+    fn substitute_half(&self, x: &mut Array<f32>, matrix: u32) {
+        let hardware = self.is_hardware();
+        for i in 0..trips(HALF as usize, hardware) {
+            x[i] = select(i as u32 == lane(), 1.0f32, 0.0f32);
+        }
+        if hardware {
             // Too long for the compiler to unroll unasked, and rolled, `x` would leave the registers.
             #[unroll]
-            for m in first..comptime![first + 32] {
+            for m in 0..comptime![HALF as usize - 1] {
                 let factor = x[m];
                 #[unroll]
-                for block in comptime![(m + 1) / 4]..16usize {
-                    self.add_four(x, block, system + m as u32 * PITCH, factor);
+                for block in comptime![(m + 1) / 4]..8usize {
+                    self.add_four(x, block, matrix + m as u32 * PITCH, factor);
                 }
             }
         } else {
-            for m in first..trips(comptime![first + 32], false) {
+            for m in 0..trips(comptime![HALF as usize - 1], false) {
                 let factor = x[m];
-                for block in (m + 1) / 4..16usize {
-                    self.add_four(x, block, system + m as u32 * PITCH, factor);
+                for block in (m + 1) / 4..8usize {
+                    self.add_four(x, block, matrix + m as u32 * PITCH, factor);
                 }
             }
+        }
+    }
+
+    /// The sum of the rows of eight values from `rows` on, weighted by `quads` quads at `weights`.
+    fn combine_rows(&self, rows: u32, weights: u32, quads: u32) -> (Quad, Quad) {
+        let mut first = Quad::new(0.0f32);
+        let mut second = Quad::new(0.0f32);
+        for quad in 0..quads {
+            let weights = self.quad(weights + quad * 16);
+            for i in 0..trips(4usize, self.is_hardware()) {
+                let (row, weight) =
+                    (rows + (quad * 4 + i as u32) * PITCH, Quad::new(weights.extract_dynamic(i)));
+                first += self.quad(row) * weight;
+                second += self.quad(row + 16) * weight;
+            }
+        }
+        (first, second)
+    }
+
+    fn set_quads(&self, address: u32, first: Quad, second: Quad) {
+        if self.is_hardware() {
+            ptx::store::<Quad>(self.shared(address), first, ".v4.f32");
+            ptx::store::<Quad>(self.shared(address + 16), second, ".v4.f32");
+        } else {
+            self.set_eight(address, 4u32, first, second);
+        }
+    }
+
+    /// Rounds eight values to a granule of a tile.
+    fn set_granule(&self, address: u32, first: Quad, second: Quad) {
+        if self.is_hardware() {
+            let mut words = Words::empty();
+            #[unroll]
+            for i in 0..4usize {
+                let (quad, low) = (if comptime![i < 2] { first } else { second }, comptime![i % 2 * 2]);
+                words.insert(i, ptx::pack(quad.extract(low), quad.extract(comptime![low + 1]), "bf16"));
+            }
+            self.set_words(address, words);
+        } else {
+            self.set_eight(address, 2u32, first, second);
+        }
+    }
+
+    fn set_eight(&self, address: u32, step: u32, first: Quad, second: Quad) {
+        for i in 0..trips(8usize, false) {
+            self.set_float(address + i as u32 * step, select(i < 4, first, second).extract_dynamic(i % 4));
         }
     }
 
