@@ -96,11 +96,11 @@ pub fn transpose_matrix(word: u32) -> u32 {
     result
 }
 
-/// Starts a 16-byte copy from `offset` bytes past `source`.
+/// Starts a 16-byte copy from `from` bytes past `source` to `to` bytes past `address`.
 #[cube]
-pub fn copy_async(address: u32, source: *const Words, #[comptime] offset: u32) {
+pub fn copy_async(address: u32, source: *const Words, #[comptime] to: u32, #[comptime] from: u32) {
     gpu_asm!(
-        "cp.async.cg.shared.global [{address}], [{source} + {offset}], 16;",
+        "cp.async.cg.shared.global [{address} + {to}], [{source} + {from}], 16;",
         address = in(_) read::<u32>(address), source = mem_in(_) source,
         options(explicit_mem, writes_address_space shared),
     );

@@ -314,24 +314,15 @@ impl Space {
 
     /// Reads this warp's rows of a tile.
     pub fn get(&self, tile: u32) -> Fragment {
-        self.unpack(&self.get_packed(tile))
-    }
-
-    /// Does as [`get`](Self::get), in half the registers.
-    pub fn get_packed(&self, tile: u32) -> Packed {
         self.read(tile, false)
-    }
-
-    pub fn unpack(&self, packed: &Packed) -> Fragment {
-        packed.unpack(comptime![self.engine.is_hardware()])
     }
 
     /// Reads this warp's rows of a tile's transpose.
     pub fn get_transposed(&self, tile: u32) -> Fragment {
-        self.unpack(&self.read(tile, true))
+        self.read(tile, true)
     }
 
-    fn read(&self, tile: u32, #[comptime] transpose: bool) -> Packed {
+    fn read(&self, tile: u32, #[comptime] transpose: bool) -> Fragment {
         let hardware = comptime![self.engine.is_hardware()];
         let mut packed = Packed::uninitialised(hardware);
         if hardware {
@@ -349,7 +340,7 @@ impl Space {
                 packed.words[e] = u32::reinterpret(self.float(own_element_address(tile, e, transpose)));
             }
         }
-        packed
+        packed.unpack(hardware)
     }
 
     /// Rounds a fragment to an operand, in this warp's rows of a tile.

@@ -11,7 +11,7 @@
 
 use cubecl::prelude::*;
 
-use super::partials::{Share, Terms};
+use super::partials::Share;
 use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
     scalar_decay::{
@@ -191,7 +191,6 @@ pub fn fused(
         let (queries, keys) = (at.queries + own, at.keys + own);
         let share = Share::new(&geometry, geometry.item(chunk.index, walk.head), team);
 
-        let until_end = space.columns(gates.vector(UNTIL_END));
         let mut written_grad = space.filled(0.0f32);
         #[unroll]
         for block in 0..BLOCKS {
@@ -209,7 +208,7 @@ pub fn fused(
             }
             space.settle(&mut written_grad);
         }
-        written_grad.scale_columns(&until_end);
+        gates.scale_columns(&space, &mut written_grad, UNTIL_END);
         let readers = transposed(at.queries + team * PAIR);
         let (mut scores, weights) =
             start_weighted(&space, gates, team, inputs.scale, plain(at.keys), readers);
@@ -229,7 +228,7 @@ pub fn fused(
                 state.index(comptime![block as usize]).row_dots(&space.get(STATE + block * PAIR + own));
         }
         let whole_decay = gates.whole_decay(&space);
-        let carried = space.sum_rows(carried * Rows::new(whole_decay));
+        share.emit_carried(&space, partials, carried * Rows::new(whole_decay));
         #[unroll]
         for block in 0..state.len() {
             state.index_mut(block).scale(whole_decay);
@@ -240,7 +239,7 @@ pub fn fused(
 
         // The row writes and the column reads.
         grads.v.store_operand(&space, region, VALUE_GRAD + own, OVERLAP_GRADS + own);
-        let (strength, scores) = (gates.rows(&space, STRENGTH), space.get_packed(SCORES + own));
+        let strength = gates.rows(&space, STRENGTH);
         let read_grads = select(team == 0, OUTPUT_GRAD, VALUE_GRAD);
         let (mut pairs, mut overlap_grad) =
             start_weighted(&space, gates, team, inputs.scale, transposed(ERRORS), transposed(read_grads));
@@ -251,24 +250,22 @@ pub fn fused(
         let mut query_grad = space.start_product(plain(OUTPUT_GRAD), start_state, BLOCKS);
         overlap_grad.multiply(&pairs);
         space.put(OVERLAP_GRADS + own, &overlap_grad);
-        pairs.multiply(&space.unpack(&scores));
+        pairs.multiply(&space.get(SCORES + own));
         let paired = space.sum_rows(pairs.row_sums());
         space.put(SCORES + own, &pairs.times_rows(strength));
-        let (query_rows, read_scale) = (space.get_packed(queries), gates.rows(&space, READ));
-        space.settle(&mut query_grad);
-
         let mut key_grad = space.start_product(plain(VALUE_GRAD), start_state, BLOCKS);
-        let mut kept_grad = space.start_product(transposed(ERRORS), end_grad, BLOCKS);
-        query_grad.scale_rows(read_scale);
-        let mut read = space.sum_rows(query_grad.row_dots(&space.unpack(&query_rows)));
-        let (key_rows, recall) = (space.get_packed(keys), gates.rows(&space, RECALL));
-        let until_end = gates.rows(&space, UNTIL_END);
+        space.settle(&mut query_grad);
         space.settle(&mut key_grad);
+
+        let mut kept_grad = space.start_product(transposed(ERRORS), end_grad, BLOCKS);
+        query_grad.scale_rows(gates.rows(&space, READ));
+        let read = query_grad.row_dots(&space.get(queries));
+        let key_rows = space.get(keys);
+        key_grad.scale_rows(gates.rows(&space, RECALL));
+        share.emit_read(&space, partials, read + key_grad.row_dots(&key_rows));
         space.settle(&mut kept_grad);
-        let key_rows = space.unpack(&key_rows);
-        key_grad.scale_rows(recall);
-        read += space.sum_rows(key_grad.row_dots(&key_rows));
-        let written = space.sum_rows(kept_grad.row_dots(&key_rows) * until_end);
+        let until_end = gates.rows(&space, UNTIL_END);
+        share.emit_written(&space, partials, kept_grad.row_dots(&key_rows) * until_end, paired, strength);
         key_grad.add_scaled(&kept_grad, until_end * strength);
         space.barrier();
 
@@ -278,27 +275,24 @@ pub fn fused(
         space.settle(&mut query_grad);
         space.settle(&mut key_grad);
         space.start_adding(&mut key_grad, plain(OVERLAP_GRADS + TILE), plain(keys));
-        let crossed = space.sum_rows(step::crossing(&space, SCORES + own));
+        share.emit_pairs(&space, partials, SCORES + own);
         space.settle(&mut key_grad);
-        let (query_rows, key_rows) = (space.get_packed(queries), space.get_packed(keys));
+        let (query_rows, key_rows) = (space.get(queries), space.get(keys));
         space.start_adding(&mut key_grad, transposed(OVERLAP_GRADS + TILE), plain(keys));
-        let along_query = query_grad.row_dots(&space.unpack(&query_rows));
+        space.set_rows(ALONG_QUERY + team * VECTOR, space.sum_rows(query_grad.row_dots(&query_rows)));
         space.settle(&mut key_grad);
-        space.set_rows(ALONG_QUERY + team * VECTOR, space.sum_rows(along_query));
-        space
-            .set_rows(ALONG_KEY + team * VECTOR, space.sum_rows(key_grad.row_dots(&space.unpack(&key_rows))));
+        space.set_rows(ALONG_KEY + team * VECTOR, space.sum_rows(key_grad.row_dots(&key_rows)));
         let (query_norm, key_norm) = (gates.rows(&space, QUERY_NORM), gates.rows(&space, KEY_NORM));
         // This also readies the next step's queries and keys.
         space.await_copies(1u32);
         space.barrier();
 
         if normalised == 1 {
-            project(&space, &mut query_grad, &space.unpack(&query_rows), query_norm, ALONG_QUERY);
-            project(&space, &mut key_grad, &space.unpack(&key_rows), key_norm, ALONG_KEY);
+            project(&space, &mut query_grad, &query_rows, query_norm, ALONG_QUERY);
+            project(&space, &mut key_grad, &key_rows, key_norm, ALONG_KEY);
         }
         grads.q.emit(&space, region, &query_grad, queries);
         grads.k.emit(&space, region, &key_grad, keys);
-        share.emit(partials, Terms { read, written, carried, paired, crossed }, strength);
     }
     ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }

@@ -5,13 +5,10 @@
 
 use cubecl::prelude::*;
 
-use super::partials::{Share, Terms};
+use super::partials::Share;
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry},
-    scalar_decay::{
-        gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
-        step::crossing,
-    },
+    scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
 };
 
@@ -191,6 +188,9 @@ impl Inputs {
         let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, member));
         let (share, strength) = (Share::new(geometry, item, task.key_block), gates.rows(space, STRENGTH));
 
+        share.emit_read(space, partials, read);
+        share.emit_carried(space, partials, carried);
+
         let query_weights = gates.pair_weights(space, Rows::new(self.scale), QUERY_NORM);
         by_query.multiply(&query_weights.expand(space, true));
         let key_weights = gates.pair_weights(space, Rows::new(-1.0f32), KEY_NORM);
@@ -206,16 +206,13 @@ impl Inputs {
         space.put(by_query_tile, &by_query.times_rows(strength));
         pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
         space.put(by_key_tile, &by_key.times_rows(strength));
-        let paired = space.sum_rows(pairs.row_sums());
+        share.emit_written(space, partials, written, space.sum_rows(pairs.row_sums()), strength);
         space.put(pairs_tile, &pairs.times_rows(strength));
         space.barrier();
 
         space.start_adding(query_grad, transposed(by_query_tile), plain(KEYS));
         space.start_adding(key_grad, plain(by_query_tile), plain(QUERIES));
-        let crossed = space.sum_rows(crossing(space, pairs_tile));
-        let (read, written, carried) =
-            (space.sum_rows(read), space.sum_rows(written), space.sum_rows(carried));
-        share.emit(partials, Terms { read, written, paired, crossed, carried }, strength);
+        share.emit_pairs(space, partials, pairs_tile);
         space.settle(query_grad);
         space.settle(key_grad);
         space.add_product(key_grad, plain(by_key_tile), plain(KEYS));

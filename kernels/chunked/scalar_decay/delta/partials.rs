@@ -4,7 +4,10 @@ use cubecl::prelude::*;
 
 use crate::kernels::chunked::{
     geometry::Geometry,
-    scalar_decay::warp_item::{DecayTerms, WarpItem, sum_vectors},
+    scalar_decay::{
+        step::crossing,
+        warp_item::{DecayTerms, WarpItem, sum_vectors},
+    },
     tile::{Launch, Rows, Space, emit_rows},
 };
 
@@ -16,22 +19,8 @@ const ALL: u32 = 3;
 const STRENGTH: u32 = 4;
 pub const VECTORS: u32 = 5;
 
-/// What each token adds to the loss.
-#[derive(CubeType)]
-pub struct Terms {
-    /// By reading the start state.
-    pub read: Rows,
-    /// By writing to the end state, for each unit of its strength.
-    pub written: Rows,
-    /// By writing to the chunk's later tokens, for each unit of its strength.
-    pub paired: Rows,
-    /// See [`crossing`](crate::kernels::chunked::scalar_decay::step::crossing).
-    pub crossed: Rows,
-    /// Only the sum counts: it passes from the start state to the end state.
-    pub carried: Rows,
-}
-
-/// Where the vectors of one chunk, value head and key block go.
+/// Where the vectors of one chunk, value head and key block go. Its methods take this thread's
+/// parts of what each token adds to the loss.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Share {
@@ -44,12 +33,34 @@ impl Share {
         Share { first: (item * geometry.key_blocks + key_block) * VECTORS }
     }
 
-    pub fn emit(&self, partials: &mut [f32], terms: Terms, strength: Rows) {
-        emit_rows(terms.read, partials, self.first + UP_TO);
-        emit_rows(terms.written * strength, partials, self.first + AFTER);
-        emit_rows(terms.crossed, partials, self.first + OWN);
-        emit_rows(terms.carried, partials, self.first + ALL);
-        emit_rows(terms.paired + terms.written, partials, self.first + STRENGTH);
+    /// By reading the start state.
+    pub fn emit_read(&self, space: &Space, partials: &mut [f32], read: Rows) {
+        space.emit_row_sums(read, partials, self.first + UP_TO);
+    }
+
+    /// By writing to the end state, for each unit of its strength. `paired` is the complete sum of
+    /// what it adds likewise by writing to the chunk's tokens.
+    pub fn emit_written(
+        &self,
+        space: &Space,
+        partials: &mut [f32],
+        written: Rows,
+        paired: Rows,
+        strength: Rows,
+    ) {
+        let written = space.sum_rows(written);
+        emit_rows(written * strength, partials, self.first + AFTER);
+        emit_rows(written + paired, partials, self.first + STRENGTH);
+    }
+
+    /// By pairs, which fill the tile `pairs`.
+    pub fn emit_pairs(&self, space: &Space, partials: &mut [f32], pairs: u32) {
+        space.emit_row_sums(crossing(space, pairs), partials, self.first + OWN);
+    }
+
+    /// Only the sum of these counts: it passes from the start state to the end state.
+    pub fn emit_carried(&self, space: &Space, partials: &mut [f32], carried: Rows) {
+        space.emit_row_sums(carried, partials, self.first + ALL);
     }
 }
 

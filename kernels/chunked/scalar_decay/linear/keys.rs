@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use super::{
     pairs::{Inputs, overlap_tile},
     partials,
-    stretch::{DECAY_BYTES, Decays, Step},
+    stretch::{Cursor, DECAY_BYTES, Decays},
 };
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry, Place},
@@ -29,13 +29,13 @@ pub struct Saved {
     pub overlap_grads: Matrix,
 }
 
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
+#[derive(CubeType)]
 struct Task {
     chunk: Chunk,
     place: Place,
     key_head: u32,
     key_block: u32,
+    loads: Cursor,
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -50,8 +50,7 @@ struct Stage {
 }
 
 #[cube]
-fn stage(index: u32) -> Stage {
-    let slot = index % STAGES;
+fn stage(slot: u32) -> Stage {
     let (first, gates) =
         (slot * STAGE_BYTES, Gates { address: GATES + slot * GATE_BYTES, delta: comptime![false] });
     Stage {
@@ -66,10 +65,11 @@ fn stage(index: u32) -> Stage {
 
 #[cube]
 impl Task {
-    /// Starts to load a step, if there is such a step.
-    fn fetch(&self, space: &Space, geometry: &Geometry, inputs: &Inputs, saved: &Saved, index: u32) {
-        if index < Step::count(geometry) {
-            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+    /// Starts to load the next step, if there is one.
+    fn fetch(&self, space: &Space, geometry: &Geometry, inputs: &Inputs, saved: &Saved) {
+        let step = self.loads.next(geometry);
+        if step.exists {
+            let stage = stage(step.slot);
             let tokens = self.chunk.region(step.head, step.block);
             let state =
                 geometry.state_tile(geometry.item(self.place.stretch, step.head), self.key_block, step.block);
@@ -143,13 +143,16 @@ pub fn keys(
     let space = Space::open(launch, BYTES);
     let (chunk, key_head, key_block) = geometry.key_task(CUBE_POS as u32);
     let (place, region) = (geometry.place(chunk.index), chunk.region(key_head, key_block));
-    let (task, length) = (Task { chunk, place, key_head, key_block }, place.before + 1 + place.after);
+    let (task, length) = (
+        Task { chunk, place, key_head, key_block, loads: Cursor::new(key_head, STAGES) },
+        place.before + 1 + place.after,
+    );
 
     let last = stage(comptime![STAGES - 1].runtime());
     inputs.q.fetch(&space, region, last.values);
     inputs.k.fetch(&space, region, last.output_grad);
-    for index in 0..comptime![STAGES - 1] {
-        task.fetch(&space, &geometry, &inputs, &saved, index);
+    for _ in 0..comptime![STAGES - 1] {
+        task.fetch(&space, &geometry, &inputs, &saved);
     }
     space.await_copies(comptime![STAGES - 2]);
     space.rendezvous();
@@ -160,13 +163,15 @@ pub fn keys(
     let mut read = Rows::new(0.0f32);
     let mut written = Rows::new(0.0f32);
     let mut carried = Rows::new(0.0f32);
-    for index in 0..Step::count(&geometry) {
-        let (step, stage) = (Step::new(&geometry, key_head, index), stage(index));
+    let cursor = Cursor::new(key_head, STAGES);
+    for _ in 0..Cursor::steps(&geometry) {
+        let step = cursor.next(&geometry);
+        let stage = stage(step.slot);
         space.await_copies(comptime![STAGES - 2]);
         space.barrier();
         let mut from_start = space.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
         let mut from_end = space.start_product(plain(stage.values), plain(stage.state_grad), 1u32);
-        task.fetch(&space, &geometry, &inputs, &saved, index + comptime![STAGES - 1]);
+        task.fetch(&space, &geometry, &inputs, &saved);
         let (gates, decays) = (stage.gates, stage.decays);
         let since_start = gates.rows(&space, READ) * Rows::new(decays.across(&space, 0u32, place.before));
         let until_end =
@@ -179,7 +184,7 @@ pub fn keys(
         key_grad.add_scaled(&from_end, until_end * gates.rows(&space, STRENGTH));
 
         // The stretch's chunks all have both states, so they take turns at what passes between those.
-        let has_turn = step.member % length == place.before;
+        let has_turn = (step.member % LINEAR_STRETCH).min(length - 1) == place.before;
         if has_turn {
             let whole_decay = Rows::new(decays.across(&space, 0u32, length));
             carried += space.get(stage.state).row_dots(&space.get(stage.state_grad)) * whole_decay;

@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use super::{
     partials::{self, CROSSING, SKIP},
-    stretch::{DECAY_BYTES, Decays, Step},
+    stretch::{Cursor, DECAY_BYTES, Decays},
 };
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry, Place},
@@ -42,8 +42,7 @@ pub fn overlap_tile(geometry: &Geometry, writer: u32, key_head: u32, distance: u
     Region::tile((writer * geometry.key_heads + key_head) * LINEAR_STRETCH + distance)
 }
 
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
+#[derive(CubeType)]
 struct Task {
     writer: Chunk,
     reader: Chunk,
@@ -51,6 +50,7 @@ struct Task {
     place: Place,
     distance: u32,
     key_head: u32,
+    loads: Cursor,
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -64,8 +64,7 @@ struct Stage {
 }
 
 #[cube]
-fn stage(index: u32) -> Stage {
-    let slot = index % STAGES;
+fn stage(slot: u32) -> Stage {
     let gates = Gates { address: GATES + slot * GATE_BYTES, delta: comptime![false] };
     let decays = Decays { address: gates.vector(comptime![gates::vectors(false)]) };
     Stage { values: slot * 2 * TILE, output_grad: (slot * 2 + 1) * TILE, gates, decays }
@@ -73,17 +72,11 @@ fn stage(index: u32) -> Stage {
 
 #[cube]
 impl Task {
-    /// Starts to load a step, if there is such a step.
-    fn fetch(
-        &self,
-        space: &Space,
-        geometry: &Geometry,
-        inputs: &Inputs,
-        index: u32,
-        #[comptime] within: bool,
-    ) {
-        if index < Step::count(geometry) {
-            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+    /// Starts to load the next step, if there is one.
+    fn fetch(&self, space: &Space, geometry: &Geometry, inputs: &Inputs, #[comptime] within: bool) {
+        let step = self.loads.next(geometry);
+        if step.exists {
+            let stage = stage(step.slot);
             inputs.values.fetch(space, self.writer.region(step.head, step.block), stage.values);
             inputs.output_grad.fetch(space, self.reader.region(step.head, step.block), stage.output_grad);
             let writer = geometry.item(self.writer.index, step.head);
@@ -116,8 +109,8 @@ impl Task {
         let (keys, queries) = (last.values, last.output_grad);
         let mut by_writer = space.filled(0.0f32);
         let mut by_reader = space.filled(0.0f32);
-        for index in 0..comptime![STAGES - 1] {
-            self.fetch(space, geometry, inputs, index, within);
+        for _ in 0..comptime![STAGES - 1] {
+            self.fetch(space, geometry, inputs, within);
         }
         for block in 0..geometry.key_blocks {
             inputs.k.fetch(space, self.writer.region(self.key_head, block), keys);
@@ -148,15 +141,17 @@ impl Task {
         let mut written = Rows::new(0.0f32);
         let mut crossed = Rows::new(0.0f32);
         let mut skipped = Rows::new(0.0f32);
-        for index in 0..Step::count(geometry) {
-            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+        let cursor = Cursor::new(self.key_head, STAGES);
+        for _ in 0..Cursor::steps(geometry) {
+            let step = cursor.next(geometry);
+            let stage = stage(step.slot);
             space.await_copies(comptime![STAGES - 2]);
             space.barrier();
             let decays = stage.gates.pair_weights(space, Rows::new(1.0f32), QUERY_NORM);
             let strength = stage.gates.rows(space, STRENGTH);
             let mut pairs = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
             let decays = decays.expand(space, true);
-            self.fetch(space, geometry, inputs, index + comptime![STAGES - 1], true);
+            self.fetch(space, geometry, inputs, true);
             space.settle(&mut pairs);
             if has_skip {
                 let mut diagonal = pairs.copy();
@@ -192,13 +187,15 @@ impl Task {
         let mut grad = space.filled(0.0f32);
         let mut written = Rows::new(0.0f32);
         let mut read = Rows::new(0.0f32);
-        for index in 0..Step::count(geometry) {
-            let (step, stage) = (Step::new(geometry, self.key_head, index), stage(index));
+        let cursor = Cursor::new(self.key_head, STAGES);
+        for _ in 0..Cursor::steps(geometry) {
+            let step = cursor.next(geometry);
+            let stage = stage(step.slot);
             space.await_copies(comptime![STAGES - 2]);
             space.barrier();
             let mut by_writer = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
             let mut by_reader = space.start_product(plain(stage.output_grad), transposed(stage.values), 1u32);
-            self.fetch(space, geometry, inputs, index + comptime![STAGES - 1], false);
+            self.fetch(space, geometry, inputs, false);
             let (gates, gap) = (stage.gates, Rows::new(stage.decays.across(space, writer + 1, reader)));
             let mut kept = space.columns(gates.vector(STRENGTH));
             kept.multiply(&space.columns(gates.vector(UNTIL_END)));
@@ -243,6 +240,7 @@ pub fn pairs(
             place,
             distance,
             key_head,
+            loads: Cursor::new(key_head, STAGES),
         };
         let mut grad = space.filled(0.0f32);
         if distance == 0 {

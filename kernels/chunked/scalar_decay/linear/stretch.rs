@@ -50,29 +50,49 @@ impl Decays {
     }
 }
 
-/// One block of the values of one of a group's heads. A cube takes them all, in a fixed order.
+/// Goes through the blocks of values of a group's heads, in a fixed order. Each step has its own
+/// slot in a ring of stages.
+#[derive(CubeType)]
+pub struct Cursor {
+    member: RuntimeCell<u32>,
+    block: RuntimeCell<u32>,
+    slot: RuntimeCell<u32>,
+    key_head: u32,
+    #[cube(comptime)]
+    stages: u32,
+}
+
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Step {
+    /// False past the group's end.
+    pub exists: bool,
     pub member: u32,
     pub head: u32,
     pub block: u32,
     pub ends_head: bool,
+    pub slot: u32,
 }
 
 #[cube]
-impl Step {
-    pub fn count(geometry: &Geometry) -> u32 {
+impl Cursor {
+    pub fn new(key_head: u32, #[comptime] stages: u32) -> Cursor {
+        let (member, block, slot) =
+            (RuntimeCell::<u32>::new(0u32), RuntimeCell::<u32>::new(0u32), RuntimeCell::<u32>::new(0u32));
+        Cursor { member, block, slot, key_head, stages }
+    }
+
+    pub fn steps(geometry: &Geometry) -> u32 {
         geometry.group * geometry.value_blocks
     }
 
-    pub fn new(geometry: &Geometry, key_head: u32, index: u32) -> Step {
-        let (member, block) = (index / geometry.value_blocks, index % geometry.value_blocks);
-        Step {
-            member,
-            head: geometry.value_head(key_head, member),
-            block,
-            ends_head: block + 1 == geometry.value_blocks,
-        }
+    pub fn next(&self, geometry: &Geometry) -> Step {
+        let (member, block, slot) = (self.member.read(), self.block.read(), self.slot.read());
+        let (head, ends_head) =
+            (geometry.value_head(self.key_head, member), block + 1 == geometry.value_blocks);
+        self.member.store(select(ends_head, member + 1, member));
+        self.block.store(select(ends_head, 0u32, block + 1));
+        self.slot.store(select(slot + 1 == self.stages, 0u32, slot + 1));
+        Step { exists: member < geometry.group, member, head, block, ends_head, slot }
     }
 }
