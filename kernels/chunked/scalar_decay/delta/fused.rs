@@ -20,7 +20,7 @@ use crate::kernels::chunked::{
         step::{self, Operands},
     },
     state::{self, Ends},
-    tile::{Fragment, Launch, Matrix, Operand, Region, Rows, Space, TILE, VECTOR, plain, transposed},
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, plain, transposed},
 };
 
 /// The blocks of keys, the blocks of values, and the teams.
@@ -136,22 +136,18 @@ fn anticipate_values(
     }
 }
 
-/// Starts a product of two pairs of blocks, and returns it with the weights of this team's pairs.
-/// Working those out twice in a step, beside a product, is cheaper than keeping them in registers.
+/// Puts the overlaps of each key with this team's readers, and returns the weights that they include.
 #[cube]
-fn start_weighted(
-    space: &Space,
-    gates: Gates,
-    team: u32,
-    scale: f32,
-    left: Operand,
-    right: Operand,
-) -> (Fragment, Fragment) {
+fn put_scores(space: &Space, at: Operands, team: u32, scale: f32) -> Fragment {
     // A key takes away what it recalls, and recalls before it writes.
     let (factor, norm) = (select(team == 0, scale, -1.0f32), select(team == 0, QUERY_NORM, KEY_NORM));
-    let weights = gates.pair_weights(space, Rows::new(factor), norm);
-    let product = space.start_product(left, right, BLOCKS);
-    (product, weights.expand(space, team == 0))
+    let weights = at.gates.pair_weights(space, Rows::new(factor), norm);
+    let mut scores = space.start_product(plain(at.keys), transposed(at.queries + team * PAIR), BLOCKS);
+    let weights = weights.expand(space, team == 0);
+    space.settle(&mut scores);
+    scores.multiply(&weights);
+    space.put(SCORES + team * TILE, &scores);
+    weights
 }
 
 /// Takes from a gradient its part along each row, as the norm does. The teams' parts of the rows'
@@ -209,12 +205,7 @@ pub fn fused(
             space.settle(&mut written_grad);
         }
         gates.scale_columns(&space, &mut written_grad, UNTIL_END);
-        let readers = transposed(at.queries + team * PAIR);
-        let (mut scores, weights) =
-            start_weighted(&space, gates, team, inputs.scale, plain(at.keys), readers);
-        space.settle(&mut scores);
-        scores.multiply(&weights);
-        space.put(SCORES + own, &scores);
+        let weights = put_scores(&space, at, team, inputs.scale);
         space.await_copies(1u32);
         space.barrier();
 
@@ -241,9 +232,8 @@ pub fn fused(
         grads.v.store_operand(&space, region, VALUE_GRAD + own, OVERLAP_GRADS + own);
         let strength = gates.rows(&space, STRENGTH);
         let read_grads = select(team == 0, OUTPUT_GRAD, VALUE_GRAD);
-        let (mut pairs, mut overlap_grad) =
-            start_weighted(&space, gates, team, inputs.scale, transposed(ERRORS), transposed(read_grads));
-        overlap_grad.scale_rows(strength);
+        let mut pairs = space.start_product(transposed(ERRORS), transposed(read_grads), BLOCKS);
+        let mut overlap_grad = weights.times_rows(strength);
         state::settle(&space, &mut state);
         space.settle(&mut pairs);
         let (start_state, end_grad) = (plain(STATE + team * PAIR), plain(STATE_GRAD + team * PAIR));

@@ -6,7 +6,7 @@ use crate::kernels::chunked::{
     geometry::Geometry,
     scalar_decay::{
         step::crossing,
-        warp_item::{DecayTerms, WarpItem, sum_vectors},
+        warp_item::{DecayTerms, WarpItem, read_vector},
     },
     tile::{Launch, Rows, Space, emit_rows},
 };
@@ -75,13 +75,24 @@ pub fn sum(
 ) {
     let space = Space::open(launch, 0u32);
     let item = WarpItem::new(&geometry);
-    let (first, blocks) = (Share::new(&geometry, item.index, 0u32).first, geometry.key_blocks);
+    let mut sums = Array::<Rows>::new(VECTORS as usize);
+    #[unroll]
+    for vector in 0..VECTORS {
+        sums[vector as usize] = Rows::new(0.0f32);
+    }
+    for block in 0..geometry.key_blocks {
+        let first = Share::new(&geometry, item.index, block).first;
+        #[unroll]
+        for vector in 0..VECTORS {
+            sums[vector as usize] += read_vector(partials, first + vector);
+        }
+    }
     let terms = DecayTerms {
-        up_to: sum_vectors(partials, first + UP_TO, VECTORS, blocks),
-        after: sum_vectors(partials, first + AFTER, VECTORS, blocks),
-        own: sum_vectors(partials, first + OWN, VECTORS, blocks),
-        all: sum_vectors(partials, first + ALL, VECTORS, blocks),
+        up_to: sums[UP_TO as usize],
+        after: sums[AFTER as usize],
+        own: sums[OWN as usize],
+        all: sums[ALL as usize],
     };
-    item.write(strength_grad, sum_vectors(partials, first + STRENGTH, VECTORS, blocks));
+    item.write(strength_grad, sums[STRENGTH as usize]);
     item.write(decay_grad, terms.sum(&space));
 }
