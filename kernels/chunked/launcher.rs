@@ -93,8 +93,8 @@ impl<'a> Launcher<'a> {
     }
 
     /// The grid of a kernel that gives each item a warp.
-    pub fn warp_grid(&self) -> Grid {
-        self.grid(self.plan.items().div_ceil(WARPS as usize), 0)
+    pub fn warp_grid(&self, bytes: u32) -> Grid {
+        self.grid(self.plan.items().div_ceil(WARPS as usize), bytes)
     }
 
     /// Launches a scan from the state `start` to the state `end`, after a first launch to summarise

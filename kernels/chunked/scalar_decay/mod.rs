@@ -70,7 +70,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
         let pass = Pass { settings, on, inputs, gates, states, transitions, inverses, errors };
         let Pass { on, inputs, .. } = &pass;
 
-        let Grid { count, dim, launch } = on.warp_grid();
+        let Grid { count, dim, launch } = on.warp_grid(0);
         // SAFETY: every buffer has the size that the geometry implies, the plan has checked that
         // the indices fit, and accesses past a chunk's tokens or a head's size are masked.
         unsafe {

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use crate::kernels::chunked::{
     geometry::Geometry,
-    tile::{Rows, SIDE, Space, WARPS, lane, pair, warp},
+    tile::{Rows, SIDE, Space, THREADS, VECTOR, WARPS, lane, pair, warp},
 };
 
 /// One chunk of one head, held by one warp, with a token of each half in each lane.
@@ -23,7 +23,11 @@ pub struct WarpItem {
 #[cube]
 impl WarpItem {
     pub fn new(geometry: &Geometry) -> WarpItem {
-        let position = CUBE_POS as u32 * WARPS + warp();
+        WarpItem::of_warp(geometry, warp())
+    }
+
+    fn of_warp(geometry: &Geometry, warp: u32) -> WarpItem {
+        let position = CUBE_POS as u32 * WARPS + warp;
         let index = position.min(geometry.chunks * geometry.heads - 1);
         let chunk = geometry.chunk(index / geometry.heads);
         WarpItem {
@@ -37,8 +41,8 @@ impl WarpItem {
         }
     }
 
-    fn token_index(&self, half: u32) -> usize {
-        ((self.first_token + half * 32 + lane()) * self.heads + self.head) as usize
+    fn token_index(&self, token: u32) -> usize {
+        ((self.first_token + token) * self.heads + self.head) as usize
     }
 
     /// Reads a `[tokens, heads]` gate, as zeros past the chunk's end.
@@ -47,19 +51,10 @@ impl WarpItem {
         #[unroll]
         for half in 0..2u32 {
             if half * 32 + lane() < self.tokens {
-                values.insert(comptime![half as usize], gate[self.token_index(half)]);
+                values.insert(comptime![half as usize], gate[self.token_index(half * 32 + lane())]);
             }
         }
         values
-    }
-
-    pub fn write(&self, gate: &mut [f32], values: Rows) {
-        #[unroll]
-        for half in 0..2u32 {
-            if self.is_own && half * 32 + lane() < self.tokens {
-                gate[self.token_index(half)] = values.extract(comptime![half as usize]);
-            }
-        }
     }
 
     pub fn write_vector(&self, vectors: &mut [f32], index: u32, values: Rows) {
@@ -68,6 +63,27 @@ impl WarpItem {
             vectors[(index * SIDE + 32 + lane()) as usize] = values.extract(1usize);
         }
     }
+}
+
+/// The space that [`write_gate`] needs.
+pub const WRITE_BYTES: u32 = WARPS * VECTOR;
+
+/// Writes each warp's values to a `[tokens, heads]` gate. They pass through the space, so that
+/// neighbouring threads write neighbouring heads.
+#[cube]
+pub fn write_gate(space: &Space, geometry: &Geometry, gate: &mut [f32], values: Rows) {
+    space.set_float((lane() * WARPS + warp()) * 4, values.extract(0usize));
+    space.set_float(((32 + lane()) * WARPS + warp()) * 4, values.extract(1usize));
+    space.rendezvous();
+    let item = WarpItem::of_warp(geometry, UNIT_POS_X % WARPS);
+    #[unroll]
+    for half in 0..2u32 {
+        let token = half * 32 + UNIT_POS_X / WARPS;
+        if item.is_own && token < item.tokens {
+            gate[item.token_index(token)] = space.float((half * THREADS + UNIT_POS_X) * 4);
+        }
+    }
+    space.rendezvous();
 }
 
 #[cube]

@@ -23,7 +23,7 @@ impl Space {
     /// Has this thread start to copy the bits of four f32s.
     pub fn fetch_quad(&self, source: &[Words], index: u32, address: u32) {
         if self.is_hardware() {
-            ptx::copy_async(self.shared(address), source[index as usize..].as_ptr(), 0u32, 0u32);
+            ptx::copy_async(self.shared(address), source[index as usize..].as_ptr(), 0u32);
         } else {
             #[unroll]
             for i in 0..4usize {

@@ -36,10 +36,6 @@ impl Region {
     pub fn tile(index: u32) -> Region {
         Region { first_row: index * SIDE, rows: SIDE, head: 0u32, block: 0u32 }
     }
-
-    fn moved(&self, blocks: u32) -> Region {
-        Region { first_row: self.first_row, rows: self.rows, head: self.head, block: self.block + blocks }
-    }
 }
 
 /// A `[rows, heads, size]` tensor of activations. Its size and strides count granules of eight
@@ -111,48 +107,27 @@ impl Matrix {
         }
     }
 
-    /// Whether a region and the blocks after it fill their tiles, and so need no masks.
-    fn is_whole(&self, region: Region, #[comptime] blocks: u32) -> bool {
-        comptime![self.is_tiles].runtime()
-            || (region.rows == SIDE && (region.block + blocks) * 8 <= self.size)
-    }
-
     /// Starts to copy a region to a tile. See [`Space::commit_copies`].
     pub fn fetch(&self, space: &Space, region: Region, tile: u32) {
-        self.fetch_blocks(space, region, tile, 1u32);
-    }
-
-    /// Fetches a region and the blocks of columns after it to consecutive tiles.
-    pub fn fetch_blocks(&self, space: &Space, region: Region, tiles: u32, #[comptime] blocks: u32) {
-        if comptime![self.format != Format::Bf16] {
-            for block in 0..trips(comptime![blocks as usize], space.is_hardware()) as u32 {
-                let share = self.share(space, region.moved(block));
-                for pass in 0..trips(4usize, space.is_hardware()) as u32 {
-                    self.convert(space, &share, tiles + block * TILE, pass);
-                }
-            }
-        } else if self.is_whole(region, blocks) {
-            let share = self.share(space, region);
+        let share = self.share(space, region);
+        if comptime![self.format == Format::Bf16] {
             #[unroll]
             for pass in 0..4u32 {
-                let address = space.shared(share.address(tiles, comptime![pass % 2]));
-                let (row, skipped) = comptime![if self.is_tiles { (0, pass * 512) } else { (pass, 0) }];
-                #[unroll]
-                for block in 0..blocks {
-                    let (to, from) = comptime![(block * TILE + pass / 2 * 1024, block * 128 + skipped)];
-                    ptx::copy_async(address, self.data[share.index(row)..].as_ptr(), to, from);
+                let address = space.shared(share.address(tile, pass));
+                if self.is_tiles {
+                    ptx::copy_async(address, self.data[share.index(0u32)..].as_ptr(), comptime![pass * 512]);
+                } else {
+                    ptx::copy_async_or_zero::<Words>(
+                        address,
+                        self.data[share.index(pass)..].as_ptr(),
+                        share.rows,
+                        comptime![pass * 4],
+                    );
                 }
             }
         } else {
-            #[unroll]
-            for block in 0..blocks {
-                let share = self.share(space, region.moved(block));
-                #[unroll]
-                for pass in 0..4u32 {
-                    let address = space.shared(share.address(tiles + block * TILE, pass));
-                    let source = self.data[share.index(pass)..].as_ptr();
-                    ptx::copy_async_or_zero::<Words>(address, source, share.rows, comptime![pass * 4]);
-                }
+            for pass in 0..trips(4usize, space.is_hardware()) as u32 {
+                self.convert(space, &share, tile, pass);
             }
         }
     }
@@ -186,6 +161,20 @@ impl Matrix {
         }
     }
 
+    /// Fetches a region and the blocks of columns after it to consecutive tiles.
+    pub fn fetch_blocks(&self, space: &Space, region: Region, tiles: u32, #[comptime] blocks: u32) {
+        #[unroll]
+        for block in 0..blocks {
+            let region = Region {
+                first_row: region.first_row,
+                rows: region.rows,
+                head: region.head,
+                block: region.block + block,
+            };
+            self.fetch(space, region, tiles + block * TILE);
+        }
+    }
+
     /// Copies this warp's rows of a tile, which has this matrix's format, to a region.
     pub fn store(&mut self, space: &Space, region: Region, tile: u32) {
         let share = self.share(space, region);
@@ -196,15 +185,9 @@ impl Matrix {
             for pass in 0..4u32 {
                 granules[pass as usize] = space.words(share.address(tile, pass));
             }
-            if self.is_whole(region, 1u32) {
-                for pass in 0..4u32 {
+            for pass in 0..4u32 {
+                if share.holds(pass) {
                     self.data[share.index(pass)] = granules[pass as usize];
-                }
-            } else {
-                for pass in 0..4u32 {
-                    if share.holds(pass) {
-                        self.data[share.index(pass)] = granules[pass as usize];
-                    }
                 }
             }
         } else {

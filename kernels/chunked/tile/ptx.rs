@@ -46,12 +46,13 @@ pub fn shared_address(pointer: *const u32) -> u32 {
     address
 }
 
-/// `ld.shared` of one, two or four 32-bit values.
+/// `ld.shared` of one, two or four 32-bit values, `offset` bytes past `address`. Left to add a
+/// constant itself, the compiler often makes it an `or`, which takes an instruction and a register.
 #[cube]
-pub fn load<T: CubePrimitive>(address: u32, #[comptime] kind: &str) -> T {
+pub fn load<T: CubePrimitive>(address: u32, #[comptime] offset: u32, #[comptime] kind: &str) -> T {
     let value: T;
     gpu_asm!(
-        "ld.shared{kind} {value}, [{address}];",
+        "ld.shared{kind} {value}, [{address} + {offset}];",
         value = out(_) value, address = in(_) read::<u32>(address), options(explicit_mem, reads_address_space shared),
     );
     value
@@ -96,11 +97,11 @@ pub fn transpose_matrix(word: u32) -> u32 {
     result
 }
 
-/// Starts a 16-byte copy from `from` bytes past `source` to `to` bytes past `address`.
+/// Starts a 16-byte copy from `offset` bytes past `source`.
 #[cube]
-pub fn copy_async(address: u32, source: *const Words, #[comptime] to: u32, #[comptime] from: u32) {
+pub fn copy_async(address: u32, source: *const Words, #[comptime] offset: u32) {
     gpu_asm!(
-        "cp.async.cg.shared.global [{address} + {to}], [{source} + {from}], 16;",
+        "cp.async.cg.shared.global [{address}], [{source} + {offset}], 16;",
         address = in(_) read::<u32>(address), source = mem_in(_) source,
         options(explicit_mem, writes_address_space shared),
     );

@@ -236,7 +236,7 @@ impl Space {
 
     pub fn float(&self, address: u32) -> f32 {
         if self.is_hardware() {
-            ptx::load::<f32>(self.shared(address), ".f32")
+            ptx::load::<f32>(self.shared(address), 0u32, ".f32")
         } else {
             self.scratch[(self.base + address / 2) as usize]
         }
@@ -255,7 +255,7 @@ impl Space {
 
     pub(super) fn pair(&self, address: u32) -> Pair {
         if self.is_hardware() {
-            ptx::load::<Pair>(self.shared(address), ".v2.f32")
+            ptx::load::<Pair>(self.shared(address), 0u32, ".v2.f32")
         } else {
             pair(self.float(address), self.float(address + 4))
         }
@@ -272,7 +272,7 @@ impl Space {
 
     pub(super) fn quad(&self, address: u32) -> Quad {
         if self.is_hardware() {
-            ptx::load::<Quad>(self.shared(address), ".v4.f32")
+            ptx::load::<Quad>(self.shared(address), 0u32, ".v4.f32")
         } else {
             let mut quad = Quad::empty();
             #[unroll]
@@ -285,7 +285,12 @@ impl Space {
 
     /// The entries of a vector for this thread's rows.
     pub fn rows(&self, vector: u32) -> Rows {
-        pair(self.float(vector + row(0usize) * 4), self.float(vector + row(2usize) * 4))
+        let address = vector + row(0usize) * 4;
+        if self.is_hardware() {
+            pair(self.float(address), ptx::load::<f32>(self.shared(address), 32u32, ".f32"))
+        } else {
+            pair(self.float(address), self.float(address + 32))
+        }
     }
 
     /// Writes a vector from values that the four threads of each row agree on.
@@ -298,12 +303,18 @@ impl Space {
 
     /// The entries of a vector for this thread's columns.
     pub fn columns(&self, vector: u32) -> Columns {
-        let hardware = self.is_hardware();
-        let mut values = Array::<f32>::new(16usize);
-        for block in 0..trips(8usize, hardware) {
-            let two = self.pair(vector + column(block * 4) * 4);
-            values[block * 2] = two.extract(0usize);
-            values[block * 2 + 1] = two.extract(1usize);
+        let (address, mut values) = (vector + column(0usize) * 4, Array::<f32>::new(16usize));
+        if self.is_hardware() {
+            #[unroll]
+            for block in 0..8usize {
+                let two = ptx::load::<Pair>(self.shared(address), comptime![block as u32 * 32], ".v2.f32");
+                values[block * 2] = two.extract(0usize);
+                values[block * 2 + 1] = two.extract(1usize);
+            }
+        } else {
+            for i in 0..trips(16usize, false) {
+                values[i] = self.float(address + (i / 2 * 32 + i % 2 * 4) as u32);
+            }
         }
         Columns { values }
     }
@@ -391,7 +402,7 @@ impl Space {
     }
 
     pub(super) fn words(&self, address: u32) -> Words {
-        ptx::load::<Words>(self.shared(address), ".v4.b32")
+        ptx::load::<Words>(self.shared(address), 0u32, ".v4.b32")
     }
 
     pub(super) fn set_words(&self, address: u32, words: Words) {

@@ -8,7 +8,10 @@ mod prepare;
 
 use burn_cubecl::tensor::CubeTensor;
 
-use super::pass::{EndGrads, Pass, Settings, Tensors};
+use super::{
+    pass::{EndGrads, Pass, Settings, Tensors},
+    warp_item::WRITE_BYTES,
+};
 use crate::kernels::{
     Problem, Spec,
     chunked::{
@@ -86,7 +89,7 @@ pub fn backward(pass: &Pass, grads: EndGrads) -> Tensors {
         in_two_stages(pass, &grads, &partials)
     };
     let [decay, strength] = [&inputs.decay, &inputs.strength].map(|gate| on.grad_of(gate));
-    let Grid { count, dim, launch } = on.warp_grid();
+    let Grid { count, dim, launch } = on.warp_grid(WRITE_BYTES);
     // SAFETY: as in `prepare`.
     unsafe {
         partials::sum::launch_unchecked(

@@ -6,7 +6,7 @@ use crate::kernels::chunked::{
     geometry::Geometry,
     scalar_decay::{
         step::crossing,
-        warp_item::{DecayTerms, WarpItem, read_vector},
+        warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, write_gate},
     },
     tile::{Launch, Rows, Space, emit_rows},
 };
@@ -73,7 +73,7 @@ pub fn sum(
     decay_grad: &mut [f32],
     strength_grad: &mut [f32],
 ) {
-    let space = Space::open(launch, 0u32);
+    let space = Space::open(launch, WRITE_BYTES);
     let item = WarpItem::new(&geometry);
     let mut sums = Array::<Rows>::new(VECTORS as usize);
     #[unroll]
@@ -93,6 +93,6 @@ pub fn sum(
         own: sums[OWN as usize],
         all: sums[ALL as usize],
     };
-    item.write(strength_grad, sums[STRENGTH as usize]);
-    item.write(decay_grad, terms.sum(&space));
+    write_gate(&space, &geometry, strength_grad, sums[STRENGTH as usize]);
+    write_gate(&space, &geometry, decay_grad, terms.sum(&space));
 }

@@ -8,7 +8,10 @@ mod stretch;
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 
-use super::pass::{EndGrads, Pass, Settings, Tensors};
+use super::{
+    pass::{EndGrads, Pass, Settings, Tensors},
+    warp_item::WRITE_BYTES,
+};
 use crate::kernels::{
     Spec,
     chunked::{
@@ -81,7 +84,7 @@ fn gate_grads(pass: &Pass, partials: &CubeTensor) -> [CubeTensor; 3] {
     let Pass { settings: Settings { plan, .. }, on, inputs, .. } = pass;
     let strength_grad = on.grad_of(&inputs.strength);
     let shares = on.empty(&Spec::new([plan.items().max(1), 2], DType::F32));
-    let Grid { count, dim, launch } = on.warp_grid();
+    let Grid { count, dim, launch } = on.warp_grid(WRITE_BYTES);
     // SAFETY: as in `backward`.
     unsafe {
         partials::sum::launch_unchecked(

@@ -11,7 +11,7 @@ use crate::kernels::chunked::{
     plan::{LINEAR_STRETCH, Plan},
     scalar_decay::{
         gates::{self, STRENGTH},
-        warp_item::{DecayTerms, WarpItem, read_vector, sum_vectors, total},
+        warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, sum_vectors, total, write_gate},
     },
     tile::{Launch, Rows, Space, THREADS, WARPS, lane, warp},
 };
@@ -72,7 +72,7 @@ pub fn sum(
     shares: &mut [f32],
     strength_grad: &mut [f32],
 ) {
-    let space = Space::open(launch, 0u32);
+    let space = Space::open(launch, WRITE_BYTES);
     let item = WarpItem::new(&geometry);
     let (place, own) = (geometry.place(item.chunk), first(&geometry, item.index));
     let gate_count = comptime![gates::vectors(false)];
@@ -101,7 +101,12 @@ pub fn sum(
     let (written, skipped) =
         (written_beyond + read_vector(partials, own + place.before), read_vector(partials, own + SKIP));
     let log_decay_grad = terms.sum(&space);
-    item.write(strength_grad, written + log_decay_grad * Rows::new(rates[item.head as usize]));
+    write_gate(
+        &space,
+        &geometry,
+        strength_grad,
+        written + log_decay_grad * Rows::new(rates[item.head as usize]),
+    );
     let (rate_grad, skip_grad) = (total(&space, log_decay_grad * strength), total(&space, skipped));
     if item.is_own && lane() == 0 {
         shares[(item.index * 2) as usize] = rate_grad;
