@@ -89,20 +89,25 @@ impl Gates {
         space.exp2(self.last(space, COARSE)) * self.last(space, FINE)
     }
 
+    /// The decay from each row's token to each column's, times the row's factor.
+    pub fn pair_decays(&self, space: &Space, factors: Rows) -> PairWeights {
+        PairWeights {
+            rows: factors * space.recip_rows(self.rows(space, FINE)),
+            columns: space.columns(self.vector(FINE)),
+            row_exponents: self.rows(space, COARSE),
+            column_exponents: space.columns(self.vector(COARSE)),
+        }
+    }
+
     /// What scales the overlap of each row's key with each column's reader: the decay between them,
     /// the row's factor, and their norms. `reader_norm` names the vector of the readers'.
     pub fn pair_weights(&self, space: &Space, factors: Rows, reader_norm: u32) -> PairWeights {
-        let mut rows = factors * space.recip_rows(self.rows(space, FINE));
-        let mut columns = space.columns(self.vector(FINE));
         if comptime![self.delta] {
-            rows *= self.rows(space, KEY_NORM);
-            columns.multiply(&space.columns(self.vector(reader_norm)));
-        }
-        PairWeights {
-            rows,
-            columns,
-            row_exponents: self.rows(space, COARSE),
-            column_exponents: space.columns(self.vector(COARSE)),
+            let mut weights = self.pair_decays(space, factors * self.rows(space, KEY_NORM));
+            weights.columns.multiply(&space.columns(self.vector(reader_norm)));
+            weights
+        } else {
+            self.pair_decays(space, factors)
         }
     }
 

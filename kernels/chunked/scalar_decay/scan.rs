@@ -14,7 +14,7 @@ use crate::kernels::chunked::{
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
 };
 
-/// How a scan lays out its space: the stages, a spare tile, then each stage's gates. With two
+/// How a scan lays out its space: the stages, the scores, then each stage's gates. With two
 /// stages, the next chunk loads while this one is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
@@ -44,12 +44,22 @@ impl Layout {
         (self.query_tiles() + self.key_tiles() + 1 + u32::from(self.delta)) * TILE
     }
 
-    fn spare(self) -> u32 {
+    fn scores(self) -> u32 {
         self.stages * self.stage_bytes()
     }
 
+    /// A large state leaves the forward no registers to make the scores beside other results, so they come first.
+    fn scores_first(self) -> bool {
+        self.has_scores() && !self.backwards && self.key_blocks > 2
+    }
+
+    /// The tile through which states are saved. It is the scores', unless those are there already.
+    fn staging(self) -> u32 {
+        self.scores() + u32::from(self.scores_first()) * TILE
+    }
+
     fn gates(self) -> u32 {
-        self.spare() + u32::from(self.has_scores()) * TILE
+        self.staging() + u32::from(self.has_scores()) * TILE
     }
 
     fn gate_bytes(self) -> u32 {
@@ -77,7 +87,7 @@ fn stage(step: u32, #[comptime] layout: Layout) -> Operands {
         keys,
         values,
         inverse: values + TILE,
-        scores: comptime![layout.spare()].runtime(),
+        scores: comptime![layout.scores()].runtime(),
         gates: Gates { address, delta: comptime![layout.delta] },
     }
 }
@@ -210,6 +220,7 @@ pub fn forward(
     let (delta, has_output) = (comptime![layout.delta], comptime![!layout.is_summary]);
     let stretch_chunks = comptime![layout.stretch_chunks()];
     let space = Space::open(launch, comptime![layout.bytes()]);
+    let staging = comptime![layout.staging()].runtime();
     let walk = geometry.walk(false);
     let mut state = inputs.open(&space, &geometry, &ends, walk, layout);
     let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
@@ -219,6 +230,11 @@ pub fn forward(
         let at = stage(step, layout);
         let (gates, whole_decay) = (at.gates, at.gates.whole_decay(&space));
         let item = geometry.item(first_stretch + step / stretch_chunks, walk.head);
+
+        let factors = gates.rows(&space, STRENGTH) * Rows::new(inputs.scale);
+        if comptime![layout.scores_first()] {
+            put_scores(&space, at, factors, layout.key_blocks);
+        }
 
         let mut recalled = space.filled(0.0f32);
         let mut read = space.filled(0.0f32);
@@ -232,8 +248,8 @@ pub fn forward(
             if has_output {
                 space.start_registers(&mut read, &operand, transposed(at.queries + block * TILE), is_later);
                 if save == 1 && step % stretch_chunks == 0 {
-                    space.put_packed(at.scores, &operand);
-                    saved_states.store(&space, geometry.state_tile(item, block, walk.value_block), at.scores);
+                    space.put_packed(staging, &operand);
+                    saved_states.store(&space, geometry.state_tile(item, block, walk.value_block), staging);
                 }
             }
             if comptime![block == 0] {
@@ -271,8 +287,9 @@ pub fn forward(
         step::start_writing(&space, &mut state, &kept, at.keys);
 
         if has_output {
-            let factors = gates.rows(&space, STRENGTH) * Rows::new(inputs.scale);
-            put_scores(&space, at, factors, layout.key_blocks);
+            if comptime![!layout.scores_first()] {
+                put_scores(&space, at, factors, layout.key_blocks);
+            }
             space.barrier();
             space.start_adding_registers(&mut read, &written, plain(at.scores));
             if delta && save == 1 {
@@ -305,6 +322,7 @@ pub fn backward(
 ) {
     let (has_output, stretch_chunks) = (comptime![!layout.is_summary], comptime![layout.stretch_chunks()]);
     let space = Space::open(launch, comptime![layout.bytes()]);
+    let staging = comptime![layout.staging()].runtime();
     let walk = geometry.walk(true);
     let mut state = inputs.open(&space, &geometry, &ends, walk, layout);
     let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
@@ -324,8 +342,8 @@ pub fn backward(
                 let keys = transposed(at.keys + block * TILE);
                 space.start_registers(&mut written_grad, &operand, keys, comptime![block > 0]);
                 if has_output && ends_stretch {
-                    space.put_packed(at.scores, &operand);
-                    state_grads.store(&space, geometry.state_tile(item, block, walk.value_block), at.scores);
+                    space.put_packed(staging, &operand);
+                    state_grads.store(&space, geometry.state_tile(item, block, walk.value_block), staging);
                 }
             }
             if comptime![block == 0] {

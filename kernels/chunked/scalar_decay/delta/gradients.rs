@@ -9,7 +9,7 @@ use super::partials::Share;
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry},
     scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
-    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 
 const QUERIES: u32 = 0;
@@ -191,10 +191,14 @@ impl Inputs {
         share.emit_read(space, partials, read);
         share.emit_carried(space, partials, carried);
 
-        let query_weights = gates.pair_weights(space, Rows::new(self.scale), QUERY_NORM);
-        by_query.multiply(&query_weights.expand(space, true));
-        let key_weights = gates.pair_weights(space, Rows::new(-1.0f32), KEY_NORM);
-        by_key.multiply(&key_weights.expand(space, false));
+        let decays = gates.pair_decays(space, gates.rows(space, KEY_NORM)).expand(space, true);
+        by_query.multiply(&decays);
+        by_key.multiply(&decays);
+        by_query.scale(self.scale);
+        gates.scale_columns(space, &mut by_query, QUERY_NORM);
+        by_key.scale(-1.0f32);
+        by_key.keep(Triangle::StrictUpper);
+        gates.scale_columns(space, &mut by_key, KEY_NORM);
 
         // The stage has been read, so its tiles can take these operands, each as soon as it is
         // done with: there are registers for five fragments, and no more.

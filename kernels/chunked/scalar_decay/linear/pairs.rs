@@ -13,7 +13,7 @@ use crate::kernels::chunked::{
     geometry::{Chunk, Geometry, Place},
     plan::LINEAR_STRETCH,
     scalar_decay::{
-        gates::{self, Gates, QUERY_NORM, READ, STRENGTH, UNTIL_END},
+        gates::{self, Gates, READ, STRENGTH, UNTIL_END},
         step::crossing,
     },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
@@ -147,7 +147,7 @@ impl Task {
             let stage = stage(step.slot);
             space.await_copies(comptime![STAGES - 2]);
             space.barrier();
-            let decays = stage.gates.pair_weights(space, Rows::new(1.0f32), QUERY_NORM);
+            let decays = stage.gates.pair_decays(space, Rows::new(1.0f32));
             let strength = stage.gates.rows(space, STRENGTH);
             let mut pairs = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
             let decays = decays.expand(space, true);
