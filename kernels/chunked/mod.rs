@@ -1,7 +1,7 @@
 //! The recurrences as matrix products over chunks of 64 tokens. `docs/kernels.md` derives them.
 //!
-//! Each recurrence has four stages. `prepare` and `gradients` take all chunks in parallel. Between
-//! them, a forward and a backward scan carry the state through each sequence in registers.
+//! A forward and a backward scan carry the state through each sequence in registers. What comes before
+//! and after them takes all chunks in parallel.
 
 mod geometry;
 mod launcher;
