@@ -8,6 +8,10 @@ use super::{
     warp,
 };
 
+/// The length of an emulated tile's array, of which 32 elements are used. Mesa unrolls a loop over an
+/// array of up to 32 whatever its end is, and optimises the whole kernel again after each such loop.
+const EMULATED_LEN: usize = 33;
+
 /// A value for each of this thread's two rows.
 pub type Rows = Pair;
 
@@ -110,7 +114,7 @@ fn is_in(thread: i32, element: i32, #[comptime] triangle: Triangle) -> bool {
 #[cube]
 impl Fragment {
     pub(super) fn uninitialised(#[comptime] hardware: bool) -> Fragment {
-        Fragment { values: Array::<f32>::new(32usize), hardware }
+        Fragment { values: Array::<f32>::new(comptime![if hardware { 32 } else { EMULATED_LEN }]), hardware }
     }
 
     pub(super) fn filled(value: f32, #[comptime] hardware: bool) -> Fragment {
@@ -274,7 +278,7 @@ impl Columns {
 #[cube]
 impl Packed {
     pub(super) fn uninitialised(#[comptime] hardware: bool) -> Packed {
-        Packed { words: Array::<u32>::new(comptime![if hardware { 16usize } else { 32usize }]) }
+        Packed { words: Array::<u32>::new(comptime![if hardware { 16 } else { EMULATED_LEN }]) }
     }
 
     pub fn set(&mut self, fragment: &Fragment, #[comptime] format: Format) {
