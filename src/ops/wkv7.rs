@@ -52,11 +52,12 @@ pub fn wkv7(inputs: Wkv7Inputs) -> Call<Wkv7, 4> {
 }
 
 impl Call<Wkv7, 4> {
-    /// Promises that no element of `w` is below `bound`. A bound of -1 or more opens the
-    /// tensor-core path.
+    /// Promises that no element of `w` is below `bound`. Every path takes any decay without this.
+    /// A bound of -1 or more saves the tensor-core path some memory and time, which it otherwise
+    /// spends on being ready for strong decay.
     ///
-    /// The promise is not checked, since that would wait for the device. Where 64 consecutive
-    /// log-decays sum to less than -64, that path can lose accuracy and then overflow.
+    /// The promise is not checked, since that would wait for the device. If such a bound is given
+    /// and 64 consecutive log-decays sum to less than -64, that path can lose accuracy and then overflow.
     pub fn with_min_log_decay(mut self, bound: impl Into<Option<f64>>) -> Self {
         self.op.min_log_decay = bound.into();
         self

@@ -5,14 +5,19 @@
 //! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
 //! device without tensor cores.
 
+mod band;
+mod bounds;
+mod factors;
 mod floats;
 mod fragment;
 mod matrix;
 mod product;
 mod ptx;
+mod rounded;
 mod space;
 mod triangle;
 
+pub use band::{Band, Run, own_rows};
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region};

@@ -7,13 +7,13 @@ use super::{
     fragment::{Rows, column, row, trips},
     lane, plain,
     ptx::{self, Quad, Words},
-    space::{SpaceExpand, element_address, granule_address},
+    space::{SpaceExpand, granule_address},
     warp,
 };
 
 /// An f32 matrix's rows are padded by one access, so that a column spreads over the banks.
 const PITCH: u32 = SIDE * 4 + 16;
-/// The space that [`Space::solve`] needs for its matrix.
+/// The space that [`Space::invert`] needs for its matrix.
 pub const SYSTEM_BYTES: u32 = SIDE * PITCH;
 
 const HALF: u32 = SIDE / 2;
@@ -56,42 +56,6 @@ impl Space {
         for part in 0..parts {
             self.add_register_product(sum, &ones, plain(tiles + comptime![part * TILE]));
         }
-    }
-
-    /// Writes `Nᵀ` to the tile `result`, where `N = A + A diag(weights) N`.
-    ///
-    /// `a_transposed` is strictly upper triangular. This is forward substitution in f32, a column
-    /// of `N` for each of 64 threads: unlike sums of powers of `A`, it does not cancel.
-    ///
-    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`. It ends in a barrier.
-    pub fn solve(&self, a_transposed: &Fragment, weights: u32, system: u32, result: u32) {
-        let hardware = self.is_hardware();
-        for i in 0..trips(16usize, hardware) {
-            let address = system + row(2 * i) * PITCH + column(2 * i) * 4;
-            self.set_pair(address, a_transposed.values[2 * i], a_transposed.values[2 * i + 1]);
-        }
-        self.rendezvous();
-
-        // A warp's number fixes its scheduler, so cubes take turns to spread the work over all four.
-        let half = (warp() + CUBE_POS as u32) % WARPS;
-        if half < 2 {
-            let own = half * 32 + lane();
-            let mut x = Array::<f32>::new(64usize);
-            for block in 0..trips(16usize, hardware) {
-                let quad = self.quad(system + own * PITCH + block as u32 * 16);
-                #[unroll]
-                for i in 0..4usize {
-                    x[block * 4 + i] = quad.extract(i);
-                }
-            }
-            // The second half's columns are zero in their first 32 rows.
-            if half == 0 {
-                self.substitute(&mut x, weights, system, 0usize);
-            }
-            self.substitute(&mut x, weights, system, 32usize);
-            self.put_row(result, own, &x);
-        }
-        self.rendezvous();
     }
 
     /// Writes `T = (I − A)⁻¹`, transposed, to the tile `result`. `a_transposed` is strictly upper triangular.
@@ -212,52 +176,11 @@ impl Space {
         }
     }
 
-    /// Adds the effect of the 32 finished entries from `first` on to the entries after them.
-    fn substitute(&self, x: &mut Array<f32>, weights: u32, system: u32, #[comptime] first: usize) {
-        if self.is_hardware() {
-            // Too long for the compiler to unroll unasked, and rolled, `x` would leave the registers.
-            #[unroll]
-            for m in first..comptime![first + 32] {
-                let factor = x[m] * self.float(weights + m as u32 * 4);
-                #[unroll]
-                for block in comptime![(m + 1) / 4]..16usize {
-                    self.add_four(x, block, system + m as u32 * PITCH, factor);
-                }
-            }
-        } else {
-            for m in first..trips(comptime![first + 32], false) {
-                let factor = x[m] * self.float(weights + m as u32 * 4);
-                for block in (m + 1) / 4..16usize {
-                    self.add_four(x, block, system + m as u32 * PITCH, factor);
-                }
-            }
-        }
-    }
-
     fn add_four(&self, x: &mut Array<f32>, block: usize, row: u32, factor: f32) {
         let quad = self.quad(row + block as u32 * 16);
         #[unroll]
         for i in 0..4usize {
             x[block * 4 + i] += quad.extract(i) * factor;
-        }
-    }
-
-    fn put_row(&self, tile: u32, row: u32, values: &Array<f32>) {
-        if self.is_hardware() {
-            #[unroll]
-            for granule in 0..8usize {
-                let mut words = Words::empty();
-                #[unroll]
-                for i in 0..4usize {
-                    let first = comptime![granule * 8 + i * 2];
-                    words.insert(i, ptx::pack(values[first], values[comptime![first + 1]], "bf16"));
-                }
-                self.set_words(granule_address(tile, row, comptime![granule as u32]), words);
-            }
-        } else {
-            for column in 0..trips(64usize, false) as u32 {
-                self.set_float(element_address(tile, row, column), values[column as usize]);
-            }
         }
     }
 }

@@ -3,7 +3,10 @@
 
 use cubecl::prelude::*;
 
-use super::prepare::{A, B, K, KEY_VECTORS, R, scaled_tile};
+use super::{
+    steep::{AK, RB, RK, SCORES, Steep},
+    vectors::{A, B, K, KEY_VECTORS, R, Scaled},
+};
 use crate::kernels::chunked::{
     geometry::{Geometry, Walk},
     state::{self, Ends},
@@ -71,9 +74,10 @@ fn stage(step: u32, #[comptime] layout: Layout) -> Stage {
 /// What both scans read. The backward's `values` are the output's gradient.
 #[derive(CubeType, CubeLaunch)]
 pub struct Inputs {
-    pub scaled: Matrix,
+    pub scaled: Scaled,
     pub inverses: Matrix,
     pub decays: Box<[Words]>,
+    pub steep: Steep,
     pub values: Matrix,
     #[cube(comptime)]
     pub layout: Layout,
@@ -92,8 +96,8 @@ impl Inputs {
             #[unroll]
             for tile in 0..comptime![KEY_VECTORS * blocks] {
                 if comptime![tile / blocks != unread] || geometry.summarising == 0 {
-                    let region = scaled_tile(geometry, item, tile / blocks, tile % blocks);
-                    self.scaled.fetch(space, region, stage.r + tile * TILE);
+                    let vector = comptime![tile / blocks];
+                    self.scaled.fetch(space, geometry, item, vector, tile % blocks, stage.r + tile * TILE);
                 }
             }
             self.values.fetch(space, chunk.region(walk.head, walk.value_block), stage.values);
@@ -118,27 +122,55 @@ impl Inputs {
             self.fetch(space, geometry, walk, step + 1);
         }
     }
+
+    /// The flag of a step's chunk. It is asked for a step early, so that nothing waits for it.
+    fn steep_flag(&self, geometry: &Geometry, walk: Walk, step: u32) -> u32 {
+        let mut flag = 0u32;
+        if step < walk.chunks {
+            flag = self.steep.flag(geometry.item(walk.chunk(step).index, walk.head));
+        }
+        flag
+    }
+
+    /// The scores, before they are masked.
+    fn scores(&self, space: &Space, pairs: Pairs) -> Fragment {
+        let blocks = comptime![self.layout.key_blocks];
+        let mut scores = space.product(plain(pairs.rows), transposed(pairs.columns), blocks);
+        if pairs.is_steep {
+            scores.reload_rounded(&self.steep.scores, pairs.prepared);
+        }
+        scores
+    }
+
+    /// What the rows of `pairs` get from the state, and from the `values` that the columns write
+    /// inside `triangle`.
+    fn read(
+        &self,
+        space: &Space,
+        pairs: Pairs,
+        state: u32,
+        values: u32,
+        #[comptime] triangle: Triangle,
+    ) -> Fragment {
+        let mut scores = self.scores(space, pairs);
+        let mut result =
+            space.start_product(plain(pairs.rows), plain(state), comptime![self.layout.key_blocks]);
+        scores.keep(triangle);
+        let scores = scores.operand();
+        space.settle(&mut result);
+        space.add_register_product(&mut result, &scores, plain(values));
+        result
+    }
 }
 
-/// What the tokens at `readers` get from the state, and from the `values` that `writers` write
-/// inside `triangle`.
-#[cube]
-fn read(
-    space: &Space,
-    readers: u32,
-    state: u32,
-    writers: u32,
-    values: u32,
-    #[comptime] blocks: u32,
-    #[comptime] triangle: Triangle,
-) -> Fragment {
-    let mut scores = space.product(plain(readers), transposed(writers), blocks);
-    let mut result = space.start_product(plain(readers), plain(state), blocks);
-    scores.keep(triangle);
-    let scores = scores.operand();
-    space.settle(&mut result);
-    space.add_register_product(&mut result, &scores, plain(values));
-    result
+/// Where a chunk's scores come from: the product of two vectors, or a prepared tile if it is steep.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+struct Pairs {
+    rows: u32,
+    columns: u32,
+    is_steep: bool,
+    prepared: u32,
 }
 
 /// Lets each correction see the others through the inverse, and leaves them as an operand in `tile`.
@@ -146,13 +178,13 @@ fn read(
 /// Where keys overlap, the inverse takes small differences of large rows, so those rows pass through
 /// the two tiles at `spare` in two parts.
 #[cube]
-fn chain(space: &Space, corrections: &mut Fragment, inverse: Operand, spare: u32, tile: u32) {
+fn chain(space: &Space, unchained: &Fragment, inverse: Operand, spare: u32, tile: u32) {
     space.rendezvous();
-    space.put_split(spare, &*corrections);
+    space.put_split(spare, unchained);
     space.barrier();
-    space.add_product(corrections, inverse, plain(spare));
-    space.add_product(corrections, inverse, plain(spare + TILE));
-    space.put(tile, &*corrections);
+    let mut corrections = space.product(inverse, plain(spare), 1u32);
+    space.add_product(&mut corrections, inverse, plain(spare + TILE));
+    space.put(tile, &corrections);
     space.barrier();
 }
 
@@ -186,40 +218,41 @@ pub fn forward(
     let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;
+    let mut next_flag = inputs.steep_flag(&geometry, walk, 0u32);
 
     for step in 0..walk.chunks {
         state::put(&space, state_tiles, &state);
         inputs.begin(&space, &geometry, walk, step);
         let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let item = geometry.item(chunk.index, walk.head);
+        let is_steep = next_flag != 0;
+        next_flag = inputs.steep_flag(&geometry, walk, step + 1);
         if save == 1 {
             state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
         }
 
-        let mut corrections =
-            read(&space, stage.a, state_tiles, stage.k, stage.values, blocks, Triangle::StrictLower);
+        let ak = Pairs { rows: stage.a, columns: stage.k, is_steep, prepared: item * SCORES + AK };
+        let rk = Pairs { rows: stage.r, columns: stage.k, is_steep, prepared: item * SCORES + RK };
+        let rb = Pairs { rows: stage.r, columns: stage.b, is_steep, prepared: item * SCORES + RB };
+        let corrections = inputs.read(&space, ak, state_tiles, stage.values, Triangle::StrictLower);
         let mut result = space.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
-            result.assign(&read(
-                &space,
-                stage.r,
-                state_tiles,
-                stage.k,
-                stage.values,
-                blocks,
-                Triangle::Lower,
-            ));
-            let mut overlaps = space.product(plain(stage.r), transposed(stage.b), blocks);
+            result.assign(&inputs.read(&space, rk, state_tiles, stage.values, Triangle::Lower));
+            let mut overlaps = inputs.scores(&space, rb);
             overlaps.keep(Triangle::Lower);
             scores.set(&overlaps, Format::Bf16);
+        }
+        // A steep chunk's writers have already decayed to its end.
+        if is_steep {
+            decay(&space, &mut state, stage.decays);
         }
         state::start_outer(&space, &mut state, stage.k, stage.values);
         state::settle(&space, &mut state);
 
         // Only `b` is still needed of the key-sized vectors.
         let (spare, corrections_tile) = (stage.r, stage.k);
-        chain(&space, &mut corrections, transposed(stage.inverse), spare, corrections_tile);
+        chain(&space, &corrections, transposed(stage.inverse), spare, corrections_tile);
         space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
         state::start_outer(&space, &mut state, stage.b, corrections_tile);
         if save == 1 {
@@ -230,14 +263,16 @@ pub fn forward(
         if has_output {
             output.emit(&space, chunk.region(walk.head, walk.value_block), &result, spare);
         }
-        decay(&space, &mut state, stage.decays);
+        if !is_steep {
+            decay(&space, &mut state, stage.decays);
+        }
         inputs.end(&space, &geometry, walk, step);
     }
     ends.finish(&space, &geometry, walk, &state, 0.0f32);
 }
 
 /// Writes the gradients of the values, of the start state, of each chunk's corrections, and of its
-/// end state before the chunk's decay.
+/// end state: before the chunk's decay, unless it is steep.
 #[cube(launch_unchecked)]
 pub fn backward(
     launch: Launch,
@@ -256,31 +291,33 @@ pub fn backward(
     let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;
+    let mut next_flag = inputs.steep_flag(&geometry, walk, 0u32);
 
     for step in 0..walk.chunks {
         inputs.begin(&space, &geometry, walk, step);
         let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let item = geometry.item(chunk.index, walk.head);
-        decay(&space, &mut state, stage.decays);
+        let is_steep = next_flag != 0;
+        next_flag = inputs.steep_flag(&geometry, walk, step + 1);
+        if !is_steep {
+            decay(&space, &mut state, stage.decays);
+        }
         state::put(&space, state_tiles, &state);
+        if is_steep {
+            decay(&space, &mut state, stage.decays);
+        }
         space.barrier();
 
-        let mut corrections =
-            read(&space, stage.b, state_tiles, stage.r, stage.values, blocks, Triangle::Upper);
+        let rb = Pairs { rows: stage.b, columns: stage.r, is_steep, prepared: item * SCORES + RB };
+        let rk = Pairs { rows: stage.k, columns: stage.r, is_steep, prepared: item * SCORES + RK };
+        let ak = Pairs { rows: stage.k, columns: stage.a, is_steep, prepared: item * SCORES + AK };
+        let corrections = inputs.read(&space, rb, state_tiles, stage.values, Triangle::Upper);
         let mut result = space.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
             state::save(&space, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
-            result.assign(&read(
-                &space,
-                stage.k,
-                state_tiles,
-                stage.r,
-                stage.values,
-                blocks,
-                Triangle::Upper,
-            ));
-            let mut overlaps = space.product(plain(stage.k), transposed(stage.a), blocks);
+            result.assign(&inputs.read(&space, rk, state_tiles, stage.values, Triangle::Upper));
+            let mut overlaps = inputs.scores(&space, ak);
             overlaps.keep(Triangle::StrictUpper);
             scores.set(&overlaps, Format::Bf16);
         }
@@ -289,11 +326,11 @@ pub fn backward(
 
         // Only `a` is still needed of the key-sized vectors.
         let (spare, corrections_tile) = (stage.b, stage.r);
-        chain(&space, &mut corrections, plain(stage.inverse), spare, corrections_tile);
+        chain(&space, &corrections, plain(stage.inverse), spare, corrections_tile);
         space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
         state::start_outer(&space, &mut state, stage.a, corrections_tile);
         if has_output {
-            correction_grads.store(&space, geometry.value_tile(item, walk.value_block), corrections_tile);
+            correction_grads.store(&space, chunk.region(walk.head, walk.value_block), corrections_tile);
         }
         space.settle(&mut result);
         state::settle(&space, &mut state);

@@ -106,7 +106,7 @@ fn wkv7_with_strong_decay() {
 }
 
 #[test]
-fn wkv7_at_the_least_bound_that_tensor_cores_take() {
+fn wkv7_at_the_least_bound_that_rules_out_steep_chunks() {
     let mut case =
         Case { min_log_decay: Some(-1.0), extreme: true, ..Case::random(Op::Wkv7, Op::Wkv7.sizes(1, 130)) };
     case.set("w", |at| if at[2] == 0 || at[3] % 2 == 0 { -1.0 } else { 0.0 });

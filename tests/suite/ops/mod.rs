@@ -42,6 +42,7 @@ mod plans;
 mod properties;
 mod refusals;
 mod repeatability;
+mod steep_decay;
 mod threads;
 mod yardstick;
 

@@ -100,10 +100,27 @@ fn the_reference_runs_anywhere(op: Op) {
     check_on(&case, &devices_with(&[DType::F32]), &mut Report::default());
 }
 
+/// The emulation is planned with Hopper's shared memory.
+#[test]
+fn wkv7_stays_on_tensor_cores_at_any_head_size_and_decay() {
+    let mut targets = Op::Wkv7.kernels();
+    targets.retain(|target| target.path == Path::EmulatedTensorCore);
+    for key_size in (32..=256).step_by(16) {
+        for value_size in [key_size, 288 - key_size] {
+            let sizes = Op::Wkv7.sizes(1, 1).with_heads(1, 1).with_head_sizes(key_size, value_size);
+            let mut case = Case::random(Op::Wkv7, sizes).without(&["state"]);
+            for (target, bound) in targets.iter().flat_map(|target| [(target, None), (target, Some(-1.0))]) {
+                case.min_log_decay = bound;
+                let planned = plan(&case, target, Some(target.path));
+                assert!(planned.is_ok(), "{case} with the bound {bound:?} on {target}: {planned:?}");
+            }
+        }
+    }
+}
+
 /// Calls that the chunked kernels do not take, each with a word of the reason.
 fn beyond_the_chunked_kernels() -> Vec<(Case, &'static str)> {
-    let wkv7 = |min_log_decay| Case { min_log_decay, ..Case::random(Op::Wkv7, Op::Wkv7.sizes(1, 70)) };
-    let mut cases = vec![(wkv7(None), "min_log_decay"), (wkv7(Some(-1.01)), "min_log_decay")];
+    let mut cases = Vec::new();
     for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd] {
         for (key_size, value_size) in [(100, 64), (64, 100)] {
             cases.push((Case::random(op, op.sizes(1, 2).with_head_sizes(key_size, value_size)), "100"));

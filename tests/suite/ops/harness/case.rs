@@ -113,8 +113,7 @@ impl Case {
     /// Whether the target's path is meant to take this call.
     pub fn suits(&self, target: &Target) -> bool {
         let Sizes { key_size, value_size, .. } = self.padded_sizes();
-        let is_bounded = self.op != Op::Wkv7 || self.min_log_decay.is_some_and(|bound| bound >= -1.0);
-        !target.is_chunked() || (is_bounded && key_size.is_multiple_of(8) && value_size.is_multiple_of(8))
+        !target.is_chunked() || (key_size.is_multiple_of(8) && value_size.is_multiple_of(8))
     }
 
     pub fn input_dtype(&self, name: &str, target: &Target) -> DType {

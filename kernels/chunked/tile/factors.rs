@@ -1,0 +1,70 @@
+//! Tiles of factors, which wait in a cube's space without being rounded.
+
+use cubecl::prelude::*;
+
+use super::{
+    Fragment, SIDE, Space,
+    fragment::{FragmentExpand, row, trips},
+    lane,
+    ptx::{self, Quad},
+    space::SpaceExpand,
+};
+
+/// A thread's sixteen elements of a row move in four parts. This is element `i` of one of its eight.
+#[cube]
+fn element(part: usize, i: usize) -> usize {
+    part / 2 * 8 + part % 2 * 2 + i / 2 * 4 + i % 2
+}
+
+#[cube]
+fn part_address(tiles: u32, part: usize, row: u32) -> u32 {
+    tiles + ((part / 2) as u32 * SIDE + row) * 64 + lane() % 4 * 16
+}
+
+#[cube]
+impl Space {
+    /// Keeps a fragment in two consecutive tiles. It crosses every warp's rows of them.
+    pub fn put_factors(&self, tiles: u32, factors: &Fragment) {
+        for part in 0..trips(8usize, self.is_hardware()) {
+            let address = part_address(tiles, part, row(2 * part));
+            let mut quad = Quad::empty();
+            #[unroll]
+            for i in 0..4usize {
+                quad.insert(i, factors.values[element(part, i)]);
+            }
+            if self.is_hardware() {
+                ptx::store::<Quad>(self.shared(address), quad, ".v4.f32");
+            } else {
+                for i in 0..trips(4usize, false) {
+                    self.set_float(address + 4 * i as u32, quad.extract_dynamic(i));
+                }
+            }
+        }
+    }
+
+    /// What [`put_factors`](Self::put_factors) kept, moved down by `shift` rows, with ones above it.
+    pub fn factors(&self, tiles: u32, #[comptime] shift: u32) -> Fragment {
+        let mut factors = Fragment::uninitialised(self.is_hardware());
+        for part in 0..trips(8usize, self.is_hardware()) {
+            let own = row(2 * part);
+            let quad = self.quad(part_address(tiles, part, own.max(shift) - shift));
+            #[unroll]
+            for i in 0..4usize {
+                factors.values[element(part, i)] = select(own < shift, 1.0f32, quad.extract(i));
+            }
+        }
+        factors
+    }
+}
+
+#[cube]
+impl Fragment {
+    pub fn reciprocal(&self) -> Fragment {
+        let mut result = Fragment::uninitialised(self.hardware);
+        for e in 0..trips(32usize, self.hardware) {
+            let x = self.values[e];
+            result.values[e] = if self.hardware { ptx::recip(x) } else { 1.0f32 / x };
+        }
+        result
+    }
+}

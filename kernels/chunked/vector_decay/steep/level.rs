@@ -1,0 +1,121 @@
+//! Splits the decay between two tokens at a point between them, so that neither factor exceeds 1.
+//!
+//! A level cuts the chunk into blocks. It takes the pairs of a writer in an even block and a reader
+//! in the next: the writer decays to its block's end, and the reader from its block's start. Each
+//! pair of different tokens belongs to one level.
+//!
+//! A token has one role in a level, so two tiles hold all four vectors: side 0 has rows of `r` and
+//! `b`, and side 1 has rows of `a` and `k`.
+
+use cubecl::prelude::*;
+
+use super::rolled;
+use crate::kernels::chunked::{
+    tile::{Band, Fragment, Region, Rows, Run, SIDE, Space, TILE, own_rows, pair, plain},
+    vector_decay::vectors::{B, LOG_DECAYS, R, Vectors},
+};
+
+pub const PAIR_LEVELS: u32 = SIDE.ilog2();
+/// Two more levels have the chunk as their one block. It reads the start state, and writes the end state.
+pub const START: u32 = PAIR_LEVELS;
+pub const END: u32 = START + 1;
+pub const LEVELS: u32 = END + 1;
+pub const SIDES: u32 = 2;
+
+/// Its exponential is already 0 in f32, and unlike −∞ it can be multiplied by a mask's zeros.
+const LOG_OF_ZERO: f32 = -110.0;
+
+/// Loads the vectors, and the log-decays as operands.
+#[cube]
+pub fn load(space: &Space, vectors: &Vectors, region: Region) {
+    vectors.fetch(space, region);
+    space.await_copies(0u32);
+    let mut log_decays = vectors.w.take(space, region, LOG_DECAYS);
+    log_decays.raise_to(LOG_OF_ZERO);
+    space.put_split(LOG_DECAYS, &log_decays);
+    space.barrier();
+}
+
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Level {
+    /// The tokens of a block.
+    size: u32,
+    /// 1 if the first block counts as odd.
+    first_block: u32,
+}
+
+#[cube]
+impl Level {
+    pub fn new(index: u32) -> Level {
+        Level { size: 1u32 << index.min(PAIR_LEVELS), first_block: u32::cast_from(index == START) }
+    }
+
+    fn reads(&self, token: u32) -> bool {
+        (token + self.first_block * self.size) & self.size != 0
+    }
+
+    fn block_start(&self, token: u32) -> u32 {
+        token & (SIDE - self.size)
+    }
+
+    /// The steps whose decay scales a token. An `a` reads before its own step.
+    fn steps_of(&self, token: u32, side: u32) -> Run {
+        let (reads, start) = (self.reads(token), self.block_start(token));
+        Run::new(select(reads, start, token + 1), select(reads, token + 1 - side, start + self.size))
+    }
+
+    /// The converse of [`steps_of`](Self::steps_of).
+    fn tokens_of(&self, step: u32, side: u32) -> Run {
+        let (reads, start) = (self.reads(step), self.block_start(step));
+        Run::new(select(reads, step + side, start), select(reads, start + self.size, step))
+    }
+
+    fn partners_of(&self, token: u32) -> Run {
+        let start = self.block_start(token) ^ self.size;
+        Run::new(start, start + self.size)
+    }
+
+    /// This level's pairs, either way round.
+    pub fn pairs(&self) -> Band {
+        let (upper, lower) = own_rows();
+        Band::new(self.partners_of(upper), self.partners_of(lower))
+    }
+
+    /// 1 for a row that reads, and 0 for one that writes.
+    pub fn readers(&self) -> Rows {
+        let (upper, lower) = own_rows();
+        pair(f32::cast_from(self.reads(upper)), f32::cast_from(self.reads(lower)))
+    }
+
+    pub fn writers(&self) -> Rows {
+        Rows::new(1.0f32) - self.readers()
+    }
+
+    /// Each token's decay.
+    pub fn factors(&self, space: &Space, side: u32) -> Fragment {
+        let (upper, lower) = own_rows();
+        let steps = Band::new(self.steps_of(upper, side), self.steps_of(lower, side));
+        let ones = space.filled(1.0f32).band_operand(steps);
+        let mut sums = space.filled(0.0f32);
+        for part in 0..rolled(2u32) {
+            space.add_register_product(&mut sums, &ones, plain(LOG_DECAYS + part * TILE));
+        }
+        sums.exp(space, 1i32)
+    }
+
+    /// Puts a side's vectors, times `factors`, in `tile`.
+    pub fn put(&self, space: &Space, side: u32, factors: &Fragment, tile: u32) {
+        let mut vectors = space.get((R + side) * TILE).times_rows(self.readers());
+        vectors.add_scaled(&space.get((B + side) * TILE), self.writers());
+        vectors.multiply(factors);
+        space.put(tile, &vectors);
+    }
+
+    /// Adds to each step's row of `sum` the rows of `tile` whose tokens it scales.
+    pub fn add_by_step(&self, space: &Space, side: u32, sum: &mut Fragment, tile: u32) {
+        let (upper, lower) = own_rows();
+        let tokens = Band::new(self.tokens_of(upper, side), self.tokens_of(lower, side));
+        space.add_register_product(sum, &space.filled(1.0f32).band_operand(tokens), plain(tile));
+    }
+}

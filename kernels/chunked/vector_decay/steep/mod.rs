@@ -1,0 +1,64 @@
+//! Chunks whose decay is too strong to divide by. Here only sums of log-decays are exponentiated,
+//! never their negatives or differences.
+
+pub mod gradients;
+mod level;
+pub mod prepare;
+
+use cubecl::prelude::*;
+
+use crate::kernels::chunked::tile::{Fragment, Words};
+
+/// In other chunks, writers grow by the inverse of the decay. Growth by e^64 leaves f32 and bf16 ten
+/// orders of magnitude on either side.
+pub const LEAST_SUM: f32 = -64.0;
+/// In other chunks, a log-decay's gradient is a difference of terms that its decay has not shrunk.
+/// Past this, too few of their 16 bits would be left.
+const LEAST_STEP: f32 = -4.0;
+
+/// The order of a chunk's scores, by their reader and their writer.
+pub const RB: u32 = 0;
+pub const RK: u32 = 1;
+pub const AK: u32 = 2;
+pub const SCORES: u32 = 3;
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Steep {
+    /// 0 if a declared bound rules steep chunks out. The buffers are then never touched.
+    pub is_possible: u32,
+    /// 1 for each steep item, and 0 for the others.
+    pub flags: Box<[u32]>,
+    /// What each reader sees of each writer, mirrored in the diagonal to serve both scans.
+    pub scores: Box<[Words]>,
+}
+
+#[cube]
+impl Steep {
+    pub fn flag(&self, item: u32) -> u32 {
+        let mut flag = 0u32;
+        if self.is_possible == 1 {
+            flag = self.flags[item as usize];
+        }
+        flag
+    }
+
+    /// A barrier must lie between this and [`mark`](Self::mark).
+    pub fn clear(&mut self, item: u32) {
+        if self.is_possible == 1 && UNIT_POS_X == 0 {
+            self.flags[item as usize] = 0u32;
+        }
+    }
+
+    /// Flags the item if any thread's log-decays or their running sums are too low.
+    pub fn mark(&mut self, item: u32, least_step: f32, sums: &Fragment) {
+        if self.is_possible == 1 && (least_step < LEAST_STEP || sums.least() < LEAST_SUM) {
+            self.flags[item as usize] = 1u32;
+        }
+    }
+}
+
+/// A loop's end that no compiler knows, so that a long body is compiled once.
+#[cube]
+fn rolled(#[comptime] count: u32) -> u32 {
+    count * CUBE_COUNT_Z
+}
