@@ -13,6 +13,8 @@ use serde::Serialize;
 
 /// The RWKV-7 layer's bound, `−exp(−0.5)`.
 const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
+/// Strong enough that every chunk takes the slower form.
+const STEEP_LOG_DECAY: f64 = -20.0;
 const CONV_WIDTH: usize = 4;
 const LONGEST_DOCUMENT: usize = 2048;
 
@@ -80,12 +82,9 @@ pub fn all() -> Vec<Case> {
         ));
         cases.push(case(format!("ssd-{suffix}"), Op::Ssd { heads: ssd_heads }, tokens, head(128, 64)));
     }
-    cases.push(case(
-        "wkv7-unbounded".into(),
-        Op::Wkv7 { heads: 32, bounded: false },
-        [8, 4096],
-        head(64, 64),
-    ));
+    for name in ["wkv7-unbounded", "wkv7-steep"] {
+        cases.push(case(name.into(), Op::Wkv7 { heads: 32, bounded: false }, [8, 4096], head(64, 64)));
+    }
     cases.push(case("conv".into(), Op::Conv { channels: 4096 }, [8, 4096], None));
     cases
 }
@@ -134,11 +133,12 @@ impl Case {
             Op::Wkv7 { heads, .. } => {
                 let random = || heads_of(heads, key_size);
                 let logit = random() + vector(evenly(-6.0, 1.0, key_size), device).unsqueeze();
+                let least = if self.name.ends_with("-steep") { STEEP_LOG_DECAY } else { MIN_LOG_DECAY };
                 let direction = random();
                 let unit = direction.clone() / direction.square().sum_dim(3).sqrt();
                 let inputs = vec![
                     activation("r", random() * 0.5),
-                    ("w", (sigmoid(logit) * MIN_LOG_DECAY).into_dispatch()),
+                    ("w", (sigmoid(logit) * least).into_dispatch()),
                     activation("k", random() * 0.5),
                     activation("v", heads_of(heads, value_size) * 0.5),
                     activation("a", -unit.clone()),
