@@ -28,6 +28,8 @@ pub struct Plan {
     device: CubeDevice,
     pub engine: Engine,
     shared_bytes: u32,
+    /// The cubes of a scan that the device runs at a time.
+    pub parallel_cubes: usize,
     pub schedule: Schedule,
     pub key_blocks: usize,
     pub value_blocks: usize,
@@ -49,13 +51,15 @@ impl Plan {
         }
         let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
         let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
-        let parallel_pieces = CUBES_PER_SM * sms as usize / (problem.value_heads * value_blocks);
+        let parallel_cubes = CUBES_PER_SM * sms as usize;
+        let parallel_pieces = parallel_cubes / (problem.value_heads * value_blocks);
         let stretch_chunks = if problem.operation == Operation::Ssd { LINEAR_STRETCH as usize } else { 1 };
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),
             engine,
             shared_bytes,
+            parallel_cubes,
             schedule: Schedule::new(&problem.sequences, parallel_pieces, stretch_chunks),
             key_blocks,
             value_blocks,

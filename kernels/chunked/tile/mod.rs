@@ -7,7 +7,7 @@
 
 mod band;
 mod bounds;
-mod factors;
+mod exact;
 mod floats;
 mod fragment;
 mod matrix;

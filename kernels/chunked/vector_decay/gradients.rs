@@ -12,7 +12,7 @@ use super::{
 };
 use crate::kernels::chunked::{
     geometry::{Chunk, Geometry},
-    tile::{Fragment, Launch, Matrix, Rows, Space, TILE, Triangle, VECTOR, plain, transposed},
+    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, plain, transposed},
 };
 
 /// What `b` and `k` write, then the gradients of what `r` and `a` read.
@@ -22,7 +22,8 @@ pub const OUTPUT_GRAD: u32 = VALUES + TILE;
 pub const CORRECTION_GRAD: u32 = OUTPUT_GRAD + TILE;
 pub const STATE: u32 = CORRECTION_GRAD + TILE;
 pub const STATE_GRAD: u32 = STATE + TILE;
-pub const CARRIED: u32 = STATE_GRAD + TILE;
+pub const TILES_END: u32 = STATE_GRAD + TILE;
+pub const CARRIED: u32 = TILES_END;
 pub const BYTES: u32 = CARRIED + VECTOR;
 
 #[derive(CubeType, CubeLaunch)]
@@ -91,13 +92,105 @@ fn add_writers(space: &Space, b: &mut Fragment, k: &mut Fragment, tiles: u32, #[
     space.settle(b);
 }
 
+/// The gradients of the scaled vectors.
+#[derive(CubeType)]
+pub struct Grads {
+    r: Fragment,
+    a: Fragment,
+    b: Fragment,
+    k: Fragment,
+}
+
+#[cube]
+impl Grads {
+    pub fn new(space: &Space) -> Grads {
+        Grads {
+            r: space.filled(0.0f32),
+            a: space.filled(0.0f32),
+            b: space.filled(0.0f32),
+            k: space.filled(0.0f32),
+        }
+    }
+
+    /// Adds a block of values, and overwrites its last four tiles.
+    ///
+    /// `carried` is each key's part of the loss through the end state, which every token's decay
+    /// scales. With this block's added, it is returned and left in the vector at `address`.
+    pub fn add_block(&mut self, space: &Space, carried: Rows, address: u32) -> Rows {
+        let mut end_state = space.product(transposed(B * TILE), plain(CORRECTIONS), 2u32);
+        space.start_adding(&mut self.r, plain(OUTPUT_GRAD), transposed(STATE));
+        space.start_adding(&mut self.a, plain(CORRECTION_GRAD), transposed(STATE));
+        end_state.add(&space.get(STATE));
+        let carried = carried + space.sum_rows(end_state.row_dots(&space.get(STATE_GRAD)));
+        // Storing it here keeps the compiler from holding three tiles in registers until the end.
+        space.set_rows(address, carried);
+        space.start_adding(&mut self.b, plain(CORRECTIONS), transposed(STATE_GRAD));
+        space.add_product(&mut self.k, plain(VALUES), transposed(STATE_GRAD));
+        space.settle(&mut self.r);
+        space.settle(&mut self.a);
+        space.settle(&mut self.b);
+        space.rendezvous();
+
+        // A warp overwrites only its own rows of a left operand, and only once it has used them.
+        start_reader(space, &mut self.r, OUTPUT_GRAD, STATE, Triangle::Lower);
+        start_reader(space, &mut self.a, CORRECTION_GRAD, OUTPUT_GRAD, Triangle::StrictLower);
+        space.barrier();
+        add_writers(space, &mut self.b, &mut self.k, STATE, R);
+        space.settle(&mut self.r);
+        space.settle(&mut self.a);
+        add_writers(space, &mut self.b, &mut self.k, OUTPUT_GRAD, A);
+        carried
+    }
+
+    /// A token's log-decay scales the readers from it on, and divides the writers from it on. This
+    /// puts those terms in place of the corrections and the values, and returns what its own `a`
+    /// takes back, which reads too early. After it only those tiles and the decays are in use.
+    pub fn begin_log_decays(&self, space: &Space) -> Fragment {
+        let mut w = space.filled(0.0f32);
+        w.add_elementwise(&self.a, &space.get(A * TILE), -1.0f32);
+        let mut terms = w.times_rows(Rows::new(-1.0f32));
+        terms.add_elementwise(&self.r, &space.get(R * TILE), 1.0f32);
+        terms.add_elementwise(&self.b, &space.get(B * TILE), -1.0f32);
+        terms.add_elementwise(&self.k, &space.get(K * TILE), -1.0f32);
+        space.put_split(CORRECTIONS, &terms);
+        space.barrier();
+        w
+    }
+
+    /// Completes `w` with the vector at `carried`, and writes the gradients of the inputs.
+    pub fn write(
+        &mut self,
+        space: &Space,
+        w: &mut Fragment,
+        carried: u32,
+        target: &mut Vectors,
+        region: Region,
+    ) {
+        w.add_columns(&space.columns(carried));
+        space.add_running_sum(w, CORRECTIONS, 2u32, Triangle::Upper);
+        target.w.write(region, &*w);
+        space.rendezvous();
+
+        self.a.multiply(&decays_before(space));
+        target.a.emit(space, region, &self.a, CORRECTIONS);
+        let decays = decays_through(space);
+        self.r.multiply(&decays);
+        target.r.emit(space, region, &self.r, VALUES);
+        let growth = decays.reciprocal();
+        self.b.multiply(&growth);
+        target.b.emit(space, region, &self.b, CORRECTIONS);
+        self.k.multiply(&growth);
+        target.k.emit(space, region, &self.k, VALUES);
+    }
+}
+
 /// Takes every chunk that is not steep. See [`blocks`] for `is_narrow`.
 #[cube(launch_unchecked)]
 pub fn gradients(
     launch: Launch,
     geometry: Geometry,
     inputs: Inputs,
-    mut grads: Vectors,
+    mut target: Vectors,
     #[comptime] is_narrow: bool,
 ) {
     let space = Space::open(launch, BYTES);
@@ -107,7 +200,7 @@ pub fn gradients(
     }
     let (chunk, head) = (geometry.chunk(item / geometry.heads), item % geometry.heads);
     let region = chunk.region(head, key_block);
-    inputs.vectors.fetch(&space, region);
+    inputs.vectors.fetch(&space, region, LOG_DECAYS);
     inputs.fetch(&space, &geometry, chunk, head, key_block, 0u32);
     space.await_copies(2u32);
     space.put_split(LOG_DECAYS, &inputs.vectors.w.take(&space, region, LOG_DECAYS));
@@ -115,67 +208,18 @@ pub fn gradients(
     space.barrier();
     scale_vectors(&space, &log_decay_sums(&space).exp(&space, 1i32));
 
-    let mut r = space.filled(0.0f32);
-    let mut a = space.filled(0.0f32);
-    let mut b = space.filled(0.0f32);
-    let mut k = space.filled(0.0f32);
-    // Each key's part of the loss through the end state, which every token's decay scales.
+    let mut grads = Grads::new(&space);
     let mut carried = Rows::new(0.0f32);
     let value_blocks = blocks(geometry.value_blocks, is_narrow);
     for block in 0..value_blocks {
         space.await_copies(0u32);
         space.barrier();
-        space.start_adding(&mut r, plain(OUTPUT_GRAD), transposed(STATE));
-        space.start_adding(&mut a, plain(CORRECTION_GRAD), transposed(STATE));
-        space.start_adding(&mut b, plain(CORRECTIONS), transposed(STATE_GRAD));
-        space.start_adding(&mut k, plain(VALUES), transposed(STATE_GRAD));
-        let mut end_state = space.product(transposed(B * TILE), plain(CORRECTIONS), 2u32);
-        space.settle(&mut r);
-        space.settle(&mut a);
-        space.settle(&mut b);
-        space.settle(&mut k);
-        end_state.add(&space.get(STATE));
-        carried += space.sum_rows(end_state.row_dots(&space.get(STATE_GRAD)));
-        // Storing it here keeps the compiler from holding three tiles in registers until the end.
-        space.set_rows(CARRIED, carried);
-        space.rendezvous();
-
-        // A warp overwrites only its own rows of a left operand, and only once it has used them.
-        start_reader(&space, &mut r, OUTPUT_GRAD, STATE, Triangle::Lower);
-        start_reader(&space, &mut a, CORRECTION_GRAD, OUTPUT_GRAD, Triangle::StrictLower);
-        space.barrier();
-        add_writers(&space, &mut b, &mut k, STATE, R);
-        space.settle(&mut r);
-        space.settle(&mut a);
-        add_writers(&space, &mut b, &mut k, OUTPUT_GRAD, A);
+        carried = grads.add_block(&space, carried, CARRIED);
         if block + 1 < value_blocks {
             space.rendezvous();
             inputs.fetch(&space, &geometry, chunk, head, key_block, block + 1);
         }
     }
-
-    // A token's log-decay scales the readers from it on, and divides the writers from it on. Its
-    // own `a` reads too early to see it.
-    let mut w = space.filled(0.0f32);
-    w.add_elementwise(&a, &space.get(A * TILE), -1.0f32);
-    let mut terms = w.times_rows(Rows::new(-1.0f32));
-    terms.add_elementwise(&r, &space.get(R * TILE), 1.0f32);
-    terms.add_elementwise(&b, &space.get(B * TILE), -1.0f32);
-    terms.add_elementwise(&k, &space.get(K * TILE), -1.0f32);
-    space.put_split(CORRECTIONS, &terms);
-    space.barrier();
-    w.add_columns(&space.columns(CARRIED));
-    space.add_running_sum(&mut w, CORRECTIONS, 2u32, Triangle::Upper);
-    grads.w.write(region, &w);
-
-    a.multiply(&decays_before(&space));
-    grads.a.emit(&space, region, &a, A * TILE);
-    let decays = decays_through(&space);
-    r.multiply(&decays);
-    grads.r.emit(&space, region, &r, R * TILE);
-    let growth = decays.reciprocal();
-    b.multiply(&growth);
-    grads.b.emit(&space, region, &b, B * TILE);
-    k.multiply(&growth);
-    grads.k.emit(&space, region, &k, K * TILE);
+    let mut w = grads.begin_log_decays(&space);
+    grads.write(&space, &mut w, CARRIED, &mut target, region);
 }

@@ -1,5 +1,7 @@
 //! A decay for each key channel, with a rank-one correction: RWKV-7's recurrence.
 
+mod backward;
+mod fused;
 mod gradients;
 mod prepare;
 mod scan;
@@ -11,6 +13,7 @@ use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::prelude::*;
 
 use self::{
+    backward::Backward,
     steep::SteepLaunch,
     vectors::{ScaledLaunch, VectorsLaunch},
 };
@@ -30,34 +33,42 @@ pub struct VectorDecay {
     layout: scan::Layout,
     /// Whether no declared bound rules out [`steep`] chunks.
     may_be_steep: bool,
+    /// Whether the backward is [`fused`], and so needs no scaled vectors saved.
+    is_fused: bool,
 }
 
 /// What the scans read of [`prepare::Outputs`].
 struct Prepared {
-    readers: CubeTensor,
-    b: CubeTensor,
-    k: CubeTensor,
+    /// The fields of [`vectors::Scaled`].
+    scaled: [CubeTensor; SCALED_TENSORS],
     inverses: CubeTensor,
     decays: CubeTensor,
     steep_flags: CubeTensor,
     steep_scores: CubeTensor,
 }
 
-impl Prepared {
-    const TENSORS: usize = 7;
+const SCALED_TENSORS: usize = 3;
+const PREPARED_TENSORS: usize = SCALED_TENSORS + 4;
 
+impl Prepared {
     fn new(tensors: Vec<CubeTensor>) -> Self {
         let [readers, b, k, inverses, decays, steep_flags, steep_scores] = unpack(tensors);
-        Self { readers, b, k, inverses, decays, steep_flags, steep_scores }
+        Self { scaled: [readers, b, k], inverses, decays, steep_flags, steep_scores }
     }
 
-    fn into_tensors(self) -> [CubeTensor; Self::TENSORS] {
-        [self.readers, self.b, self.k, self.inverses, self.decays, self.steep_flags, self.steep_scores]
+    fn into_tensors(self) -> impl Iterator<Item = CubeTensor> {
+        self.scaled.into_iter().chain([self.inverses, self.decays, self.steep_flags, self.steep_scores])
     }
 
     fn scaled(&self) -> ScaledLaunch {
-        ScaledLaunch::new(tiles(&self.readers), tiles(&self.b), tiles(&self.k))
+        let [readers, b, k] = self.scaled.each_ref().map(tiles);
+        ScaledLaunch::new(readers, b, k)
     }
+}
+
+/// Stands in for a tensor that is not needed.
+fn placeholder(spec: &Spec) -> Spec {
+    Spec::new([GRANULE], spec.dtype)
 }
 
 /// A head's `count` of blocks. If it `is_narrow`, the compiler sees that to be 1 and drops the loop,
@@ -67,14 +78,15 @@ fn blocks(count: u32, #[comptime] is_narrow: bool) -> u32 {
     if is_narrow { 1u32.runtime() } else { count }
 }
 
-fn vectors([r, w, k, a, b]: [&CubeTensor; 5]) -> VectorsLaunch {
+fn vectors([r, w, k, a, b]: &[CubeTensor; 5]) -> VectorsLaunch {
     VectorsLaunch::new(matrix(r), floats(w), matrix(k), matrix(a), matrix(b))
 }
 
-/// The memory of a dense tensor, for elements of another dtype of the same size.
-fn reused_as(tensor: &CubeTensor, dtype: DType) -> CubeTensor {
-    let CubeTensor { client, device, meta, handle, .. } = tensor.clone();
-    CubeTensor::new_contiguous(client, device, meta.shape().clone(), handle, dtype)
+/// Whether a cube for each row and head keeps four fifths of the device busy. With less, gradients
+/// that run in parallel over time beat fused ones. Lengths play no part, so a new one compiles nothing.
+fn fills_device(plan: &Plan) -> bool {
+    let cubes = plan.problem.sequences.batch * plan.problem.value_heads;
+    5 * cubes >= 4 * cubes.next_multiple_of(plan.parallel_cubes)
 }
 
 impl VectorDecay {
@@ -91,7 +103,11 @@ impl VectorDecay {
             &Spec::new([problem.sequences.tokens(), problem.key_heads, problem.key_size], DType::F32),
             2,
         )?;
-        let kernel = Self { plan, layout, may_be_steep };
+        let is_fused = !may_be_steep
+            && [plan.key_blocks, plan.value_blocks] == [1, 1]
+            && fills_device(&plan)
+            && plan.check_scan_space(fused::BYTES).is_ok();
+        let kernel = Self { plan, layout, may_be_steep, is_fused };
         let [readers, .., steep_scores] = kernel.prepared();
         kernel.plan.check_tiles("the scaled vectors", &readers)?;
         kernel.plan.check_tiles("the scores", &steep_scores)?;
@@ -99,9 +115,9 @@ impl VectorDecay {
     }
 
     /// The fields of [`Prepared`].
-    fn prepared(&self) -> [Spec; Prepared::TENSORS] {
+    fn prepared(&self) -> [Spec; PREPARED_TENSORS] {
         let plan = &self.plan;
-        let if_steep = |spec: Spec| if self.may_be_steep { spec } else { Spec::new([GRANULE], spec.dtype) };
+        let if_steep = |spec: Spec| if self.may_be_steep { spec } else { placeholder(&spec) };
         [
             plan.tiles(2 * plan.key_blocks),
             plan.tiles(plan.key_blocks),
@@ -122,7 +138,7 @@ impl VectorDecay {
         SteepLaunch::new(self.may_be_steep.into(), buffer(flags), buffer(scores))
     }
 
-    fn prepare(&self, on: &Launcher, inputs: [&CubeTensor; 5]) -> Prepared {
+    fn prepare(&self, on: &Launcher, inputs: &[CubeTensor; 5]) -> Prepared {
         let prepared = Prepared::new(self.prepared().iter().map(|spec| on.empty(spec)).collect());
         let outputs = || {
             let steep = self.steep(&prepared.steep_flags, &prepared.steep_scores);
@@ -176,57 +192,18 @@ impl VectorDecay {
             self.layout,
         )
     }
-
-    fn gradients(
-        &self,
-        on: &Launcher,
-        inputs: impl Fn() -> gradients::InputsLaunch,
-        decays: &CubeTensor,
-        grads: [&CubeTensor; 5],
-    ) {
-        let cubes = self.plan.items() * self.plan.key_blocks;
-        let Grid { count, dim, launch } = on.grid(cubes, gradients::BYTES);
-        // SAFETY: as in `prepare`. Where an input shares memory with a gradient, each region belongs
-        // to one cube, which has read it before it writes.
-        unsafe {
-            gradients::gradients::launch_unchecked(
-                on.client(),
-                count,
-                dim,
-                launch,
-                on.geometry(),
-                inputs(),
-                vectors(grads),
-                self.is_narrow(self.plan.value_blocks),
-            );
-        }
-        if self.may_be_steep {
-            let Grid { count, dim, launch } = on.grid(cubes, steep::gradients::BYTES);
-            // SAFETY: as above.
-            unsafe {
-                steep::gradients::gradients_steep::launch_unchecked(
-                    on.client(),
-                    count,
-                    dim,
-                    launch,
-                    on.geometry(),
-                    inputs(),
-                    buffer(decays),
-                    vectors(grads),
-                );
-            }
-        }
-    }
 }
 
 impl Kernel<CubeTensor> for VectorDecay {
     /// The fields of [`Prepared`], each chunk's start state and corrections, and the pieces' transitions.
     fn saved(&self) -> Vec<Spec> {
         let plan = &self.plan;
-        self.prepared()
-            .into_iter()
-            .chain([plan.states(), plan.tiles(plan.value_blocks), plan.transitions()])
-            .collect()
+        let mut saved = Vec::from(self.prepared());
+        if self.is_fused {
+            saved[..SCALED_TENSORS].iter_mut().for_each(|spec| *spec = placeholder(spec));
+        }
+        saved.extend([plan.states(), plan.tiles(plan.value_blocks), plan.transitions()]);
+        saved
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
@@ -234,9 +211,9 @@ impl Kernel<CubeTensor> for VectorDecay {
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
         let (w, start) = (into_contiguous(required(w)), start.map(into_contiguous));
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
-        let prepared = self.prepare(&on, [&r, &w, &k, &a, &b]);
+        let mut prepared = self.prepare(&on, &[r, w, k, a, b]);
 
-        let [states, corrections, transitions] = unpack(self.saved().split_off(Prepared::TENSORS));
+        let [states, corrections, transitions] = unpack(self.saved().split_off(PREPARED_TENSORS));
         let [states, corrections] =
             [states, corrections].map(|spec| if save { on.empty(&spec) } else { on.unused() });
         let (output, end) = (on.per_token(&plan.problem.output()), on.empty(&plan.problem.state()));
@@ -264,7 +241,10 @@ impl Kernel<CubeTensor> for VectorDecay {
         });
         let mut results = vec![output, end];
         if save {
-            results.extend(prepared.into_tensors().into_iter().chain([states, corrections, transitions]));
+            if self.is_fused {
+                prepared.scaled = std::array::from_fn(|_| on.empty(&placeholder(&plan.states())));
+            }
+            results.extend(prepared.into_tensors().chain([states, corrections, transitions]));
         }
         results
     }
@@ -279,55 +259,22 @@ impl Kernel<CubeTensor> for VectorDecay {
         let [r, w, k, v, a, b, start] = unpack(inputs);
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
         let w = into_contiguous(required(w));
-        let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
-        let [states, corrections, transitions] = unpack(saved.split_off(Prepared::TENSORS));
-        let prepared = Prepared::new(saved);
+        let (problem, on) = (&self.plan.problem, Launcher::new(&self.plan, &r));
+        let [states, corrections, transitions] = unpack(saved.split_off(PREPARED_TENSORS));
         let [output_grad, end_grad] = unpack(output_grads);
-        let output_grad = output_grad.map_or_else(|| on.zeros(&plan.problem.output()), readable);
-        let end_grad = end_grad.map(into_contiguous);
-
-        let (v_grad, start_grad) = (on.grad_of(&v), start.map(|_| on.empty(&plan.problem.state())));
-        let state_grads = on.empty(&plan.states());
-        let correction_grads = on.per_token(&Spec::new(v.meta.shape().clone(), states.dtype));
-        let ends = [end_grad.as_ref(), start_grad.as_ref()];
-        on.scan(Direction::Backward, self.layout.bytes(), ends, &transitions, |scan| {
-            let Scan { grid: Grid { count, dim, launch }, geometry, ends, .. } = scan;
-            let inputs = self.scan_inputs(&prepared, &output_grad);
-            // SAFETY: as in `prepare`.
-            unsafe {
-                scan::backward::launch_unchecked(
-                    on.client(),
-                    count,
-                    dim,
-                    launch,
-                    geometry,
-                    ends,
-                    inputs,
-                    matrix(&v_grad),
-                    tiles(&state_grads),
-                    matrix(&correction_grads),
-                );
-            }
-        });
-        // The gradients take the room of what only the scans read.
-        drop((prepared.readers, prepared.b, prepared.k, prepared.inverses, prepared.steep_scores));
-
-        let [r_grad, w_grad, k_grad, b_grad] = [&r, &w, &k, &b].map(|input| on.grad_of(input));
-        let can_overwrite = plan.key_blocks == 1 && a.meta.shape() == v.meta.shape();
-        let a_grad = if can_overwrite { reused_as(&correction_grads, a.dtype) } else { on.grad_of(&a) };
-        let inputs = || {
-            gradients::InputsLaunch::new(
-                vectors([&r, &w, &k, &a, &b]),
-                matrix(&v),
-                tiles(&corrections),
-                matrix(&output_grad),
-                matrix(&correction_grads),
-                tiles(&states),
-                tiles(&state_grads),
-                self.steep(&prepared.steep_flags, &on.unused()),
-            )
+        let backward = Backward {
+            kernel: self,
+            vectors: [r, w, k, a, b],
+            values: v,
+            states,
+            corrections,
+            transitions,
+            output_grad: output_grad.map_or_else(|| on.zeros(&problem.output()), readable),
+            end_grad: end_grad.map(into_contiguous),
+            start_grad: start.map(|_| on.empty(&problem.state())),
+            on,
         };
-        self.gradients(&on, inputs, &prepared.decays, [&r_grad, &w_grad, &k_grad, &a_grad, &b_grad]);
-        [r_grad, w_grad, k_grad, v_grad, a_grad, b_grad].map(Some).into_iter().chain([start_grad]).collect()
+        let ([r, w, k, a, b], v) = backward.run(Prepared::new(saved));
+        [r, w, k, v, a, b].map(Some).into_iter().chain([backward.start_grad]).collect()
     }
 }

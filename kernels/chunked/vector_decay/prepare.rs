@@ -53,7 +53,7 @@ pub fn prepare(
     let mut overlaps = space.filled(0.0f32);
     for block in 0..blocks(geometry.key_blocks, is_narrow) {
         let region = chunk.region(item % geometry.heads, block);
-        vectors.fetch(&space, region);
+        vectors.fetch(&space, region, LOG_DECAYS);
         space.await_copies(1u32);
         let log_decays = vectors.w.take(&space, region, LOG_DECAYS);
         let least_step = log_decays.least();

@@ -33,7 +33,7 @@ impl Layout {
         self.stages * self.stage_bytes()
     }
 
-    fn decays(self) -> u32 {
+    pub fn decays(self) -> u32 {
         self.state() + self.key_blocks * TILE
     }
 
@@ -142,8 +142,7 @@ impl Inputs {
         scores
     }
 
-    /// What the rows of `pairs` get from the state, and from the `values` that the columns write
-    /// inside `triangle`.
+    /// Does a [`read`] for the rows of `pairs`.
     fn read(
         &self,
         space: &Space,
@@ -153,14 +152,27 @@ impl Inputs {
         #[comptime] triangle: Triangle,
     ) -> Fragment {
         let mut scores = self.scores(space, pairs);
-        let mut result =
-            space.start_product(plain(pairs.rows), plain(state), comptime![self.layout.key_blocks]);
-        scores.keep(triangle);
-        let scores = scores.operand();
-        space.settle(&mut result);
-        space.add_register_product(&mut result, &scores, plain(values));
-        result
+        read(space, &mut scores, pairs.rows, state, values, comptime![self.layout.key_blocks], triangle)
     }
+}
+
+/// What the tokens at `readers` get from the state, and from `values` through their `scores` inside `triangle`.
+#[cube]
+pub fn read(
+    space: &Space,
+    scores: &mut Fragment,
+    readers: u32,
+    state: u32,
+    values: u32,
+    #[comptime] blocks: u32,
+    #[comptime] triangle: Triangle,
+) -> Fragment {
+    let mut result = space.start_product(plain(readers), plain(state), blocks);
+    scores.keep(triangle);
+    let scores = scores.operand();
+    space.settle(&mut result);
+    space.add_register_product(&mut result, &scores, plain(values));
+    result
 }
 
 /// Where a chunk's scores come from: the product of two vectors, or a prepared tile if it is steep.
@@ -178,7 +190,7 @@ struct Pairs {
 /// Where keys overlap, the inverse takes small differences of large rows, so those rows pass through
 /// the two tiles at `spare` in two parts.
 #[cube]
-fn chain(space: &Space, unchained: &Fragment, inverse: Operand, spare: u32, tile: u32) {
+pub fn chain(space: &Space, unchained: &Fragment, inverse: Operand, spare: u32, tile: u32) {
     space.rendezvous();
     space.put_split(spare, unchained);
     space.barrier();
@@ -189,7 +201,7 @@ fn chain(space: &Space, unchained: &Fragment, inverse: Operand, spare: u32, tile
 }
 
 #[cube]
-fn decay(space: &Space, state: &mut Sequence<Fragment>, decays: u32) {
+pub fn decay(space: &Space, state: &mut Sequence<Fragment>, decays: u32) {
     #[unroll]
     for block in 0..state.len() {
         state.index_mut(block).scale_rows(space.rows(decays + comptime![block as u32 * VECTOR]));

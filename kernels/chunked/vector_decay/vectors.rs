@@ -30,9 +30,9 @@ pub struct Vectors {
 
 #[cube]
 impl Vectors {
-    /// Starts two groups of copies: the log-decays, and then the rest.
-    pub fn fetch(&self, space: &Space, region: Region) {
-        self.w.fetch(space, region, LOG_DECAYS);
+    /// Starts two groups of copies: the log-decays, to two `tiles`, and then the rest.
+    pub fn fetch(&self, space: &Space, region: Region, tiles: u32) {
+        self.w.fetch(space, region, tiles);
         space.commit_copies();
         self.r.fetch(space, region, R * TILE);
         self.a.fetch(space, region, A * TILE);
@@ -94,7 +94,7 @@ pub fn log_decay_sums(space: &Space) -> Fragment {
 pub fn scale_vectors(space: &Space, decays: &Fragment) {
     scale(space, R, decays);
     space.rendezvous();
-    space.put_factors(LOG_DECAYS, decays);
+    space.put_exact(LOG_DECAYS, decays);
     let growth = decays.reciprocal();
     scale(space, B, &growth);
     scale(space, K, &growth);
@@ -105,13 +105,13 @@ pub fn scale_vectors(space: &Space, decays: &Fragment) {
 /// After [`scale_vectors`], the decays up to each token.
 #[cube]
 pub fn decays_before(space: &Space) -> Fragment {
-    space.factors(LOG_DECAYS, 1u32)
+    space.exact(LOG_DECAYS, 1u32)
 }
 
 /// After [`scale_vectors`], the decays through each token.
 #[cube]
 pub fn decays_through(space: &Space) -> Fragment {
-    space.factors(LOG_DECAYS, 0u32)
+    space.exact(LOG_DECAYS, 0u32)
 }
 
 #[cube]

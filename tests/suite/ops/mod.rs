@@ -32,6 +32,7 @@ mod compilation;
 mod documents;
 mod finite_differences;
 mod fixtures;
+mod full_device;
 pub mod harness;
 mod known_values;
 mod limits;

@@ -28,7 +28,7 @@ const LOG_OF_ZERO: f32 = -110.0;
 /// Loads the vectors, and the log-decays as operands.
 #[cube]
 pub fn load(space: &Space, vectors: &Vectors, region: Region) {
-    vectors.fetch(space, region);
+    vectors.fetch(space, region, LOG_DECAYS);
     space.await_copies(0u32);
     let mut log_decays = vectors.w.take(space, region, LOG_DECAYS);
     log_decays.raise_to(LOG_OF_ZERO);

@@ -1,4 +1,4 @@
-//! Tiles of factors, which wait in a cube's space without being rounded.
+//! Tiles that wait in a cube's space without being rounded.
 
 use cubecl::prelude::*;
 
@@ -24,13 +24,13 @@ fn part_address(tiles: u32, part: usize, row: u32) -> u32 {
 #[cube]
 impl Space {
     /// Keeps a fragment in two consecutive tiles. It crosses every warp's rows of them.
-    pub fn put_factors(&self, tiles: u32, factors: &Fragment) {
+    pub fn put_exact(&self, tiles: u32, fragment: &Fragment) {
         for part in 0..trips(8usize, self.is_hardware()) {
             let address = part_address(tiles, part, row(2 * part));
             let mut quad = Quad::empty();
             #[unroll]
             for i in 0..4usize {
-                quad.insert(i, factors.values[element(part, i)]);
+                quad.insert(i, fragment.values[element(part, i)]);
             }
             if self.is_hardware() {
                 ptx::store::<Quad>(self.shared(address), quad, ".v4.f32");
@@ -42,18 +42,18 @@ impl Space {
         }
     }
 
-    /// What [`put_factors`](Self::put_factors) kept, moved down by `shift` rows, with ones above it.
-    pub fn factors(&self, tiles: u32, #[comptime] shift: u32) -> Fragment {
-        let mut factors = Fragment::uninitialised(self.is_hardware());
+    /// What [`put_exact`](Self::put_exact) kept, moved down by `shift` rows, with ones above it.
+    pub fn exact(&self, tiles: u32, #[comptime] shift: u32) -> Fragment {
+        let mut fragment = Fragment::uninitialised(self.is_hardware());
         for part in 0..trips(8usize, self.is_hardware()) {
             let own = row(2 * part);
             let quad = self.quad(part_address(tiles, part, own.max(shift) - shift));
             #[unroll]
             for i in 0..4usize {
-                factors.values[element(part, i)] = select(own < shift, 1.0f32, quad.extract(i));
+                fragment.values[element(part, i)] = select(own < shift, 1.0f32, quad.extract(i));
             }
         }
-        factors
+        fragment
     }
 }
 
