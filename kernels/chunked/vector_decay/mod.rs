@@ -82,11 +82,12 @@ fn vectors([r, w, k, a, b]: &[CubeTensor; 5]) -> VectorsLaunch {
     VectorsLaunch::new(matrix(r), floats(w), matrix(k), matrix(a), matrix(b))
 }
 
-/// Whether a cube for each row and head keeps four fifths of the device busy. With less, gradients
+/// Whether a fused cube for each row and head keeps four fifths of the device busy. With less, gradients
 /// that run in parallel over time beat fused ones. Lengths play no part, so a new one compiles nothing.
 fn fills_device(plan: &Plan) -> bool {
     let cubes = plan.problem.sequences.batch * plan.problem.value_heads;
-    5 * cubes >= 4 * cubes.next_multiple_of(plan.parallel_cubes)
+    let fit_in_pairs = plan.has_space(2 * fused::BYTES);
+    fit_in_pairs && 5 * cubes >= 4 * cubes.next_multiple_of(plan.parallel_cubes)
 }
 
 impl VectorDecay {
