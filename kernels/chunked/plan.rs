@@ -175,7 +175,7 @@ impl Plan {
 }
 
 /// The device's engine, and the shared memory that a cube may have.
-fn hardware(device: &CubeDevice) -> Result<(Engine, u32), String> {
+pub fn hardware(device: &CubeDevice) -> Result<(Engine, u32), String> {
     if !cfg!(feature = "cuda") || !matches!(device, CubeDevice::Cuda(_)) {
         return Err("it needs a CUDA device, and this crate's `cuda` feature".into());
     }

@@ -10,16 +10,24 @@ mod fragment;
 mod matrix;
 mod product;
 mod ptx;
+#[cfg(feature = "cuda")]
+mod ring;
 mod space;
 mod triangle;
+#[cfg(feature = "cuda")]
+mod wide;
 
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region};
 pub use product::{Operand, plain, transposed};
 pub use ptx::{Quad, Words};
+#[cfg(feature = "cuda")]
+pub use ring::{RING_STAGE_BYTES, Ring, Source};
 pub use space::{Launch, LaunchLaunch, Space, lane, warp};
 pub use triangle::SYSTEM_BYTES;
+#[cfg(feature = "cuda")]
+pub use wide::{WideShape, WideSum};
 
 /// The rows and the columns of a tile, and so the tokens of a chunk.
 pub const SIDE: u32 = 64;

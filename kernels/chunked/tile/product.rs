@@ -241,7 +241,7 @@ impl Fragment {
         ptx::gather::<f32, Const<32>>(&self.values, 0usize)
     }
 
-    fn set(&mut self, accumulator: Accumulator) {
+    pub(super) fn set(&mut self, accumulator: Accumulator) {
         #[unroll]
         for e in 0..32usize {
             self.values[e] = accumulator.extract(e);

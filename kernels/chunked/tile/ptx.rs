@@ -10,7 +10,7 @@ pub type Accumulator = Vector<f32, Const<32>>;
 /// An input of `gpu_asm!`, which would pass a mutable variable's address in place of its value.
 #[cube]
 #[allow(unused_variables)]
-fn read<T: CubePrimitive>(value: T) -> T {
+pub fn read<T: CubePrimitive>(value: T) -> T {
     intrinsic!(|scope| value.read_value(scope).into())
 }
 
@@ -200,6 +200,14 @@ fn pass_accumulator() -> String {
     (0..32).map(|index| format!("mov.f32 %{index}, %{};", 32 + index)).collect()
 }
 
+/// Makes `name` the descriptor of a step of sixteen summed values, from the low word in operand `register`.
+pub fn describe(name: &str, register: u32, step: u32, sums_over_rows: bool) -> String {
+    // The high word: eight-row groups lie 1,024 bytes apart, with the 128-byte swizzle.
+    const LAYOUT: u32 = (1024 >> 4) | (1 << 30);
+    let bytes = step / 4 * super::TILE + step % 4 * if sums_over_rows { 16 * 128 } else { 32 };
+    format!("add.u32 low, %{register}, {}; mov.b64 {name}, {{low, {LAYOUT}}};\n", bytes >> 4)
+}
+
 /// A whole product by `wgmma`, which runs until [`await_wgmma`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wgmma {
@@ -216,15 +224,9 @@ impl Wgmma {
     fn instructions(self) -> String {
         const RIGHT: u32 = 64;
         const LEFT: u32 = 65;
-        // A descriptor's high word: eight-row groups lie 1,024 bytes apart, with the 128-byte swizzle.
-        const LAYOUT: u32 = (1024 >> 4) | (1 << 30);
 
         let list = |registers: std::ops::Range<u32>| {
             format!("{{{}}}", registers.map(|index| format!("%{index}")).collect::<Vec<_>>().join(","))
-        };
-        let describe = |name: &str, register: u32, step: u32, sums_over_rows: bool| {
-            let bytes = step / 4 * super::TILE + step % 4 * if sums_over_rows { 16 * 128 } else { 32 };
-            format!("add.u32 low, %{register}, {}; mov.b64 {name}, {{low, {LAYOUT}}};\n", bytes >> 4)
         };
 
         let mut text = String::from(".reg .b32 low; .reg .b64 left, right;\n");

@@ -1,5 +1,8 @@
 //! A linear layer's three matrix products, with plans that depend on shapes and the device alone.
 
+#[cfg(feature = "cuda")]
+mod hopper;
+
 use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
 use burn_cubecl::{
     CubeDevice,
@@ -70,8 +73,13 @@ impl Kernel<CubeTensor> for Linear {
 
 fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
     let [batch, time, _] = x.meta.shape().dims();
-    let y = empty(&x, &Spec::new([batch, time, weight.dims[2]], x.dtype));
-    multiply(token_pieces(x, 1), weight, &y);
+    let (spec, x) = (Spec::new([batch, time, weight.dims[2]], x.dtype), token_pieces(x, 1));
+    #[cfg(feature = "cuda")]
+    if let Some(y) = hopper::product(&x, &weight, &spec) {
+        return y;
+    }
+    let y = empty(&x.tensor, &spec);
+    multiply(x, weight, &y);
     y
 }
 
@@ -79,6 +87,15 @@ fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
 /// multiplied side by side and then added in order.
 fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
     let ([batch, time, inputs], outputs) = (x.meta.shape().dims(), y_grad.meta.shape()[2]);
+    let (x, _) = token_rows(x, 1);
+    #[cfg(feature = "cuda")]
+    if let Some(grad) = hopper::product(
+        &token_pieces(x.clone(), 1).transposed(),
+        &token_pieces(y_grad.clone(), 1),
+        &Spec::new([inputs, outputs], DType::F32),
+    ) {
+        return grad;
+    }
     let processors =
         x.client.properties().hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_PROCESSORS);
     let (tokens, tiles) = (batch * time, inputs.div_ceil(TILE) * outputs.div_ceil(TILE));
