@@ -9,12 +9,10 @@ use burn_recurrent::{
     ops::{self, Call, Path, Plan},
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
+use serde::Serialize;
 
 /// The RWKV-7 layer's bound, `−exp(−0.5)`.
 const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
-const WKV7_HEAD: usize = 64;
-const SSD_HEAD: usize = 64;
-const SSD_STATE: usize = 128;
 const CONV_WIDTH: usize = 4;
 const LONGEST_DOCUMENT: usize = 2048;
 
@@ -22,15 +20,30 @@ const LONGEST_DOCUMENT: usize = 2048;
 pub struct Case {
     pub name: String,
     pub op: Op,
-    pub batch: usize,
-    pub length: usize,
+    pub sizes: Sizes,
     /// Whether rows hold documents of random lengths, with start and final states.
     pub packed: bool,
 }
 
+/// What the command line can replace. Mamba2's key size is its state size, and its value size is its
+/// head size. The convolution has neither.
+#[derive(Clone, Copy, Serialize)]
+pub struct Sizes {
+    pub batch: usize,
+    pub length: usize,
+    #[serde(flatten)]
+    pub head: Option<Head>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Head {
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
 #[derive(Clone, Copy)]
 pub enum Op {
-    GatedDelta { key_heads: usize, value_heads: usize, size: usize },
+    GatedDelta { key_heads: usize, value_heads: usize },
     Wkv7 { heads: usize, bounded: bool },
     Ssd { heads: usize },
     Conv { channels: usize },
@@ -39,13 +52,13 @@ pub enum Op {
 pub type Named = (&'static str, DispatchTensor);
 
 pub fn all() -> Vec<Case> {
-    let case = |name: String, op, [batch, length]: [usize; 2]| Case {
+    let case = |name: String, op, [batch, length]: [usize; 2], head| Case {
         packed: name.ends_with("-packed"),
         name,
         op,
-        batch,
-        length,
+        sizes: Sizes { batch, length, head },
     };
+    let head = |key_size, value_size| Some(Head { key_size, value_size });
     let mut cases = Vec::new();
     for (suffix, tokens, [key_heads, value_heads, size], wkv7_heads, ssd_heads) in [
         ("train", [8, 4096], [16, 16, 128], 32, 32),
@@ -53,18 +66,33 @@ pub fn all() -> Vec<Case> {
         ("small", [8, 512], [12, 12, 64], 12, 24),
         ("packed", [8, 4096], [16, 16, 128], 32, 32),
     ] {
-        cases.push(case(format!("gdn-{suffix}"), Op::GatedDelta { key_heads, value_heads, size }, tokens));
-        cases.push(case(format!("wkv7-{suffix}"), Op::Wkv7 { heads: wkv7_heads, bounded: true }, tokens));
-        cases.push(case(format!("ssd-{suffix}"), Op::Ssd { heads: ssd_heads }, tokens));
+        cases.push(case(
+            format!("gdn-{suffix}"),
+            Op::GatedDelta { key_heads, value_heads },
+            tokens,
+            head(size, size),
+        ));
+        cases.push(case(
+            format!("wkv7-{suffix}"),
+            Op::Wkv7 { heads: wkv7_heads, bounded: true },
+            tokens,
+            head(64, 64),
+        ));
+        cases.push(case(format!("ssd-{suffix}"), Op::Ssd { heads: ssd_heads }, tokens, head(128, 64)));
     }
-    cases.push(case("wkv7-unbounded".into(), Op::Wkv7 { heads: 32, bounded: false }, [8, 4096]));
-    cases.push(case("conv".into(), Op::Conv { channels: 4096 }, [8, 4096]));
+    cases.push(case(
+        "wkv7-unbounded".into(),
+        Op::Wkv7 { heads: 32, bounded: false },
+        [8, 4096],
+        head(64, 64),
+    ));
+    cases.push(case("conv".into(), Op::Conv { channels: 4096 }, [8, 4096], None));
     cases
 }
 
 impl Case {
     pub fn for_error_check(&self) -> Self {
-        Self { batch: 1, length: 512, ..self.clone() }
+        Self { sizes: Sizes { batch: 1, length: 512, ..self.sizes }, ..self.clone() }
     }
 
     /// Documents of 1 to 2,048 tokens, and at most half a row. The end of a row cuts its last short.
@@ -72,60 +100,62 @@ impl Case {
         if !self.packed {
             return Ok(None);
         }
-        let (mut rng, longest) = (StdRng::seed_from_u64(0), LONGEST_DOCUMENT.min(self.length.div_ceil(2)));
-        let mut resets = vec![false; self.batch * self.length];
-        for row in resets.chunks_mut(self.length) {
+        let Sizes { batch, length, .. } = self.sizes;
+        let (mut rng, longest) = (StdRng::seed_from_u64(0), LONGEST_DOCUMENT.min(length.div_ceil(2)));
+        let mut resets = vec![false; batch * length];
+        for row in resets.chunks_mut(length) {
             let mut start = 0;
             while start < row.len() {
                 row[start] = true;
                 start += rng.random_range(1..=longest);
             }
         }
-        Documents::from_reset_mask(&resets, [self.batch, self.length]).map(Some)
+        Documents::from_reset_mask(&resets, [batch, length]).map(Some)
     }
 
     /// The op's inputs in order, and then a start state for each of `documents`.
     pub fn inputs(&self, device: &Device, dtype: DType, documents: Option<&Documents>) -> Vec<Named> {
-        let (batch, length) = (self.batch, self.length);
+        let Sizes { batch, length, head } = self.sizes;
+        let Head { key_size, value_size } = head.unwrap_or_default();
         let heads_of = |heads, size| normal([batch, length, heads, size], device);
         let activation = |name, x: Tensor<4>| (name, x.cast(dtype).into_dispatch());
         let (mut inputs, [heads, rows, columns]) = match self.op {
-            Op::GatedDelta { key_heads, value_heads, size } => {
+            Op::GatedDelta { key_heads, value_heads } => {
                 let (dt, rate) = step_and_rate([batch, length, value_heads], device);
                 let inputs = vec![
-                    activation("q", heads_of(key_heads, size)),
-                    activation("k", heads_of(key_heads, size)),
-                    activation("v", heads_of(value_heads, size)),
+                    activation("q", heads_of(key_heads, key_size)),
+                    activation("k", heads_of(key_heads, key_size)),
+                    activation("v", heads_of(value_heads, value_size)),
                     ("g", (dt * rate.unsqueeze()).into_dispatch()),
                     ("beta", sigmoid(normal([batch, length, value_heads], device)).into_dispatch()),
                 ];
-                (inputs, [value_heads, size, size])
+                (inputs, [value_heads, key_size, value_size])
             }
             Op::Wkv7 { heads, .. } => {
-                let random = || heads_of(heads, WKV7_HEAD);
-                let logit = random() + vector(evenly(-6.0, 1.0, WKV7_HEAD), device).unsqueeze();
+                let random = || heads_of(heads, key_size);
+                let logit = random() + vector(evenly(-6.0, 1.0, key_size), device).unsqueeze();
                 let direction = random();
                 let unit = direction.clone() / direction.square().sum_dim(3).sqrt();
                 let inputs = vec![
                     activation("r", random() * 0.5),
                     ("w", (sigmoid(logit) * MIN_LOG_DECAY).into_dispatch()),
                     activation("k", random() * 0.5),
-                    activation("v", random() * 0.5),
+                    activation("v", heads_of(heads, value_size) * 0.5),
                     activation("a", -unit.clone()),
                     activation("b", unit * sigmoid(random())),
                 ];
-                (inputs, [heads, WKV7_HEAD, WKV7_HEAD])
+                (inputs, [heads, key_size, value_size])
             }
             Op::Ssd { heads } => {
                 let (dt, rate) = step_and_rate([batch, length, heads], device);
                 let inputs = vec![
-                    activation("x", heads_of(heads, SSD_HEAD)),
+                    activation("x", heads_of(heads, value_size)),
                     ("dt", dt.into_dispatch()),
                     ("A", rate.into_dispatch()),
-                    activation("B", heads_of(1, SSD_STATE)),
-                    activation("C", heads_of(1, SSD_STATE)),
+                    activation("B", heads_of(1, key_size)),
+                    activation("C", heads_of(1, key_size)),
                 ];
-                (inputs, [heads, SSD_HEAD, SSD_STATE])
+                (inputs, [heads, value_size, key_size])
             }
             Op::Conv { channels } => {
                 return vec![
@@ -200,7 +230,7 @@ fn normal<const D: usize>(shape: [usize; D], device: &Device) -> Tensor<D> {
 }
 
 fn evenly(first: f32, last: f32, count: usize) -> Vec<f32> {
-    (0..count).map(|index| first + (last - first) * index as f32 / (count - 1) as f32).collect()
+    (0..count).map(|index| first + (last - first) * index as f32 / (count - 1).max(1) as f32).collect()
 }
 
 fn vector(values: Vec<f32>, device: &Device) -> Tensor<1> {

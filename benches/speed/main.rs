@@ -2,7 +2,10 @@
 //!
 //! ```sh
 //! cargo bench --features cuda --bench speed -- 'gdn-*' conv
+//! cargo bench --features cuda --bench speed -- gdn-train --key-size 64,128 --value-size 128,256
 //! ```
+//!
+//! The options for sizes take comma lists, and each case runs at every combination of them.
 //!
 //! Every input needs a gradient, and the forward is the training forward. Times are medians of 30
 //! runs after 5 warm-ups, in milliseconds.
@@ -20,6 +23,7 @@
 mod cases;
 mod checks;
 mod measure;
+mod sweep;
 mod workload;
 
 use std::{panic::AssertUnwindSafe, process::ExitCode};
@@ -33,7 +37,13 @@ use burn_recurrent::{
 use clap::{Parser, ValueEnum};
 use serde::Serialize;
 
-use self::{cases::Case, checks::Checks, measure::Timer, workload::Workload};
+use self::{
+    cases::{Case, Sizes},
+    checks::Checks,
+    measure::Timer,
+    sweep::Sweep,
+    workload::Workload,
+};
 
 const BYTES_PER_MS: f64 = 3.0e9;
 
@@ -55,12 +65,8 @@ struct Options {
     /// The dtype of the activations [default: bf16 on CUDA, f32 elsewhere].
     #[arg(long)]
     dtype: Option<Precision>,
-    /// Replaces each case's batch size.
-    #[arg(long)]
-    batch: Option<std::num::NonZeroUsize>,
-    /// Replaces each case's length.
-    #[arg(long)]
-    length: Option<std::num::NonZeroUsize>,
+    #[command(flatten)]
+    sweep: Sweep,
     /// Takes timings only, from 3 runs after 1 warm-up.
     #[arg(long)]
     quick: bool,
@@ -90,6 +96,8 @@ struct Row {
     case: String,
     device: String,
     #[serde(flatten)]
+    sizes: Sizes,
+    #[serde(flatten)]
     outcome: Outcome,
 }
 
@@ -107,8 +115,6 @@ struct Figures {
     path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     fallback_reason: Option<String>,
-    batch: usize,
-    length: usize,
     fwd_ms: f64,
     fwd_bwd_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,7 +136,7 @@ fn main() -> Result<ExitCode> {
     }
     let device = device::open(options.device)?;
     let mut code = ExitCode::SUCCESS;
-    for case in cases {
+    for case in cases.iter().flat_map(|case| options.sweep.variants(case)) {
         // CubeCL reports some failures by panicking, and the other cases are still worth having.
         let figures = std::panic::catch_unwind(AssertUnwindSafe(|| run(&case, &device, &options)))
             .unwrap_or_else(|_| Err(anyhow!("panicked: see the message above")));
@@ -138,7 +144,7 @@ fn main() -> Result<ExitCode> {
             code = ExitCode::FAILURE;
             Outcome::Failed { error: format!("{error:#}") }
         });
-        let row = Row { case: case.name, device: device::name(&device), outcome };
+        let row = Row { case: case.name, device: device::name(&device), sizes: case.sizes, outcome };
         println!("{}", serde_json::to_string(&row)?);
         device.memory_cleanup();
     }
@@ -152,9 +158,7 @@ fn select(options: &Options) -> Result<Vec<Case>> {
         ensure!(!matches.is_empty(), "no case matches `{pattern}`: `--list` prints them all");
         for case in matches {
             if selected.iter().all(|other| other.name != case.name) {
-                let batch = options.batch.map_or(case.batch, usize::from);
-                let length = options.length.map_or(case.length, usize::from);
-                selected.push(Case { batch, length, ..case.clone() });
+                selected.push(case.clone());
             }
         }
     }
@@ -193,8 +197,6 @@ fn run(case: &Case, device: &Device, options: &Options) -> Result<Figures> {
         variant: dtype.name(),
         path: workload.plan().path().to_string(),
         fallback_reason: workload.plan().fallback_reason().map(String::from),
-        batch: case.batch,
-        length: case.length,
         fwd_ms,
         fwd_bwd_ms,
         peak_mib,
