@@ -1,5 +1,6 @@
 //! The cases: their shapes, their random inputs and their calls. Decays are as in a fresh model.
 
+use anyhow::{Result, bail, ensure};
 use burn::{
     backend::DispatchTensor,
     tensor::{DType, Device, Distribution, Tensor, activation::sigmoid},
@@ -10,6 +11,8 @@ use burn_recurrent::{
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use serde::Serialize;
+
+use crate::baseline;
 
 /// The RWKV-7 layer's bound, `−exp(−0.5)`.
 const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
@@ -48,6 +51,18 @@ pub enum Op {
     Ssd { heads: usize },
     Conv { channels: usize },
 }
+
+/// What computes a case.
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// The library, on this path or else on its own choice.
+    Library(Option<Path>),
+    /// [`baseline::ssd`] with chunks of this length.
+    Baseline(usize),
+}
+
+/// The output and the final state with the library's plan, or the baseline's output alone.
+pub type Called = (Option<Plan>, Vec<DispatchTensor>);
 
 pub type Named = (&'static str, DispatchTensor);
 
@@ -173,14 +188,13 @@ impl Case {
 }
 
 impl Op {
-    /// Returns the plan, the output and the final state.
     pub fn call(
         self,
         inputs: Vec<DispatchTensor>,
         documents: Option<&Documents>,
-        path: Option<Path>,
-    ) -> Result<(Plan, [DispatchTensor; 2]), Error> {
-        let mut args = Arguments { tensors: inputs.into_iter(), documents, path };
+        method: Method,
+    ) -> Result<Called> {
+        let mut args = Arguments { tensors: inputs.into_iter(), documents, method };
         match self {
             Self::GatedDelta { .. } => {
                 let [q, k, v] = args.take();
@@ -194,7 +208,14 @@ impl Op {
             }
             Self::Ssd { .. } => {
                 let ([x], [dt], [a], [b, c]) = (args.take(), args.take(), args.take(), args.take());
-                args.run(ops::ssd(ops::SsdInputs { x, dt, a, b, c }))
+                let inputs = ops::SsdInputs { x, dt, a, b, c };
+                match method {
+                    Method::Baseline(chunk) if documents.is_none() => {
+                        ensure!(inputs.x.dims()[1].is_multiple_of(chunk), "the baseline needs whole chunks");
+                        Ok((None, vec![baseline::ssd(inputs, chunk).into_dispatch()]))
+                    }
+                    _ => args.run(ops::ssd(inputs)),
+                }
             }
             Self::Conv { .. } => {
                 let ([x], [weight], [bias]) = (args.take(), args.take(), args.take::<1, 1>());
@@ -209,7 +230,7 @@ impl Op {
 struct Arguments<'a> {
     tensors: std::vec::IntoIter<DispatchTensor>,
     documents: Option<&'a Documents>,
-    path: Option<Path>,
+    method: Method,
 }
 
 impl Arguments<'_> {
@@ -217,11 +238,12 @@ impl Arguments<'_> {
         std::array::from_fn(|_| Tensor::from_dispatch(self.tensors.next().expect("the case made this input")))
     }
 
-    fn run<O, const D: usize>(mut self, call: Call<O, D>) -> Result<(Plan, [DispatchTensor; 2]), Error> {
+    fn run<O, const D: usize>(mut self, call: Call<O, D>) -> Result<Called> {
+        let Method::Library(path) = self.method else { bail!("the baseline is for `ssd` without documents") };
         let state = self.tensors.next().map(Tensor::from_dispatch);
-        let call = call.with_state(state).with_documents(self.documents).with_path(self.path);
+        let call = call.with_state(state).with_documents(self.documents).with_path(path);
         let (plan, (output, state)) = (call.plan()?, call.run()?);
-        Ok((plan, [output.into_dispatch(), state.into_dispatch()]))
+        Ok((Some(plan), vec![output.into_dispatch(), state.into_dispatch()]))
     }
 }
 

@@ -20,28 +20,29 @@
 //! | `not_bit_identical` | the results that differ over three runs |
 //! | `rel_rms_error` | against the CPU path in f64 on the same inputs, for one row of 512 tokens |
 
+mod baseline;
 mod cases;
 mod checks;
 mod measure;
 mod sweep;
 mod workload;
 
-use std::{panic::AssertUnwindSafe, process::ExitCode};
+use std::{num::NonZeroUsize, panic::AssertUnwindSafe, process::ExitCode};
 
 use anyhow::{Result, anyhow, ensure};
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
     device::{self, DeviceChoice},
-    ops::Path,
+    ops::{Path, Plan},
 };
 use clap::{Parser, ValueEnum};
 use serde::Serialize;
 
 use self::{
-    cases::{Case, Sizes},
+    cases::{Case, Method, Sizes},
     checks::Checks,
     measure::Timer,
-    sweep::Sweep,
+    sweep::{Sweep, pairs},
     workload::Workload,
 };
 
@@ -59,9 +60,12 @@ struct Options {
     /// auto, cpu, wgpu or cuda.
     #[arg(long, default_value_t)]
     device: DeviceChoice,
-    /// Insists on one path.
-    #[arg(long)]
-    path: Option<PathName>,
+    /// Insists on a path, or on each of a comma list in turn.
+    #[arg(long, value_delimiter = ',')]
+    path: Vec<PathName>,
+    /// Times `ssd` as a chunked form in Burn's tensor operations, with each of these chunk lengths.
+    #[arg(long, value_delimiter = ',', value_name = "CHUNK")]
+    baseline: Vec<NonZeroUsize>,
     /// The dtype of the activations [default: bf16 on CUDA, f32 elsewhere].
     #[arg(long)]
     dtype: Option<Precision>,
@@ -70,9 +74,27 @@ struct Options {
     /// Takes timings only, from 3 runs after 1 warm-up.
     #[arg(long)]
     quick: bool,
+    /// Leaves out the `gpu_*` times, which take most of a slow path's runs.
+    #[arg(long)]
+    eager_only: bool,
     /// Cargo passes this to every benchmark.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
+}
+
+impl Options {
+    fn methods(&self) -> Vec<Method> {
+        let paths = self.path.iter().map(|path| match path {
+            PathName::Reference => Path::Reference,
+            PathName::Cpu => Path::Cpu,
+            PathName::Portable => Path::Portable,
+            PathName::TensorCore => Path::TensorCore,
+            PathName::EmulatedTensorCore => Path::EmulatedTensorCore,
+        });
+        let baselines = self.baseline.iter().map(|chunk| Method::Baseline(chunk.get()));
+        let methods: Vec<_> = paths.map(|path| Method::Library(Some(path))).chain(baselines).collect();
+        if methods.is_empty() { vec![Method::Library(None)] } else { methods }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -97,6 +119,8 @@ struct Row {
     device: String,
     #[serde(flatten)]
     sizes: Sizes,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    baseline_chunk: Option<usize>,
     #[serde(flatten)]
     outcome: Outcome,
 }
@@ -112,7 +136,8 @@ enum Outcome {
 struct Figures {
     /// The activations' dtype.
     variant: &'static str,
-    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     fallback_reason: Option<String>,
     fwd_ms: f64,
@@ -136,15 +161,23 @@ fn main() -> Result<ExitCode> {
     }
     let device = device::open(options.device)?;
     let mut code = ExitCode::SUCCESS;
-    for case in cases.iter().flat_map(|case| options.sweep.variants(case)) {
+    let variants = cases.iter().flat_map(|case| options.sweep.variants(case));
+    for (case, method) in pairs(variants.collect(), options.methods()) {
         // CubeCL reports some failures by panicking, and the other cases are still worth having.
-        let figures = std::panic::catch_unwind(AssertUnwindSafe(|| run(&case, &device, &options)))
+        let figures = std::panic::catch_unwind(AssertUnwindSafe(|| run(&case, method, &device, &options)))
             .unwrap_or_else(|_| Err(anyhow!("panicked: see the message above")));
         let outcome = figures.map(Box::new).map(Outcome::Measured).unwrap_or_else(|error| {
             code = ExitCode::FAILURE;
             Outcome::Failed { error: format!("{error:#}") }
         });
-        let row = Row { case: case.name, device: device::name(&device), sizes: case.sizes, outcome };
+        let baseline_chunk = if let Method::Baseline(chunk) = method { Some(chunk) } else { None };
+        let row = Row {
+            case: case.name,
+            device: device::name(&device),
+            sizes: case.sizes,
+            baseline_chunk,
+            outcome,
+        };
         println!("{}", serde_json::to_string(&row)?);
         device.memory_cleanup();
     }
@@ -165,7 +198,7 @@ fn select(options: &Options) -> Result<Vec<Case>> {
     Ok(selected)
 }
 
-fn run(case: &Case, device: &Device, options: &Options) -> Result<Figures> {
+fn run(case: &Case, method: Method, device: &Device, options: &Options) -> Result<Figures> {
     let dtype = match options.dtype {
         Some(Precision::Bf16) => DType::BF16,
         Some(Precision::F16) => DType::F16,
@@ -173,14 +206,7 @@ fn run(case: &Case, device: &Device, options: &Options) -> Result<Figures> {
         Some(Precision::F32) | None => DType::F32,
     };
     ensure!(device.supports_dtype(dtype), "this device does not compute in {}", dtype.name());
-    let path = options.path.map(|path| match path {
-        PathName::Reference => Path::Reference,
-        PathName::Cpu => Path::Cpu,
-        PathName::Portable => Path::Portable,
-        PathName::TensorCore => Path::TensorCore,
-        PathName::EmulatedTensorCore => Path::EmulatedTensorCore,
-    });
-    let workload = Workload::new(case, device, dtype, path)?;
+    let workload = Workload::new(case, device, dtype, method)?;
     let (forward, both) = (|| workload.forward(), || workload.forward_backward());
     let timer = if options.quick { Timer::new(device, 1, 3) } else { Timer::new(device, 5, 30) };
     let (input_bytes, output_bytes) = workload.bytes();
@@ -191,19 +217,20 @@ fn run(case: &Case, device: &Device, options: &Options) -> Result<Figures> {
     if !options.quick {
         // The inputs and the outputs' gradients are there before the run.
         peak_mib = measure::peak_bytes(device, both)?.map(|bytes| (input_bytes + output_bytes + bytes) >> 20);
-        checks = Some(Checks::new(&workload, &Workload::new(&case.for_error_check(), device, dtype, path)?)?);
+        checks =
+            Some(Checks::new(&workload, &Workload::new(&case.for_error_check(), device, dtype, method)?)?);
     }
     Ok(Figures {
         variant: dtype.name(),
-        path: workload.plan().path().to_string(),
-        fallback_reason: workload.plan().fallback_reason().map(String::from),
+        path: workload.plan().map(|plan| plan.path().to_string()),
+        fallback_reason: workload.plan().and_then(Plan::fallback_reason).map(String::from),
         fwd_ms,
         fwd_bwd_ms,
         peak_mib,
         floor_fwd_ms: floor(input_bytes + output_bytes),
         floor_fwd_bwd_ms: floor(3 * input_bytes + 2 * output_bytes),
         checks,
-        gpu: timer.gpu_times(forward, both)?,
+        gpu: if options.eager_only { None } else { timer.gpu_times(forward, both)? },
     })
 }
 

@@ -47,6 +47,7 @@ fn given_or(given: &[NonZeroUsize], own: usize) -> Vec<usize> {
     if given.is_empty() { vec![own] } else { given.iter().map(|size| size.get()).collect() }
 }
 
-fn pairs<A: Copy, B: Copy>(first: Vec<A>, second: Vec<B>) -> Vec<(A, B)> {
-    first.into_iter().flat_map(|a| second.iter().map(move |&b| (a, b))).collect()
+/// Every combination, with the second varying fastest.
+pub fn pairs<A: Clone, B: Copy>(first: Vec<A>, second: Vec<B>) -> Vec<(A, B)> {
+    first.into_iter().flat_map(|a| second.iter().map(move |&b| (a.clone(), b))).collect()
 }

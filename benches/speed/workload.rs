@@ -22,13 +22,13 @@ use burn_recurrent::{
     ops::{Path, Plan},
 };
 
-use crate::cases::{Case, Named, Op};
+use crate::cases::{Case, Method, Named, Op};
 
 pub struct Workload {
     op: Op,
     documents: Option<Documents>,
-    path: Option<Path>,
-    plan: Plan,
+    method: Method,
+    plan: Option<Plan>,
     device: Device,
     inputs: Vec<Named>,
     /// The gradient of the output and, in a packed case, of the final state.
@@ -38,12 +38,12 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(case: &Case, device: &Device, dtype: DType, path: Option<Path>) -> Result<Self> {
+    pub fn new(case: &Case, device: &Device, dtype: DType, method: Method) -> Result<Self> {
         device.seed(0);
         let documents = case.documents()?;
         let inputs = case.inputs(device, dtype, documents.as_ref());
         let tensors = inputs.iter().map(|(_, tensor)| tensor.clone()).collect();
-        let (plan, outputs) = case.op.call(tensors, documents.as_ref(), path)?;
+        let (plan, outputs) = case.op.call(tensors, documents.as_ref(), method)?;
         let random_like = |(name, output): Named| {
             let normal = Distribution::Normal(0.0, 1.0);
             let values =
@@ -56,7 +56,7 @@ impl Workload {
             .collect();
         let (device, root) = (device.clone(), scalar(device));
         device.sync()?;
-        Ok(Self { op: case.op, documents, path, plan, device, inputs, output_grads, root })
+        Ok(Self { op: case.op, documents, method, plan, device, inputs, output_grads, root })
     }
 
     /// The same values in f64, for the CPU path.
@@ -70,7 +70,7 @@ impl Workload {
             inputs: self.inputs.iter().map(widen).collect::<Result<_>>()?,
             output_grads: self.output_grads.iter().map(widen).collect::<Result<_>>()?,
             documents: self.documents.clone(),
-            path: Some(Path::Cpu),
+            method: Method::Library(Some(Path::Cpu)),
             plan: self.plan.clone(),
             root: scalar(&device),
             device,
@@ -78,8 +78,8 @@ impl Workload {
         })
     }
 
-    pub fn plan(&self) -> &Plan {
-        &self.plan
+    pub fn plan(&self) -> Option<&Plan> {
+        self.plan.as_ref()
     }
 
     /// The size of the inputs and of the outputs.
@@ -114,8 +114,8 @@ impl Workload {
         let leaves: Vec<_> = self.inputs.iter().map(|(_, input)| constant(input).require_grad()).collect();
         let arguments = leaves.iter().cloned().map(wrap::<Autodiff<B>>).collect();
         let (_, outputs) =
-            self.op.call(arguments, self.documents.as_ref(), self.path).expect("this call has run before");
-        let outputs = outputs.map(unwrap::<Autodiff<B>>);
+            self.op.call(arguments, self.documents.as_ref(), self.method).expect("this call has run before");
+        let outputs: Vec<_> = outputs.into_iter().map(unwrap::<Autodiff<B>>).collect();
         let mut results: Vec<_> = zip(&self.output_grads, &outputs)
             .map(|((name, _), output)| (*name, wrap::<B>(output.primitive().clone())))
             .collect();
