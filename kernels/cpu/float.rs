@@ -1,11 +1,11 @@
 //! The two types that the kernels compute in, and arithmetic on slices of them.
 
-use std::{fmt::Debug, iter::zip};
+use std::{fmt::Debug, iter::zip, marker::PhantomData};
 
 use burn::tensor::{DType, Shape, TensorData};
 use bytemuck::Pod;
 use num_traits::NumAssignOps;
-use pulp::Simd;
+use pulp::{Arch, Simd, WithSimd};
 
 pub trait Float: num_traits::Float + NumAssignOps + Into<f64> + Pod + Debug + Send + Sync {
     const DTYPE: DType;
@@ -16,6 +16,7 @@ pub trait Float: num_traits::Float + NumAssignOps + Into<f64> + Pod + Debug + Se
     fn data(values: Vec<Self>, shape: Shape) -> TensorData;
     /// `exp`, with no subnormal result.
     fn exp_flushed(self) -> Self;
+    fn transposed(block: [[Self; 4]; 4]) -> [[Self; 4]; 4];
 
     fn splat<S: Simd>(self, simd: S) -> Self::Vector<S>;
     fn product<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
@@ -31,7 +32,7 @@ pub trait Float: num_traits::Float + NumAssignOps + Into<f64> + Pod + Debug + Se
 }
 
 macro_rules! float {
-    ($float:ty, $dtype:ident, $vector:ident, $splat:ident, $product:ident, $fma:ident, $exp:expr) => {
+    ($float:ty, $dtype:ident, $vector:ident, $splat:ident, $product:ident, $fma:ident, $exp:expr, $transposed:expr) => {
         impl Float for $float {
             const DTYPE: DType = DType::$dtype;
             type Vector<S: Simd> = S::$vector;
@@ -47,6 +48,11 @@ macro_rules! float {
             #[inline(always)]
             fn exp_flushed(self) -> Self {
                 $exp(self).flushed()
+            }
+
+            #[inline(always)]
+            fn transposed(block: [[Self; 4]; 4]) -> [[Self; 4]; 4] {
+                $transposed(block)
             }
 
             #[inline(always)]
@@ -67,8 +73,27 @@ macro_rules! float {
     };
 }
 
-float!(f32, F32, f32s, splat_f32s, mul_f32s, mul_add_e_f32s, exp_f32);
-float!(f64, F64, f64s, splat_f64s, mul_f64s, mul_add_e_f64s, f64::exp);
+float!(f32, F32, f32s, splat_f32s, mul_f32s, mul_add_e_f32s, exp_f32, transposed_f32);
+float!(f64, F64, f64s, splat_f64s, mul_f64s, mul_add_e_f64s, f64::exp, transposed);
+
+#[inline(always)]
+fn transposed<F: Copy>([a, b, c, d]: [[F; 4]; 4]) -> [[F; 4]; 4] {
+    [0, 1, 2, 3].map(|column| [a[column], b[column], c[column], d[column]])
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use transposed as transposed_f32;
+
+/// Left to itself, the compiler moves one element at a time.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn transposed_f32(block: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+    let mut rows: [std::arch::x86_64::__m128; 4] = bytemuck::cast(block);
+    let [a, b, c, d] = &mut rows;
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(a, b, c, d) };
+    bytemuck::cast(rows)
+}
 
 /// `exp(x) = 2ⁿ exp(x − n ln 2)`, with no branch or call, so that a loop over it is vectorised.
 #[inline(always)]
@@ -86,6 +111,44 @@ fn exp_f32(x: f32) -> f32 {
     let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
     let series = 1.0 + (r + r * r * (0.5 + r * (1.0 / 6.0 + r * tail)));
     series * f32::from_bits(rounded.to_bits() << 23)
+}
+
+/// A panel's row. Two registers keep the multipliers busy, and leave room for every sum in sixteen.
+pub type Lanes<F, S> = [<F as Float>::Vector<S>; 2];
+
+/// The width of a panel on this processor.
+pub fn lanes<F: Float>() -> usize {
+    struct Width<F>(PhantomData<F>);
+    impl<F: Float> WithSimd for Width<F> {
+        type Output = usize;
+
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            size_of::<Lanes<F, S>>() / size_of::<F>()
+        }
+    }
+    Arch::new().dispatch(Width::<F>(PhantomData))
+}
+
+#[inline(always)]
+pub fn product<F: Float, S: Simd>(simd: S, a: Lanes<F, S>, b: Lanes<F, S>) -> Lanes<F, S> {
+    [F::product(simd, a[0], b[0]), F::product(simd, a[1], b[1])]
+}
+
+#[inline(always)]
+pub fn fma<F: Float, S: Simd>(simd: S, a: Lanes<F, S>, b: Lanes<F, S>, c: Lanes<F, S>) -> Lanes<F, S> {
+    [F::fma(simd, a[0], b[0], c[0]), F::fma(simd, a[1], b[1], c[1])]
+}
+
+#[inline(always)]
+pub fn zero<T: bytemuck::Zeroable>() -> T {
+    T::zeroed()
+}
+
+/// Calls `body` with the processor's vector instructions, which reach only what is inlined into it.
+/// The closure must be marked `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorised(body: impl FnOnce()) {
+    Arch::new().dispatch(body);
 }
 
 /// `out = scale x`
@@ -112,13 +175,17 @@ pub fn add_product<F: Float>(out: &mut [F], a: &[F], b: &[F]) {
     }
 }
 
-/// `a · b`, as eight interleaved sums so that it is vectorised.
+/// `a · b`, as sixteen interleaved sums so that it is vectorised.
+#[inline(always)]
 pub fn dot<F: Float>(a: &[F], b: &[F]) -> F {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let mut sums = [F::zero(); 8];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let mut sums = [F::zero(); 16];
     for (a, b) in zip(a, b) {
         add_product(&mut sums, a, b);
     }
-    add_product(&mut sums, a_rest, b_rest);
-    ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
+    for half in [8, 4, 2, 1] {
+        let (low, high) = sums.split_at_mut(half);
+        add_scaled(low, F::one(), high);
+    }
+    zip(a_rest, b_rest).fold(sums[0], |sum, (&a, &b)| sum + a * b)
 }

@@ -1,6 +1,7 @@
 use super::{
     float::{Float, add_scaled, dot, set_scaled},
-    recurrence::{Input, Recurrence, Step, Terms},
+    gated::Gated,
+    recurrence::{Form, Input, Recurrence, Step},
 };
 
 /// `M = exp(g) M + k ⊗ (beta v − beta exp(g) Mᵀk)`, read with `scale q`.
@@ -12,11 +13,14 @@ pub struct GatedDelta<F> {
 
 impl<F: Float> GatedDelta<F> {
     /// What normalising multiplies `x` by.
+    #[inline(always)]
     fn inverse_norm(&self, x: &[F]) -> F {
-        self.l2_norm_epsilon.map_or(F::one(), |epsilon| (dot(x, x) + epsilon).sqrt().recip())
+        let Some(epsilon) = self.l2_norm_epsilon else { return F::one() };
+        (dot(x, x) + epsilon).sqrt().recip()
     }
 
     /// Turns the gradient of the normalised `x` into that of `x`.
+    #[inline(always)]
     fn norm_backward(&self, x: &[F], grad: &mut [F]) {
         if self.l2_norm_epsilon.is_some() {
             let inverse = self.inverse_norm(x);
@@ -27,35 +31,26 @@ impl<F: Float> GatedDelta<F> {
 }
 
 impl<F: Float> Recurrence<F, 5> for GatedDelta<F> {
+    type Pass = Gated<F>;
     const INPUTS: [Input; 5] = [Input::Key, Input::Key, Input::Value, Input::Gate, Input::Gate];
-    const TERMS: Terms = Terms::OneWriteWithFeedback;
+    const FORM: Form = Form::Delta;
 
+    #[inline(always)]
     fn step(&self, [q, k, v, g, beta]: [&[F]; 5], step: Step<&mut [F]>) {
-        let (decay, beta) = (g[0].exp_flushed(), beta[0]);
-        step.decay.fill(decay);
+        (step.decay[0], step.strength[0]) = (g[0].exp_flushed(), beta[0]);
         set_scaled(step.query, self.scale * self.inverse_norm(q), q);
         set_scaled(step.key, self.inverse_norm(k), k);
-        set_scaled(step.probe, -beta * decay, step.key);
-        set_scaled(step.value, beta, v);
+        step.value.copy_from_slice(v);
     }
 
-    fn step_backward(
-        &self,
-        inputs: [&[F]; 5],
-        step: Step<&[F]>,
-        grad: Step<&[F]>,
-        input_grads: [&mut [F]; 5],
-    ) {
-        let ([q, k, v, _, beta], [dq, dk, dv, dg, dbeta]) = (inputs, input_grads);
-        let (decay, beta) = (step.decay[0], beta[0]);
-        let through_probe = -decay * dot(grad.probe, step.key);
-        dg[0] = dot(grad.decay, step.decay) + beta * through_probe;
-        dbeta[0] = dot(grad.value, v) + through_probe;
-        set_scaled(dv, beta, grad.value);
+    #[inline(always)]
+    fn step_backward(&self, inputs: [&[F]; 5], grad: Step<&[F]>, input_grads: [&mut [F]; 5]) {
+        let ([q, k, ..], [dq, dk, dv, dg, dbeta]) = (inputs, input_grads);
+        (dg[0], dbeta[0]) = (grad.decay[0], grad.strength[0]);
+        dv.copy_from_slice(grad.value);
         set_scaled(dq, self.scale, grad.query);
         self.norm_backward(q, dq);
         dk.copy_from_slice(grad.key);
-        add_scaled(dk, -beta * decay, grad.probe);
         self.norm_backward(k, dk);
     }
 }

@@ -1,18 +1,24 @@
 //! Native CPU code, vectorised with the instructions found at run time and threaded with rayon.
 //!
-//! The three recurrences are cases of one [`recurrence`], which [`scan`] walks in chunks and
-//! [`pass`] computes. Tasks share no sums, so the thread count does not change any result.
+//! Each recurrence takes one of the forms in [`recurrence`]. [`scan`] walks it in chunks, which
+//! [`gated`] or [`low_rank`] computes. Tasks share no sums, so the thread count changes no result.
 
 mod chunk;
 mod conv;
 mod float;
+mod gated;
 mod gated_delta;
+mod low_rank;
+mod matrix;
+mod memory;
 mod pass;
+mod product;
 mod recurrence;
 mod scan;
 mod ssd;
 mod sweep;
 mod tensor;
+mod triangle;
 mod wkv7;
 
 use std::sync::Arc;

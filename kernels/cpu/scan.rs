@@ -1,7 +1,7 @@
 //! Runs a [`Recurrence`] over tensors, as one task for each value head of each sequence.
 //!
-//! The forward saves the state before each chunk, and the values that feedback has changed. The
-//! backward takes the chunks last first and recomputes the states inside each.
+//! The forward saves the state before each stretch of a few chunks, and what each token probed. The
+//! backward takes the stretches last first, and finds the states inside each again.
 
 use std::{array, iter::zip, marker::PhantomData, ops::Range};
 
@@ -9,12 +9,13 @@ use burn::backend::flex::FlexTensor;
 use rayon::prelude::*;
 
 use super::{
-    chunk::{CHUNK, Chunk, Matrix, Panels},
-    float::{Float, add_scaled},
+    chunk::{CHUNK, Chunk},
+    float::{Float, add_scaled, vectorised},
+    matrix::Panels,
+    memory::zeros,
     pass::{Adjoint, Pass},
-    recurrence::{Input, Recurrence, Terms},
-    sweep::lanes,
-    tensor::{Line, Rows, carve, fetch, finish, finish_like, rows_by_head, sum_rows, zeros},
+    recurrence::{Form, Input, Recurrence},
+    tensor::{Line, Rows, carve, fetch, finish, finish_like, rows_by_head, sum_rows},
 };
 use crate::kernels::{Kernel, Problem, Spec};
 
@@ -23,6 +24,30 @@ pub struct Scan<F, R, const N: usize> {
     problem: Problem,
     recurrence: R,
     float: PhantomData<F>,
+}
+
+/// What a thread keeps from task to task.
+struct Worker<F, P> {
+    chunk: Chunk<F>,
+    pass: P,
+    state: Panels<F>,
+}
+
+struct BackwardWorker<F, P> {
+    worker: Worker<F, P>,
+    adjoint: Adjoint<F>,
+    /// The states after a stretch's chunks, but for the last.
+    replayed: Vec<F>,
+}
+
+impl<F: Float, P: Pass<F>> Worker<F, P> {
+    fn new(form: Form, sizes: [usize; 2], backward: bool) -> Self {
+        Self {
+            chunk: Chunk::new(form, sizes),
+            pass: P::new(form, sizes, backward),
+            state: Panels::new(sizes),
+        }
+    }
 }
 
 impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<F, R, N> {
@@ -45,13 +70,13 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
             .map(|(output, final_state)| (output, final_state, saved.as_mut().and_then(Iterator::next)))
             .collect();
         drop(saved);
-        let (sizes, lanes) = ([*key_size, *value_size], lanes::<F>());
+        let sizes = [*key_size, *value_size];
         tasks.into_par_iter().enumerate().for_each_init(
-            || (Chunk::new(sizes, lanes), Panels::new(sizes, lanes)),
-            |(chunk, state), (task, (mut output, final_state, saved))| {
-                state.load(self.state_of(&start, task), R::TRANSPOSED);
-                self.forward_head(self.inputs_of(&inputs, task), chunk, state, &mut output, saved);
-                state.store(final_state, R::TRANSPOSED);
+            || Worker::new(R::FORM, sizes, false),
+            |worker, (task, (mut output, final_state, saved))| {
+                worker.state.load(self.state_of(&start, task), R::TRANSPOSED);
+                self.forward_head(self.inputs_of(&inputs, task), worker, &mut output, saved);
+                worker.state.store(final_state, R::TRANSPOSED);
             },
         );
         zip(results, &specs).map(|(values, spec)| finish(values, spec)).collect()
@@ -86,33 +111,19 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
             })
             .collect();
         drop(rows);
-        let (sizes, lanes) = ([*key_size, *value_size], lanes::<F>());
-        let workspace = || {
-            let adjoint = Adjoint {
-                grads: Chunk::new(sizes, lanes),
-                state_grad: Panels::new(sizes, lanes),
-                transposed_grad: Panels::new([*value_size, *key_size], lanes),
-                transposed_state: Panels::new([*value_size, *key_size], lanes),
-                history: Matrix::new(CHUNK + 1, value_size * lanes, lanes),
-            };
-            (Chunk::new(sizes, lanes), adjoint)
-        };
+        let sizes = [*key_size, *value_size];
         tasks.into_par_iter().enumerate().for_each_init(
-            workspace,
-            |(chunk, adjoint), (task, (saved, mut rows, start_grad))| {
-                adjoint.state_grad.load(self.state_of(&final_grad, task), R::TRANSPOSED);
-                adjoint.transposed_grad.load(self.state_of(&final_grad, task), !R::TRANSPOSED);
+            || BackwardWorker {
+                worker: Worker::new(R::FORM, sizes, true),
+                adjoint: Adjoint::new(R::FORM, sizes),
+                replayed: Vec::new(),
+            },
+            |worker, (task, (saved, mut rows, start_grad))| {
+                worker.adjoint.state_grad.load(self.state_of(&final_grad, task), R::TRANSPOSED);
                 let output_grad = output_grad.tokens(sequences, task / value_heads, task % value_heads);
-                self.backward_head(
-                    self.inputs_of(&inputs, task),
-                    saved,
-                    output_grad,
-                    chunk,
-                    adjoint,
-                    &mut rows,
-                );
+                self.backward_head(self.inputs_of(&inputs, task), saved, output_grad, worker, &mut rows);
                 if let Some(start_grad) = start_grad {
-                    adjoint.state_grad.store(start_grad, R::TRANSPOSED);
+                    worker.adjoint.state_grad.store(start_grad, R::TRANSPOSED);
                 }
             },
         );
@@ -126,6 +137,9 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
 }
 
 impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
+    /// The tokens between saved states.
+    const STRETCH: usize = R::Pass::STRIDE * CHUNK;
+
     pub fn new(problem: &Problem, recurrence: R) -> Self {
         Self { problem: problem.clone(), recurrence, float: PhantomData }
     }
@@ -133,26 +147,28 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
     fn forward_head(
         &self,
         inputs: [Line<F>; N],
-        chunk: &mut Chunk<F>,
-        state: &mut Panels<F>,
+        Worker { chunk, pass, state }: &mut Worker<F, R::Pass>,
         output: &mut [&mut [F]],
         saved: Option<&mut [F]>,
     ) {
         let Problem { key_size, value_size, .. } = self.problem;
-        let mut records = saved.unwrap_or_default().chunks_mut(self.record_size(CHUNK));
-        for (index, output) in output.chunks_mut(CHUNK).enumerate() {
-            let values = records.next().map_or(Default::default(), |record| {
-                let (start, values) = record.split_at_mut(key_size * value_size);
-                state.store(start, false);
-                values
-            });
-            self.load(&inputs, index * CHUNK, output.len(), chunk);
-            Pass::Forward(chunk, state).run(R::TERMS, output.len());
+        let mut records = saved.unwrap_or_default().chunks_mut(self.record_size(Self::STRETCH));
+        let mut probed_rows = <&mut [F]>::default().chunks_exact_mut(value_size);
+        for (first, output) in zip((0..).step_by(CHUNK), output.chunks_mut(CHUNK)) {
+            if first % Self::STRETCH == 0
+                && let Some(record) = records.next()
+            {
+                let (start, probed) = record.split_at_mut(key_size * value_size);
+                state.save(start);
+                probed_rows = probed.chunks_exact_mut(value_size);
+            }
+            self.load(&inputs, first..first + output.len(), &[], chunk);
+            pass.forward(chunk, output.len(), state);
             for (t, output) in output.iter_mut().enumerate() {
                 output.copy_from_slice(chunk.output.row(t + 1));
-            }
-            for (t, value) in values.chunks_exact_mut(value_size).enumerate() {
-                value.copy_from_slice(chunk.value.row(t + 1));
+                if let Some(probed) = probed_rows.next() {
+                    probed.copy_from_slice(chunk.probed.row(t + 1));
+                }
             }
         }
     }
@@ -162,54 +178,94 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         inputs: [Line<F>; N],
         saved: &[F],
         output_grad: Line<F>,
-        chunk: &mut Chunk<F>,
-        adjoint: &mut Adjoint<F>,
+        BackwardWorker { worker: Worker { chunk, pass, state }, adjoint, replayed }: &mut BackwardWorker<
+            F,
+            R::Pass,
+        >,
         input_grads: &mut [Vec<&mut [F]>; N],
     ) {
         let Problem { key_size, value_size, .. } = self.problem;
-        for (index, record) in saved.chunks(self.record_size(CHUNK)).enumerate().rev() {
-            let first = index * CHUNK;
-            let length = CHUNK.min(input_grads[0].len() - first);
-            let (start, values) = record.split_at(key_size * value_size);
-            adjoint.transposed_state.load(Line::dense(start, value_size), true);
-            self.load(&inputs, first, length, chunk);
-            for (t, value) in values.chunks_exact(value_size).enumerate() {
-                chunk.value.row_mut(t + 1).copy_from_slice(value);
+        let (state_size, end) = (key_size * value_size, input_grads[0].len());
+        for (stretch, record) in saved.chunks(self.record_size(Self::STRETCH)).enumerate().rev() {
+            let (start, probed) = record.split_at(state_size);
+            let origin = stretch * Self::STRETCH;
+            let count = (end - origin).div_ceil(CHUNK).min(R::Pass::STRIDE);
+            let tokens = |index| origin + index * CHUNK..end.min(origin + (index + 1) * CHUNK);
+            let probed = |index: usize| probed.get(index * CHUNK * value_size..).unwrap_or_default();
+
+            replayed.resize(replayed.len().max((count - 1) * state_size), F::zero());
+            for (index, after) in replayed.chunks_exact_mut(state_size).take(count - 1).enumerate() {
+                if index == 0 {
+                    state.load_saved(start);
+                }
+                self.load(&inputs, tokens(index), probed(index), chunk);
+                pass.replay(chunk, CHUNK, state);
+                state.save(after);
             }
-            fetch((first..first + length).map(|token| output_grad.row(token)));
-            for t in 0..length {
-                adjoint.grads.output.row_mut(t + 1).copy_from_slice(output_grad.row(first + t));
-            }
-            adjoint.grads.close(length);
-            Pass::Backward(chunk, adjoint).run(R::TERMS, length);
-            for t in 0..length {
-                self.recurrence.step_backward(
-                    inputs.each_ref().map(|input| input.row(first + t)),
-                    chunk.token(t + 1),
-                    adjoint.grads.token(t + 1),
-                    input_grads.each_mut().map(|rows| &mut *rows[first + t]),
-                );
+            for index in (0..count).rev() {
+                let before =
+                    if index == 0 { start } else { &replayed[(index - 1) * state_size..][..state_size] };
+                adjoint.transposed_state.load_saved_transpose(before);
+                adjoint.transposed_grad.load_transpose(&adjoint.state_grad);
+                self.load(&inputs, tokens(index), probed(index), chunk);
+                fetch(tokens(index).map(|token| output_grad.row(token)));
+                for (t, token) in tokens(index).enumerate() {
+                    adjoint.grads.output.row_mut(t + 1).copy_from_slice(output_grad.row(token));
+                }
+                adjoint.grads.close(tokens(index).len());
+                pass.backward(chunk, tokens(index).len(), adjoint);
+                self.store_grads(&inputs, tokens(index), &adjoint.grads, input_grads);
             }
         }
     }
 
-    fn load(&self, inputs: &[Line<F>; N], first: usize, length: usize, chunk: &mut Chunk<F>) {
+    fn store_grads(
+        &self,
+        inputs: &[Line<F>; N],
+        tokens: Range<usize>,
+        grads: &Chunk<F>,
+        input_grads: &mut [Vec<&mut [F]>; N],
+    ) {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (t, token) in tokens.enumerate() {
+                    let mut rows: [&mut [F]; N] = array::from_fn(|_| Default::default());
+                    for (row, all) in zip(&mut rows, &mut *input_grads) {
+                        *row = all[token];
+                    }
+                    self.recurrence.step_backward(rows_at(inputs, token), grads.token(t + 1), rows);
+                }
+            },
+        );
+    }
+
+    /// Fills `chunk` with `tokens`, and with what they `probed` if that is known.
+    fn load(&self, inputs: &[Line<F>; N], tokens: Range<usize>, probed: &[F], chunk: &mut Chunk<F>) {
         for input in inputs {
-            fetch((first..first + length).map(|token| input.row(token)));
+            fetch(tokens.clone().map(|token| input.row(token)));
         }
-        for t in 0..length {
-            let step = chunk.token_mut(t + 1);
-            step.value.fill(F::zero());
-            step.output.fill(F::zero());
-            self.recurrence.step(inputs.each_ref().map(|input| input.row(first + t)), step);
-        }
-        chunk.close(length);
+        let mut probed_rows = probed.chunks_exact(self.problem.value_size);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (t, token) in tokens.clone().enumerate() {
+                    let step = chunk.token_mut(t + 1);
+                    step.output.fill(F::zero());
+                    if let Some(probed) = probed_rows.next() {
+                        step.probed.copy_from_slice(probed);
+                    }
+                    self.recurrence.step(rows_at(inputs, token), step);
+                }
+            },
+        );
+        chunk.close(tokens.len());
     }
 
-    /// What is saved for this many tokens of one head: for each chunk, a state and then any values.
+    /// What is saved for this many tokens of one head: for each stretch, a state and then anything probed.
     fn record_size(&self, tokens: usize) -> usize {
-        let values = if R::TERMS == Terms::OneWrite { 0 } else { tokens };
-        (tokens.div_ceil(CHUNK) * self.problem.key_size + values) * self.problem.value_size
+        let values = if R::FORM == Form::Linear { 0 } else { tokens };
+        (tokens.div_ceil(Self::STRETCH) * self.problem.key_size + values) * self.problem.value_size
     }
 
     /// Each task's part of the saved tensor.
@@ -269,4 +325,13 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
             _ => grad,
         }
     }
+}
+
+#[inline(always)]
+fn rows_at<'a, F, const N: usize>(inputs: &[Line<'a, F>; N], token: usize) -> [&'a [F]; N] {
+    let mut rows: [&[F]; N] = [&[]; N];
+    for (row, input) in zip(&mut rows, inputs) {
+        *row = input.row(token);
+    }
+    rows
 }

@@ -1,6 +1,7 @@
 use super::{
     float::{Float, add_scaled, dot, set_scaled},
-    recurrence::{Input, Recurrence, Step, Terms},
+    gated::Gated,
+    recurrence::{Form, Input, Recurrence, Step},
 };
 
 /// `M = exp(dt A) M + B ⊗ dt x`, read with `C`, plus `D x`.
@@ -8,32 +9,28 @@ use super::{
 pub struct Ssd;
 
 impl<F: Float> Recurrence<F, 6> for Ssd {
+    type Pass = Gated<F>;
     const INPUTS: [Input; 6] =
         [Input::Value, Input::Gate, Input::Parameter, Input::Key, Input::Key, Input::Parameter];
-    const TERMS: Terms = Terms::OneWrite;
+    const FORM: Form = Form::Linear;
     const TRANSPOSED: bool = true;
 
+    #[inline(always)]
     fn step(&self, [x, dt, a, b, c, skip]: [&[F]; 6], step: Step<&mut [F]>) {
-        step.decay.fill((dt[0] * a[0]).exp_flushed());
+        (step.decay[0], step.strength[0]) = ((dt[0] * a[0]).exp_flushed(), dt[0]);
         step.query.copy_from_slice(c);
         step.key.copy_from_slice(b);
-        set_scaled(step.value, dt[0], x);
+        step.value.copy_from_slice(x);
         set_scaled(step.output, skip[0], x);
     }
 
-    fn step_backward(
-        &self,
-        inputs: [&[F]; 6],
-        step: Step<&[F]>,
-        grad: Step<&[F]>,
-        input_grads: [&mut [F]; 6],
-    ) {
+    #[inline(always)]
+    fn step_backward(&self, inputs: [&[F]; 6], grad: Step<&[F]>, input_grads: [&mut [F]; 6]) {
         let ([x, dt, a, _, _, skip], [dx, ddt, da, db, dc, dskip]) = (inputs, input_grads);
-        let log_decay_grad = dot(grad.decay, step.decay);
-        ddt[0] = a[0] * log_decay_grad + dot(grad.value, x);
-        da[0] = dt[0] * log_decay_grad;
+        ddt[0] = a[0] * grad.decay[0] + grad.strength[0];
+        da[0] = dt[0] * grad.decay[0];
         dskip[0] = dot(grad.output, x);
-        set_scaled(dx, dt[0], grad.value);
+        dx.copy_from_slice(grad.value);
         add_scaled(dx, skip[0], grad.output);
         db.copy_from_slice(grad.key);
         dc.copy_from_slice(grad.query);

@@ -1,26 +1,10 @@
 //! The inner loop: one token's step over one panel of a state, with every vector in a register.
 
-use std::{cell::Cell, marker::PhantomData};
+use std::cell::Cell;
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::Simd;
 
-use super::float::Float;
-
-/// A panel's row. Two registers keep the multipliers busy, and leave room for every sum in sixteen.
-pub type Lanes<F, S> = [<F as Float>::Vector<S>; 2];
-
-/// The width of a panel on this processor.
-pub fn lanes<F: Float>() -> usize {
-    struct Width<F>(PhantomData<F>);
-    impl<F: Float> WithSimd for Width<F> {
-        type Output = usize;
-
-        fn with_simd<S: Simd>(self, _: S) -> usize {
-            size_of::<Lanes<F, S>>() / size_of::<F>()
-        }
-    }
-    Arch::new().dispatch(Width::<F>(PhantomData))
-}
+use super::float::{Float, Lanes, fma, product, zero};
 
 /// A decay for each row, or else for each lane. An enum's shared bytes would keep it out of registers.
 pub struct Decay<'a, F: Float, S: Simd> {
@@ -55,11 +39,7 @@ pub struct Sweep<'a, F: Float, S: Simd> {
 impl<F: Float, S: Simd> Sweep<'_, F, S> {
     /// Returns the three sums, of which the reads' begin at `starts`.
     #[inline(always)]
-    pub fn run<const BOTH_WRITES: bool, const BOTH_READS: bool>(
-        self,
-        simd: S,
-        starts: [Lanes<F, S>; 2],
-    ) -> [Lanes<F, S>; 3] {
+    pub fn run(self, simd: S, starts: [Lanes<F, S>; 2]) -> [Lanes<F, S>; 3] {
         // With every length the same, the loop checks no bounds.
         let rows = self.after.len();
         let before = &self.before[..rows];
@@ -70,11 +50,8 @@ impl<F: Float, S: Simd> Sweep<'_, F, S> {
 
         let mut sums = [starts[0], starts[1], zero()];
         for row in 0..rows {
-            let (scale, [left, right]) = (columns[0][row].splat(simd), self.writes[0].1);
-            let mut new = [F::product(simd, scale, left), F::product(simd, scale, right)];
-            if BOTH_WRITES {
-                new = fma::<F, S>(simd, [columns[1][row].splat(simd); 2], self.writes[1].1, new);
-            }
+            let mut new = product::<F, S>(simd, [columns[0][row].splat(simd); 2], self.writes[0].1);
+            new = fma::<F, S>(simd, [columns[1][row].splat(simd); 2], self.writes[1].1, new);
             // Fused last, so that a strongly decayed state is never rounded to a subnormal by itself.
             let decay = match row_decays {
                 Some(decays) => [decays[row].splat(simd); 2],
@@ -84,25 +61,13 @@ impl<F: Float, S: Simd> Sweep<'_, F, S> {
             self.after[row].set(new);
 
             sums[0] = fma::<F, S>(simd, [reads[0][row].splat(simd); 2], new, sums[0]);
-            if BOTH_READS {
-                sums[1] = fma::<F, S>(simd, [reads[1][row].splat(simd); 2], new, sums[1]);
-            }
+            sums[1] = fma::<F, S>(simd, [reads[1][row].splat(simd); 2], new, sums[1]);
             if let Some(overlap) = overlap {
                 sums[2] = fma::<F, S>(simd, overlap[row], new, sums[2]);
             }
         }
         sums
     }
-}
-
-#[inline(always)]
-fn fma<F: Float, S: Simd>(simd: S, a: Lanes<F, S>, b: Lanes<F, S>, c: Lanes<F, S>) -> Lanes<F, S> {
-    [F::fma(simd, a[0], b[0], c[0]), F::fma(simd, a[1], b[1], c[1])]
-}
-
-#[inline(always)]
-pub fn zero<T: bytemuck::Zeroable>() -> T {
-    T::zeroed()
 }
 
 /// Cells let a sweep read and write either one panel or two.

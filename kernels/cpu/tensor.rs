@@ -60,8 +60,18 @@ pub struct Line<'a, F> {
 }
 
 impl<'a, F> Line<'a, F> {
-    pub fn dense(storage: &'a [F], size: usize) -> Self {
-        Self { storage, start: 0, stride: size as isize, size }
+    pub fn strided(storage: &'a [F], stride: usize, size: usize) -> Self {
+        Self { storage, start: 0, stride: stride as isize, size }
+    }
+
+    /// The rows from `first` on.
+    pub fn skip(self, first: usize) -> Self {
+        Self { start: self.start + first as isize * self.stride, ..self }
+    }
+
+    /// The columns from `first` on.
+    pub fn skip_columns(self, first: usize) -> Self {
+        Self { start: self.start + first as isize, size: self.size - first, ..self }
     }
 
     /// The first row, at every index.
@@ -83,10 +93,6 @@ pub fn fetch<'a, F: Float>(rows: impl Iterator<Item = &'a [F]>) {
             std::hint::black_box(x);
         }
     }
-}
-
-pub fn zeros<F: Float>(elements: usize) -> Vec<F> {
-    vec![F::zero(); elements]
 }
 
 pub fn finish<F: Float>(values: Vec<F>, spec: &Spec) -> FlexTensor {

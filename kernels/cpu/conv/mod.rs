@@ -1,14 +1,17 @@
-//! The causal convolution, as one task for each piece of each sequence, a whole token at a time.
+//! The causal convolution, as one task for each piece of each sequence.
+
+mod block;
 
 use std::{iter::zip, marker::PhantomData, ops::Range};
 
 use burn::backend::flex::FlexTensor;
-use pulp::Arch;
 use rayon::prelude::*;
 
+use self::block::{Backward, Blocks, CHANNELS, Filter, Forward, TOKENS, place};
 use super::{
-    float::{Float, add_product, add_scaled},
-    tensor::{Line, Rows, carve, finish, finish_like, sum_rows, zeros},
+    float::{Float, add_scaled, vectorised},
+    memory::zeros,
+    tensor::{Line, Rows, carve, finish, finish_like, sum_rows},
 };
 use crate::kernels::{Kernel, Problem, Spec};
 
@@ -32,7 +35,7 @@ struct Piece {
 struct Operands<F> {
     x: Rows<F>,
     history: Rows<F>,
-    /// `[width + 1, channels]`: the taps, and then the bias.
+    /// The taps and then the bias, each at its [`place`].
     weights: Vec<F>,
 }
 
@@ -43,9 +46,12 @@ struct Window<'a, F> {
     kept: usize,
 }
 
-impl<F> Window<'_, F> {
-    #[inline(always)]
-    fn row(&self, index: usize) -> &[F] {
+impl<'a, F> Window<'a, F> {
+    fn rows(&self, indices: Range<usize>) -> Vec<&'a [F]> {
+        indices.map(|index| self.row(index)).collect()
+    }
+
+    fn row(&self, index: usize) -> &'a [F] {
         if index < self.kept { self.history.row(index) } else { self.x.row(index - self.kept) }
     }
 }
@@ -62,19 +68,16 @@ impl<F: Float> Kernel<FlexTensor> for Conv<F> {
 
         self.pieces(&mut output).into_par_iter().for_each(|(piece, output)| {
             let window = self.window(&operands, piece.sequence);
-            Arch::new().dispatch(
-                #[inline(always)]
-                || {
-                    for (token, y) in zip(piece.tokens, output.chunks_exact_mut(channels)) {
-                        convolve(&operands.weights, &window, token, y);
-                        if self.silu {
-                            for y in y {
-                                *y *= sigmoid(*y);
-                            }
-                        }
-                    }
-                },
-            );
+            let rows = window.rows(piece.tokens.start..piece.tokens.end + self.width - 1);
+            let mut outputs: Vec<_> = output.chunks_exact_mut(channels).collect();
+            for (group, outputs) in outputs.chunks_mut(TOKENS).enumerate() {
+                let mut work =
+                    Forward { filter: self.filter(&operands), window: &rows[group * TOKENS..], outputs };
+                vectorised(
+                    #[inline(always)]
+                    || work.run(channels),
+                );
+            }
         });
         for (sequence, state) in state.chunks_exact_mut((self.width - 1) * channels).enumerate() {
             let (window, length) =
@@ -108,17 +111,14 @@ impl<F: Float> Kernel<FlexTensor> for Conv<F> {
         let mut partial_sums = zeros(tasks.len() * operands.weights.len());
         tasks.into_par_iter().zip(partial_sums.par_chunks_exact_mut(operands.weights.len())).for_each(
             |((piece, window_grad), sums)| {
-                Arch::new().dispatch(
-                    #[inline(always)]
-                    || self.backward_piece(&operands, &output_grads, piece, window_grad, sums),
-                )
+                self.backward_piece(&operands, &output_grads, piece, window_grad, sums)
             },
         );
 
-        let mut taps = sum_rows(&partial_sums, operands.weights.len());
-        let bias_grad = taps.split_off(width * channels);
-        let weight_grad =
-            (0..taps.len()).map(|index| taps[index % width * channels + index / width]).collect();
+        let sums = sum_rows(&partial_sums, operands.weights.len());
+        let sum = |row, channel| sums[place([width + 1, channels], row, channel)];
+        let weight_grad = (0..channels * width).map(|index| sum(index % width, index / width)).collect();
+        let bias_grad = (0..channels).map(|channel| sum(width, channel)).collect();
         zip([x_grad, weight_grad, bias_grad, history_grad], &inputs)
             .map(|(grad, input)| Some(finish_like(grad, input.as_ref()?)))
             .collect()
@@ -131,7 +131,6 @@ impl<F: Float> Conv<F> {
     }
 
     /// Sets the gradients of the piece's rows of the window, and adds its share to the weights'.
-    #[inline(always)]
     fn backward_piece(
         &self,
         operands: &Operands<F>,
@@ -144,52 +143,56 @@ impl<F: Float> Conv<F> {
         let (window, length) = (self.window(operands, sequence), sequences.span(sequence).len());
         let output_grad = output_grad.tokens(sequences, sequence, 0);
         let state_grad = state_grad.along(1, [sequence, 0, 0]);
-        let mut row_grads = history_grad.chunks_exact_mut(channels).chain(x_grad.chunks_exact_mut(channels));
-        let (tap_grads, bias_grad) = weight_grads.split_at_mut(width * channels);
-        // A ring of the last `width` tokens' gradients before the activation.
-        let mut recent = zeros::<F>(width * channels);
+        // The steps run on past the piece, until its last token's row has met all of its readers.
+        let steps = tokens.start..tokens.end + width - 1;
+        let read = tokens.start..steps.end.min(length);
+        let rows = window.rows(read.start..read.end + width - 1);
+        let output_grads: Vec<_> = read.map(|token| output_grad.row(token)).collect();
+        let owned = history_grad.chunks_exact_mut(channels).chain(x_grad.chunks_exact_mut(channels));
+        let skipped = if tokens.start == 0 { 0 } else { width - 1 };
+        let mut row_grads: Vec<_> = (0..skipped).map(|_| None).chain(owned.map(Some)).collect();
+        let (mut carried, mut recent) =
+            (zeros((width - 1) * channels), zeros((width - 1 + TOKENS) * CHANNELS));
 
-        // Row `index` of the window is read by tokens `index + 1 − width..=index`.
-        for index in tokens.start..tokens.end + width - 1 {
-            let grad = &mut recent[index % width * channels..][..channels];
-            if index >= length {
-                grad.fill(F::zero());
-            } else if self.silu {
-                convolve(&operands.weights, &window, index, grad);
-                for (x, &dy) in zip(&mut *grad, output_grad.row(index)) {
-                    let gate = sigmoid(*x);
-                    *x = dy * gate * (F::one() + *x * (F::one() - gate));
-                }
-            } else {
-                grad.copy_from_slice(output_grad.row(index));
-            }
-
-            if index < tokens.end {
-                for (tap, tap_grad) in tap_grads.chunks_exact_mut(channels).enumerate() {
-                    add_product(tap_grad, grad, window.row(index + tap));
-                }
-                add_scaled(bias_grad, F::one(), grad);
-            }
-
-            if tokens.start == 0 || index >= tokens.start + width - 1 {
-                let row_grad = row_grads.next().expect("the piece owns this row");
-                if index >= length {
-                    row_grad.copy_from_slice(state_grad.row(index - length));
-                }
-                for (tap, weight) in operands.weights.chunks_exact(channels).take(width).enumerate() {
-                    add_product(row_grad, weight, &recent[(index + width - tap) % width * channels..]);
-                }
+        for (group, row_grads) in row_grads.chunks_mut(TOKENS).enumerate() {
+            let first = group * TOKENS;
+            let mut work = Backward {
+                filter: self.filter(operands),
+                window: rows.get(first..).unwrap_or_default(),
+                output_grads: output_grads.get(first..).unwrap_or_default(),
+                counted: tokens.len().saturating_sub(first).min(TOKENS),
+                weight_grads,
+                row_grads,
+                carried: &mut carried,
+                recent: &mut recent,
+            };
+            vectorised(
+                #[inline(always)]
+                || work.run(channels),
+            );
+        }
+        for (index, row_grad) in zip(steps, row_grads) {
+            if let Some(row_grad) = row_grad.filter(|_| index >= length) {
+                add_scaled(row_grad, F::one(), state_grad.row(index - length));
             }
         }
+    }
+
+    fn filter<'a>(&self, operands: &'a Operands<F>) -> Filter<'a, F> {
+        Filter { weights: &operands.weights, width: self.width, silu: self.silu }
     }
 
     fn operands(&self, inputs: &[Option<FlexTensor>]) -> Operands<F> {
         let channels = self.problem.value_size;
         let [x, bias, history] = [0, 2, 3].map(|index| Rows::new(inputs[index].as_ref(), channels));
         let weight = Rows::new(inputs[1].as_ref(), self.width);
-        let weight = weight.along(0, [0; 3]);
-        let taps = (0..self.width).flat_map(|tap| (0..channels).map(move |channel| weight.row(channel)[tap]));
-        let weights = taps.chain(bias.along(0, [0; 3]).row(0).iter().copied()).collect();
+        let (taps, bias) = (weight.along(0, [0; 3]), bias.along(0, [0; 3]).row(0));
+        let mut weights = zeros((self.width + 1) * channels);
+        for (channel, bias) in bias.iter().enumerate() {
+            for (row, &weight) in taps.row(channel).iter().chain([bias]).enumerate() {
+                weights[place([self.width + 1, channels], row, channel)] = weight;
+            }
+        }
         Operands { x, history, weights }
     }
 
@@ -215,19 +218,4 @@ impl<F: Float> Conv<F> {
         }
         pieces
     }
-}
-
-/// A token's output before the activation.
-#[inline(always)]
-fn convolve<F: Float>(weights: &[F], window: &Window<F>, token: usize, out: &mut [F]) {
-    let (taps, bias) = weights.split_at(weights.len() - out.len());
-    out.copy_from_slice(bias);
-    for (tap, weight) in taps.chunks_exact(bias.len()).enumerate() {
-        add_product(out, weight, window.row(token + tap));
-    }
-}
-
-#[inline(always)]
-fn sigmoid<F: Float>(x: F) -> F {
-    (F::one() + (-x).exp_flushed()).recip()
 }
