@@ -74,6 +74,9 @@ struct Options {
     /// Takes timings only, from 3 runs after 1 warm-up.
     #[arg(long)]
     quick: bool,
+    /// Replaces the number of timed runs, and warms up with a third as many.
+    #[arg(long)]
+    runs: Option<NonZeroUsize>,
     /// Leaves out the `gpu_*` times, which take most of a slow path's runs.
     #[arg(long)]
     eager_only: bool,
@@ -208,7 +211,11 @@ fn run(case: &Case, method: Method, device: &Device, options: &Options) -> Resul
     ensure!(device.supports_dtype(dtype), "this device does not compute in {}", dtype.name());
     let workload = Workload::new(case, device, dtype, method)?;
     let (forward, both) = (|| workload.forward(), || workload.forward_backward());
-    let timer = if options.quick { Timer::new(device, 1, 3) } else { Timer::new(device, 5, 30) };
+    let timer = match options.runs.map(usize::from) {
+        Some(runs) => Timer::new(device, runs.div_ceil(3), runs),
+        None if options.quick => Timer::new(device, 1, 3),
+        None => Timer::new(device, 5, 30),
+    };
     let (input_bytes, output_bytes) = workload.bytes();
     let floor = |bytes| measure::rounded(bytes as f64 / BYTES_PER_MS);
 

@@ -106,9 +106,9 @@ impl<F: Float> Pass<F> for Gated<F> {
 
                 // A token's decay scales whatever passes from before it to it or later.
                 let crossed = self.entering[length - 1] * self.crossed(adjoint);
-                for t in 0..length {
+                for (t, &pairs) in pairs[..length].iter().enumerate() {
                     let ends = exited[..t].iter().chain(&entered[t..length]).fold(crossed, |sum, &x| sum + x);
-                    adjoint.grads.decay.row_mut(t + 1)[0] = ends + pairs[t];
+                    adjoint.grads.decay.row_mut(t + 1)[0] = ends + pairs;
                 }
             },
         );

@@ -154,8 +154,8 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         let Problem { key_size, value_size, .. } = self.problem;
         let mut records = saved.unwrap_or_default().chunks_mut(self.record_size(Self::STRETCH));
         let mut probed_rows = <&mut [F]>::default().chunks_exact_mut(value_size);
-        for (first, output) in zip((0..).step_by(CHUNK), output.chunks_mut(CHUNK)) {
-            if first % Self::STRETCH == 0
+        for (first, output) in zip((0usize..).step_by(CHUNK), output.chunks_mut(CHUNK)) {
+            if first.is_multiple_of(Self::STRETCH)
                 && let Some(record) = records.next()
             {
                 let (start, probed) = record.split_at_mut(key_size * value_size);

@@ -153,6 +153,11 @@ impl Chunks {
         Span { start, end, first_chunk }
     }
 
+    /// How many chunks of a sequence have tokens.
+    pub fn chunks_in(&self, span: &Span) -> usize {
+        (span.end - span.start).div_ceil(self.length)
+    }
+
     pub fn chunk(&self, index: usize) -> Chunk {
         let mut sequence = index / self.per_row;
         if self.is_packed != 0 {

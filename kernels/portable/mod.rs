@@ -8,6 +8,7 @@ mod quad;
 mod recurrence;
 mod rows;
 mod sums;
+mod tile;
 
 use std::sync::Arc;
 

@@ -5,20 +5,12 @@ use cubecl::prelude::*;
 
 use super::{
     baseline::{Launch, element},
-    quad::{QUAD_BYTES, Quad, add_scaled},
+    quad::Quad,
+    tile::*,
 };
 
-/// A cube computes a square of results with this side.
-const TILE: usize = 64;
-const TILE_QUADS: usize = TILE / 4;
-/// The terms of each sum that are in shared memory together. It equals [`TILE_QUADS`], so that
-/// units can be laid along either.
-const DEPTH: usize = TILE_QUADS;
-/// The extra quad spreads a column of the stage over the banks.
-const PITCH: usize = TILE_QUADS + 1;
-/// A unit computes twice four rows of one quad of columns, and loads two quads of each operand.
-const SHARE: usize = 2;
-const UNITS: usize = TILE_QUADS * TILE_QUADS / SHARE;
+// Units can be laid along either the terms or the quads of lines, and load a quad for each block.
+const _: () = assert!(DEPTH == SIDE_QUADS);
 
 /// A tensor's memory, seen as a batch of matrices.
 pub struct Matrices {
@@ -44,8 +36,8 @@ impl Matrices {
 pub fn product(left: Matrices, right: Matrices, result: &CubeTensor) {
     let ([batch, rows, depth], columns) = (left.dims, right.dims[2]);
     assert!(right.dims[..2] == [batch, depth] && result.meta.num_elements() == batch * rows * columns);
-    let cubes = batch * rows.div_ceil(TILE) * columns.div_ceil(TILE);
-    let launch = Launch::new(result, cubes, UNITS, 2 * DEPTH * PITCH * QUAD_BYTES);
+    let cubes = batch * rows.div_ceil(SIDE) * columns.div_ceil(SIDE);
+    let launch = Launch::new(result, cubes, UNITS, SHARED_BYTES);
     let addresses = [&left.tensor, &right.tensor].map(CubeTensor::required_address_type);
     // SAFETY: each operand's dims and strides lie within its tensor, and the sizes were checked above.
     unsafe {
@@ -106,9 +98,15 @@ impl<E: Float> Operand<E> {
         values
     }
 
-    fn stage(&self, staged: &mut Shared<[Quad]>, values: Quad, #[comptime] share: usize) {
+    fn put(
+        &self,
+        stage: &mut Shared<[Quad]>,
+        #[comptime] side: usize,
+        values: Quad,
+        #[comptime] share: usize,
+    ) {
         let (term, quad) = self.place(share);
-        staged[term * PITCH + quad] = values;
+        stage[side + term * PITCH + quad] = values;
     }
 }
 
@@ -121,53 +119,42 @@ fn multiply_tiles<I: Float, O: Float>(
     depth: usize,
     #[define(I, O)] _dtypes: [ElemType; 2],
 ) {
-    let (down, across) = (left.lines.div_ceil(TILE), right.lines.div_ceil(TILE));
+    let (down, across) = (left.lines.div_ceil(SIDE), right.lines.div_ceil(SIDE));
     let matrix = CUBE_POS / across / down;
     if matrix >= batch {
         terminate!();
     }
-    let (first_row, first_column) = (CUBE_POS / across % down * TILE, CUBE_POS % across * TILE);
-    let (row_quad, column_quad) = (UNIT_POS as usize / TILE_QUADS * SHARE, UNIT_POS as usize % TILE_QUADS);
-    let mut staged_left = Shared::<[Quad]>::new_slice(DEPTH * PITCH);
-    let mut staged_right = Shared::<[Quad]>::new_slice(DEPTH * PITCH);
-    let mut next_left = Array::<Quad>::new(SHARE);
-    let mut next_right = Array::<Quad>::new(SHARE);
-    let mut sums = Array::<Quad>::new(4 * SHARE);
+    let (first_row, first_column) = (CUBE_POS / across % down * SIDE, CUBE_POS % across * SIDE);
+    let mut stage = Shared::<[Quad]>::new_slice(STAGE_QUADS);
+    let mut next_left = Array::<Quad>::new(BLOCKS);
+    let mut next_right = Array::<Quad>::new(BLOCKS);
+    let mut tile = Tile::zeros();
 
     // Each round requests terms, and works on those that the round before requested.
     for round in 0..depth.div_ceil(DEPTH) + 1 {
         #[unroll]
-        for share in 0..SHARE {
-            left.stage(&mut staged_left, next_left[share], share);
-            right.stage(&mut staged_right, next_right[share], share);
+        for share in 0..BLOCKS {
+            left.put(&mut stage, LEFT, next_left[share], share);
+            right.put(&mut stage, RIGHT, next_right[share], share);
             next_left[share] = left.load(matrix, first_row, round * DEPTH, depth, share);
             next_right[share] = right.load(matrix, first_column, round * DEPTH, depth, share);
         }
         sync_cube();
         if round > 0 {
-            for term in 0..DEPTH {
-                let columns = staged_right[term * PITCH + column_quad];
-                #[unroll]
-                for share in 0..SHARE {
-                    let rows = staged_left[term * PITCH + row_quad + share];
-                    #[unroll]
-                    for i in 0..4usize {
-                        sums[4 * share + i] = add_scaled(sums[4 * share + i], rows.extract(i), columns);
-                    }
-                }
-            }
+            tile.add_terms(&stage, round - 1, depth);
         }
         sync_cube();
     }
 
     #[unroll]
-    for i in 0..4 * SHARE {
-        let row = first_row + 4 * row_quad + i;
+    for i in 0..ROWS {
+        let row = first_row + 4 * row_quad() + i;
         #[unroll]
         for j in 0..4usize {
-            let column = first_column + 4 * column_quad + j;
+            let column = first_column + 4 * column_quad() + j;
             if row < left.lines && column < right.lines {
-                result[(matrix * left.lines + row) * right.lines + column] = O::cast_from(sums[i].extract(j));
+                result[(matrix * left.lines + row) * right.lines + column] =
+                    O::cast_from(tile.rows[i].extract(j));
             }
         }
     }

@@ -61,7 +61,7 @@ pub fn key_grads<E: Float>(
     let mut totals = Run::zeros();
 
     for member in 0..sizes.heads / sizes.key_heads {
-        let head = key_head * sizes.key_head_step + member * sizes.member_step;
+        let head = sizes.member(key_head, member);
         let mut replay = Replay {
             keys: Run::zeros(),
             grads: Run::zeros(),
@@ -116,6 +116,11 @@ pub fn key_grads<E: Float>(
                         if comptime!(form.has_probe()) {
                             next_probe = grad_trace[sizes.first_probe + at];
                         }
+                        // The delta rule's key reads the decayed state.
+                        if comptime!(form == Form::Delta) {
+                            next_probe *=
+                                Quad::new(gates[sizes.gate(staged_token, head)].extract(GATE_DECAY));
+                        }
                     } else if comptime!(form == Form::Delta) {
                         next_operand = trace[sizes.first_probe + at];
                     } else {
@@ -126,10 +131,10 @@ pub fn key_grads<E: Float>(
                     }
                 }
                 if is_live && run == 0 {
-                    next_start = trace[sizes.saved_state(index, head, round) + row];
+                    next_start = trace[sizes.saved_state(index, head, row, round)];
                 }
                 if is_live && run == last_run {
-                    next_end_grad = grad_trace[sizes.saved_state(index, head, round) + row];
+                    next_end_grad = grad_trace[sizes.saved_state(index, head, row, round)];
                 }
             }
 

@@ -5,8 +5,8 @@
 //! | Buffer | Layout |
 //! |---|---|
 //! | keys | `[token, key head, slot, key]`: the key-sized operands, which their gradients replace |
-//! | gates | `[token, head, 1 + tiles]`: `(decay, strength, skip, 0)`, then a [`TILE`]'s share of their gradients |
-//! | trace | `[chunk, head, value quad, key]`: the state on entering the chunk; then `[token, head, value]`: the probes |
+//! | gates | `[token, head, 1 + shares]`: `(decay, strength, skip, 0)`, then shares of their gradients |
+//! | trace | `[chunk, head]`: the state on entering the chunk; then `[token, head, value]`: the probes |
 
 use cubecl::prelude::*;
 
@@ -65,6 +65,9 @@ pub struct Sizes {
     pub padded_keys: usize,
     pub value_quads: usize,
     pub gate_pitch: usize,
+    /// The strides of a state in a trace. Products read it by rows, and replays by quads of columns.
+    pub saved_row_step: usize,
+    pub saved_quad_step: usize,
     /// Where the probes start in a trace.
     pub first_probe: usize,
 }
@@ -75,6 +78,10 @@ impl Sizes {
         head / self.key_head_step % self.key_heads
     }
 
+    pub fn member(&self, key_head: usize, member: usize) -> usize {
+        key_head * self.key_head_step + member * self.member_step
+    }
+
     pub fn value(&self, token: usize, head: usize, quad: usize) -> usize {
         (token * self.heads + head) * self.value_quads + quad
     }
@@ -83,7 +90,9 @@ impl Sizes {
         (token * self.heads + head) * self.gate_pitch
     }
 
-    pub fn saved_state(&self, chunk: usize, head: usize, quad: usize) -> usize {
-        self.value(chunk, head, quad) * self.padded_keys
+    pub fn saved_state(&self, chunk: usize, head: usize, row: usize, quad: usize) -> usize {
+        self.value(chunk, head, 0usize) * self.padded_keys
+            + row * self.saved_row_step
+            + quad * self.saved_quad_step
     }
 }

@@ -1,8 +1,10 @@
-//! The three recurrences, as one pair of kernels over operands that are packed for them.
+//! The three recurrences, as kernels over operands that are packed for them.
 
 mod gates;
 mod key_grads;
 mod layout;
+mod pieces;
+mod products;
 mod replay;
 mod roles;
 mod state;
@@ -13,7 +15,9 @@ use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use self::{
     gates::Gates,
-    layout::{CHUNK, SizesLaunch, TILE},
+    layout::{CHUNK, Form, SizesLaunch, TILE},
+    pieces::Pieces,
+    products::Products,
     roles::{Preparation, Roles},
     state::{Blueprint, LANES},
 };
@@ -33,6 +37,21 @@ pub struct Recurrence {
     roles: Roles,
     blueprint: Blueprint,
     chunking: Chunking,
+    /// Whether all but the delta rule's sweeps are matrix [`products`].
+    has_products: bool,
+    pieces: Option<Pieces>,
+}
+
+/// The buffers of one launch of the sweep.
+#[derive(Clone, Copy)]
+struct Sweep<'a> {
+    chunks: &'a Uploaded<'a>,
+    inputs: &'a CubeTensor,
+    states: &'a CubeTensor,
+    has_state: bool,
+    /// Without them, `states` receives summaries.
+    outputs: Option<&'a CubeTensor>,
+    trace: Option<&'a CubeTensor>,
 }
 
 /// What the kernels of one forward or backward read.
@@ -49,7 +68,12 @@ impl Recurrence {
         let roles = Roles::of(problem.operation);
         let blueprint = Blueprint::new(roles.form, problem.key_size);
         let chunking = Chunking::new(&problem.sequences, CHUNK, device)?;
-        let plan = Self { problem: problem.clone(), roles, blueprint, chunking };
+        let has_products = products::suit(roles.form, problem);
+        let pieces = if roles.form.has_probe() { Pieces::plan(problem, device) } else { None };
+        let mut plan = Self { problem: problem.clone(), roles, blueprint, chunking, has_products, pieces };
+        // Many short documents can need more scratch than a buffer holds, and the replay needs none.
+        plan.has_products &=
+            check_fits(device, "the scratch", &products::Layout::new(&plan, true).scratch(), 1).is_ok();
         check_fits(device, "the packed keys", &plan.keys(), 1)?;
         check_fits(device, "the padded values", &plan.values(), 1)?;
         check_fits(device, "the saved states", &plan.trace(), 4)?;
@@ -79,7 +103,8 @@ impl Recurrence {
     }
 
     fn gates(&self, backward: bool) -> Spec {
-        let pitch = if backward { 1 + self.tiles() } else { 1 };
+        let shares = if self.has_products { 1 } else { self.tiles() };
+        let pitch = if backward { 1 + shares } else { 1 };
         Spec::new([self.problem.sequences.tokens(), self.problem.value_heads, pitch, 4], DType::F32)
     }
 
@@ -103,6 +128,11 @@ impl Recurrence {
         Spec::new([self.saved_rows() + probes, self.problem.value_heads, self.padded_values()], DType::F32)
     }
 
+    /// The quad at which the probes start in a trace.
+    fn first_probe(&self) -> usize {
+        self.saved_rows() * self.problem.value_heads * self.padded_values() / 4
+    }
+
     fn sizes(&self, backward: bool) -> SizesLaunch {
         let Problem { key_heads, value_heads, key_size, .. } = self.problem;
         let (key_head_step, member_step) = match self.problem.head_mapping {
@@ -110,6 +140,8 @@ impl Recurrence {
             HeadMapping::Cyclic => (1, key_heads),
         };
         let value_quads = self.padded_values() / 4;
+        let (saved_row_step, saved_quad_step) =
+            if self.has_products { (value_quads, 1) } else { (1, self.blueprint.padded_keys()) };
         SizesLaunch::new(
             value_heads,
             key_heads,
@@ -119,7 +151,9 @@ impl Recurrence {
             self.blueprint.padded_keys(),
             value_quads,
             self.gates(backward).shape[2],
-            self.saved_rows() * value_heads * value_quads,
+            saved_row_step,
+            saved_quad_step,
+            self.first_probe(),
         )
     }
 
@@ -157,7 +191,7 @@ impl Recurrence {
 
     /// Takes padded values and the op's start state to its output and final state, or the gradients
     /// of those results to the gradients of those arguments.
-    fn sweep(
+    fn scan(
         &self,
         packed: &Packed,
         inputs: &CubeTensor,
@@ -171,29 +205,22 @@ impl Recurrence {
             Some(state) => orient(Rows::of(state)).collect(Map::Copy, &self.states()),
             None => empty(inputs, &self.states()),
         };
-        let mut blueprint = self.blueprint;
-        blueprint.backward = packed.backward;
-        let cubes = sequences.count() * value_heads * value_size.div_ceil(4 * LANES);
-        let launch = Launch::new(inputs, cubes, blueprint.units(), blueprint.shared_bytes());
-        // SAFETY: sequences lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
-        unsafe {
-            sweep::sweep::launch_unchecked(
-                &launch.client,
-                launch.grid(),
-                launch.dim(),
-                packed.chunks.bind(&launch),
-                launch.bind(&packed.keys),
-                launch.bind_optional(packed.gates.as_ref()),
-                launch.bind(inputs),
-                launch.bind(&outputs),
-                launch.bind(&states),
-                launch.bind_optional(trace),
-                self.sizes(packed.backward),
-                has_state.into(),
-                trace.is_some().into(),
-                blueprint,
-                element(inputs.dtype),
-            );
+        if self.has_products && self.roles.form == Form::Linear {
+            let trace = trace.cloned().unwrap_or_else(|| empty(inputs, &self.trace()));
+            Products::new(self, packed).linear([inputs, &outputs, &states, &trace], has_state);
+        } else {
+            let sweep = Sweep {
+                chunks: &packed.chunks,
+                inputs,
+                states: &states,
+                has_state,
+                outputs: Some(&outputs),
+                trace,
+            };
+            match &self.pieces {
+                Some(pieces) => pieces.sweep(self, packed, sweep),
+                None => self.sweep(packed, sweep),
+            }
         }
         let slots = Slots::dense(self.padded_values());
         let outputs = Rows::within(&outputs, slots, self.problem.output().shape.dims());
@@ -202,7 +229,38 @@ impl Recurrence {
         [packed.chunks.clear_padding(outputs.padded(*value_size)), orient(states).padded(state_width)]
     }
 
+    fn sweep(&self, packed: &Packed, Sweep { chunks, inputs, states, has_state, outputs, trace }: Sweep) {
+        let blueprint =
+            Blueprint { backward: packed.backward, summarises: outputs.is_none(), ..self.blueprint };
+        let [sequences, heads, _, columns] = states.meta.shape().dims();
+        let cubes = sequences * heads * columns.div_ceil(4 * LANES);
+        let launch = Launch::new(inputs, cubes, blueprint.units(), blueprint.shared_bytes());
+        // SAFETY: sequences lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
+        unsafe {
+            sweep::sweep::launch_unchecked(
+                &launch.client,
+                launch.grid(),
+                launch.dim(),
+                chunks.bind(&launch),
+                launch.bind(&packed.keys),
+                launch.bind_optional(packed.gates.as_ref()),
+                launch.bind(inputs),
+                launch.bind_optional(outputs),
+                launch.bind(states),
+                launch.bind_optional(trace),
+                self.sizes(packed.backward),
+                has_state.into(),
+                trace.is_some().into(),
+                blueprint,
+                element(inputs.dtype),
+            );
+        }
+    }
+
     fn key_grads(&self, packed: &Packed, [values, output_grad]: [&CubeTensor; 2], traces: [&CubeTensor; 2]) {
+        if self.has_products {
+            return Products::new(self, packed).key_grads([values, output_grad], traces);
+        }
         let cubes = self.chunking.count() * self.problem.key_heads * self.tiles();
         let launch = Launch::new(values, cubes, key_grads::UNITS, key_grads::SHARED_BYTES);
         // SAFETY: chunks lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
@@ -239,7 +297,7 @@ impl Kernel<CubeTensor> for Recurrence {
         let (packed, state) = (self.pack(&inputs, false), inputs.pop().flatten());
         let values = Rows::of(required(&inputs, self.roles.value)).padded(self.padded_values());
         let trace = save.then(|| empty(&values, &self.trace()));
-        self.sweep(&packed, &values, state, trace.as_ref()).into_iter().chain(trace).collect()
+        self.scan(&packed, &values, state, trace.as_ref()).into_iter().chain(trace).collect()
     }
 
     fn backward(
@@ -259,7 +317,7 @@ impl Kernel<CubeTensor> for Recurrence {
         let grad_trace = wants_keys.then(|| empty(&output_grad, &self.trace()));
         let mut grads = vec![None; inputs.len()];
         [grads[value], grads[state]] =
-            self.sweep(&packed, &output_grad, final_grad, grad_trace.as_ref()).map(Some);
+            self.scan(&packed, &output_grad, final_grad, grad_trace.as_ref()).map(Some);
         let Some(grad_trace) = grad_trace else { return grads };
 
         let values = Rows::of(required(&inputs, value)).padded(self.padded_values());

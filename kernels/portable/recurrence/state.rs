@@ -15,6 +15,8 @@ const MAX_STAGE: usize = 8;
 pub struct Blueprint {
     pub form: Form,
     pub backward: bool,
+    /// Whether the sweep finds the summaries of [`pieces`](super::pieces), and nothing else.
+    pub summarises: bool,
     pub parts: usize,
     /// The quads of each key that one unit reads.
     pub quads: usize,
@@ -30,7 +32,8 @@ impl Blueprint {
             _ => 16,
         };
         let quads = key_size.div_ceil(4 * parts);
-        let mut blueprint = Self { form, backward: false, parts, quads, stage: parts.min(MAX_STAGE) };
+        let mut blueprint =
+            Self { form, backward: false, summarises: false, parts, quads, stage: parts.min(MAX_STAGE) };
         while blueprint.shared_bytes() > MAX_SHARED_BYTES {
             blueprint.stage /= 2;
         }
@@ -173,10 +176,9 @@ impl State {
             self.decay(step, gate);
             self.write(step, PROBE, probe);
         } else if comptime!(self.blueprint.form == Form::Delta) {
-            let factor = -gate.extract(GATE_DECAY) * gate.extract(GATE_STRENGTH);
-            probe = self.total(exchange, step, share) * Quad::new(factor);
-            self.decay(step, gate);
+            probe = self.total(exchange, step, share) * Quad::new(-gate.extract(GATE_STRENGTH));
             self.write(step, KEY, probe);
+            self.decay(step, gate);
         } else {
             self.decay(step, gate);
         }

@@ -29,7 +29,9 @@ pub fn sweep<E: Float>(
     let key_loads = comptime!((stage * token_quads).div_ceil(units));
     let rows = comptime!(4 * blueprint.quads);
 
-    let blocks = sizes.value_quads.div_ceil(LANES);
+    let quads =
+        if blueprint.summarises { sizes.value_quads + sizes.key_size.div_ceil(4) } else { sizes.value_quads };
+    let blocks = quads.div_ceil(LANES);
     let sequence = CUBE_POS / blocks / sizes.heads;
     if sequence >= chunks.sequences {
         terminate!();
@@ -40,8 +42,8 @@ pub fn sweep<E: Float>(
     let part = unit / LANES;
     let own_quad = CUBE_POS % blocks * LANES + unit % LANES;
     // Spare units shadow the last quad, since all must reach the barriers.
-    let is_live = own_quad < sizes.value_quads;
-    let quad = own_quad.min(sizes.value_quads - 1);
+    let is_live = own_quad < quads;
+    let quad = own_quad.min(quads - 1);
     let span = chunks.span(sequence);
 
     let mut staged_inputs = Shared::<[Quad]>::new_slice(stage * LANES);
@@ -50,12 +52,20 @@ pub fn sweep<E: Float>(
     let mut exchange = Shared::<[Quad]>::new_slice(comptime!(blueprint.exchange_quads()));
     let mut state =
         State { rows: Array::new(rows), keys: Shared::new_slice(stage * token_quads), part, blueprint };
-    let own_state = (sequence * sizes.heads + head) * sizes.key_size * sizes.value_quads + quad;
-    if has_state != 0 && is_live {
+    let own_state = (sequence * sizes.heads + head) * sizes.key_size * quads + quad;
+    if blueprint.summarises {
+        #[unroll]
+        for i in 0..rows {
+            let mut identity = Quad::new(0.0f32);
+            let is_own = quad == sizes.value_quads + state.row(i) / 4;
+            identity.insert(comptime!(i % 4), select(is_own, 1.0f32, 0.0f32));
+            state.rows[i] = identity;
+        }
+    } else if has_state != 0 && is_live {
         #[unroll]
         for i in 0..rows {
             if state.row(i) < sizes.key_size {
-                state.rows[i] = states[own_state + state.row(i) * sizes.value_quads];
+                state.rows[i] = states[own_state + state.row(i) * quads];
             }
         }
     }
@@ -92,7 +102,9 @@ pub fn sweep<E: Float>(
                     [(token * sizes.key_heads + key_head) * token_quads + (unit + i * units) % token_quads];
             }
             let token = (first + part % stage).min(span.end - 1);
-            next_input = Quad::cast_from(inputs[sizes.value(token, head, quad)]);
+            if comptime!(!blueprint.summarises) || quad < sizes.value_quads {
+                next_input = Quad::cast_from(inputs[sizes.value(token, head, quad)]);
+            }
             if comptime!(blueprint.form.has_gates()) {
                 next_gate = gates[sizes.gate(token, head)];
             }
@@ -102,13 +114,13 @@ pub fn sweep<E: Float>(
             let elapsed = in_order(round - 1, stages, blueprint.backward) * stage;
             let first = span.start + elapsed;
             let steps = (span.end - first).min(stage);
-            let is_traced = has_trace != 0 && is_live;
+            let is_traced = comptime!(!blueprint.summarises) && has_trace != 0 && is_live;
             let edge = if blueprint.backward { elapsed + stage } else { elapsed };
             if is_traced && (round == 1 || edge % CHUNK == 0) {
-                let saved = sizes.saved_state(span.first_chunk + elapsed / CHUNK, head, quad);
+                let chunk = span.first_chunk + elapsed / CHUNK;
                 #[unroll]
                 for i in 0..rows {
-                    trace[saved + state.row(i)] = state.rows[i];
+                    trace[sizes.saved_state(chunk, head, state.row(i), quad)] = state.rows[i];
                 }
             }
 
@@ -120,14 +132,16 @@ pub fn sweep<E: Float>(
                 } else {
                     state.forward(&mut exchange, step, staged, staged_gates[step])
                 };
-                shares[step * units + unit] = share;
+                if comptime!(!blueprint.summarises) {
+                    shares[step * units + unit] = share;
+                }
                 if comptime!(blueprint.form.has_probe()) && is_traced && part == step {
                     trace[sizes.first_probe + sizes.value(first + step, head, quad)] = probe;
                 }
             }
             sync_cube();
 
-            if part < steps && is_live {
+            if comptime!(!blueprint.summarises) && part < steps && is_live {
                 let mut output = sum_parts(&shares, part * units, blueprint.parts);
                 if comptime!(blueprint.form.has_gates() && blueprint.backward) {
                     output *= Quad::new(gate.extract(GATE_STRENGTH));
@@ -142,7 +156,7 @@ pub fn sweep<E: Float>(
         #[unroll]
         for i in 0..rows {
             if state.row(i) < sizes.key_size {
-                states[own_state + state.row(i) * sizes.value_quads] = state.rows[i];
+                states[own_state + state.row(i) * quads] = state.rows[i];
             }
         }
     }
