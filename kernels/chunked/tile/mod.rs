@@ -13,9 +13,9 @@ mod fragment;
 mod matrix;
 mod product;
 mod ptx;
-mod rounded;
 #[cfg(feature = "cuda")]
 mod ring;
+mod rounded;
 mod space;
 mod triangle;
 #[cfg(feature = "cuda")]
