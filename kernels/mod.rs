@@ -14,6 +14,8 @@ pub mod portable;
 pub mod probe;
 mod problem;
 mod sequences;
+#[cfg(feature = "gpu")]
+mod tile;
 mod warning;
 
 pub use kernel::{Kernel, Planned, Spec};

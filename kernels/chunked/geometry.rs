@@ -2,10 +2,8 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    schedule::{CHUNK_ENTRY, PIECE_ENTRY},
-    tile::{Region, SIDE},
-};
+use super::schedule::{CHUNK_ENTRY, PIECE_ENTRY};
+use crate::kernels::tile::{Region, SIDE};
 
 /// The chunks of every sequence, numbered in order, and the heads. A chunk never crosses a boundary.
 #[derive(CubeType, CubeLaunch)]

@@ -8,9 +8,11 @@ use super::{
     geometry::GeometryLaunch,
     plan::{GRANULE, Plan},
     state::EndsLaunch,
+};
+use crate::kernels::{
+    HeadMapping, Operation, Spec, cube,
     tile::{FloatsLaunch, Format, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS, WARPS},
 };
-use crate::kernels::{HeadMapping, Operation, Spec, cube};
 
 /// Builds the arguments of one forward's or one backward's launches.
 pub struct Launcher<'a> {

@@ -9,7 +9,7 @@ mod plan;
 mod scalar_decay;
 mod schedule;
 mod state;
-pub mod tile;
+
 mod vector_decay;
 
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use super::{Operation, Planned, Problem};
 use plan::Plan;
-pub use plan::hardware;
+
 use scalar_decay::ScalarDecay;
 use vector_decay::VectorDecay;
 

@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::tile::SIDE;
-use crate::kernels::Sequences;
+use crate::kernels::{Sequences, tile::SIDE};
 
 /// Shorter pieces would not repay their summaries' launch.
 const SHORTEST_PIECE: usize = 4;

@@ -9,10 +9,8 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    geometry::{Geometry, Walk},
-    tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, transposed},
-};
+use super::geometry::{Geometry, Walk};
+use crate::kernels::tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, transposed};
 
 /// Where a walk's state comes from and goes to.
 #[derive(CubeType, CubeLaunch)]

@@ -30,7 +30,13 @@ impl ModuleMapper for Weights {
 }
 
 /// Draws a block and its inputs, and returns a function that runs them forward and backward.
-fn prepare(
+fn prepare(sizes: Sizes, device: &Device, precision: Precision) -> impl Fn() -> Arrays {
+    prepare_in(DType::F32, sizes, device, precision)
+}
+
+/// `dtype` is the input's.
+fn prepare_in(
+    dtype: DType,
     [batch, time, width, hidden]: Sizes,
     device: &Device,
     precision: Precision,
@@ -40,7 +46,7 @@ fn prepare(
     let mut weights = Weights { random: Random::new(7), leaves: Vec::new() };
     let block = config.init(&tracked).map(&mut weights);
     let mut draw = |device| {
-        weights.random.normal(&[batch, time, width]).rounded(DType::BF16).to_tensor::<3>(device, DType::F32)
+        weights.random.normal(&[batch, time, width]).rounded(DType::BF16).to_tensor::<3>(device, dtype)
     };
     let (x, cotangent) = (draw(&tracked).require_grad(), draw(device));
 
@@ -81,6 +87,24 @@ fn products_match_the_cpu() {
                 };
                 let (case, target) = (format!("{sizes:?}"), format!("{name} in {precision:?}"));
                 report.compare(case, target, &prepare(sizes, &device, precision)(), &want, |_| tolerance);
+            }
+        }
+    }
+}
+
+/// Hopper's own product: each width of task, more tasks than cubes, several bands, and ragged edges.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn large_products_match_the_cpu() {
+    let mut report = Report::default();
+    for (name, device) in devices().into_iter().filter(|(name, _)| *name == "cuda") {
+        for sizes in [[3, 3001, 120, 1000], [1, 300, 1032, 4104]] {
+            let want = prepare(sizes, &Device::flex(), Precision::Input)();
+            for dtype in [DType::BF16, DType::F16] {
+                let got = prepare_in(dtype, sizes, &device, Precision::Input)();
+                report.compare(format!("{sizes:?}"), format!("{name} in {dtype:?}"), &got, &want, |_| {
+                    Tolerance::Rms(0.01)
+                });
             }
         }
     }

@@ -3,8 +3,8 @@
 use cubecl::prelude::*;
 
 use super::warp_item::{WarpItem, running_sum};
-use crate::kernels::chunked::{
-    geometry::Geometry,
+use crate::kernels::{
+    chunked::geometry::Geometry,
     tile::{Columns, Fragment, Launch, Rows, Space, VECTOR, Words},
 };
 

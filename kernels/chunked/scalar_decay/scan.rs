@@ -7,10 +7,12 @@ use super::{
     gates::{self, Gates, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
     step::{self, Operands},
 };
-use crate::kernels::chunked::{
-    geometry::{Geometry, Walk},
-    plan::LINEAR_STRETCH,
-    state::{self, Ends},
+use crate::kernels::{
+    chunked::{
+        geometry::{Geometry, Walk},
+        plan::LINEAR_STRETCH,
+        state::{self, Ends},
+    },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
 };
 

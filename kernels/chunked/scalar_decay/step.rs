@@ -6,8 +6,8 @@
 use cubecl::prelude::*;
 
 use super::gates::{Gates, READ, RECALL, STRENGTH};
-use crate::kernels::chunked::{
-    state,
+use crate::kernels::{
+    chunked::state,
     tile::{Fragment, Packed, Rows, Space, TILE, Triangle, plain, transposed},
 };
 

@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::{
-    geometry::Geometry,
+use crate::kernels::{
+    chunked::geometry::Geometry,
     tile::{Rows, SIDE, Space, THREADS, VECTOR, WARPS, lane, pair, warp},
 };
 

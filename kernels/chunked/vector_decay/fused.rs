@@ -10,9 +10,11 @@ use super::{
     scan::{chain, decay, read},
     vectors::{A, B, K, LOG_DECAYS, R, Vectors, log_decay_sums, scale_vectors},
 };
-use crate::kernels::chunked::{
-    geometry::{Geometry, Walk},
-    state::{self, Ends},
+use crate::kernels::{
+    chunked::{
+        geometry::{Geometry, Walk},
+        state::{self, Ends},
+    },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 

@@ -10,8 +10,8 @@ use super::{
         scale_vectors,
     },
 };
-use crate::kernels::chunked::{
-    geometry::{Chunk, Geometry},
+use crate::kernels::{
+    chunked::geometry::{Chunk, Geometry},
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, plain, transposed},
 };
 

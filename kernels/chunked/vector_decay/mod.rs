@@ -20,11 +20,11 @@ use self::{
 use super::{
     launcher::{Direction, Grid, Launcher, Scan, buffer, floats, matrix, readable, tiles},
     plan::{GRANULE, Plan},
-    tile::SIDE,
 };
 use crate::kernels::{
     Kernel, Spec,
     cube::{required, unpack},
+    tile::SIDE,
 };
 
 #[derive(Debug)]

@@ -7,8 +7,8 @@ use super::{
     steep::Steep,
     vectors::{A, B, LOG_DECAYS, Scaled, VECTORS_END, Vectors, log_decay_sums, scale_vectors},
 };
-use crate::kernels::chunked::{
-    geometry::Geometry,
+use crate::kernels::{
+    chunked::geometry::Geometry,
     tile::{Fragment, Launch, Matrix, Region, Space, TILE, Triangle, plain, transposed},
 };
 

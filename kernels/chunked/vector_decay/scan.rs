@@ -7,9 +7,11 @@ use super::{
     steep::{AK, RB, RK, SCORES, Steep},
     vectors::{A, B, K, KEY_VECTORS, R, Scaled},
 };
-use crate::kernels::chunked::{
-    geometry::{Geometry, Walk},
-    state::{self, Ends},
+use crate::kernels::{
+    chunked::{
+        geometry::{Geometry, Walk},
+        state::{self, Ends},
+    },
     tile::{
         Format, Fragment, Launch, Matrix, Operand, Region, Space, TILE, Triangle, VECTOR, Words, plain,
         transposed,

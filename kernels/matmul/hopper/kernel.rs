@@ -3,8 +3,8 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::tile::{
-    Floats, Fragment, Launch, Matrix, RING_STAGE_BYTES, Region, Ring, SIDE, Source, Space, TILE, WARPS,
+use crate::kernels::tile::{
+    Floats, Fragment, Launch, Matrix, Quad, RING_STAGE_BYTES, Region, Ring, SIDE, Source, Space, TILE, WARPS,
     WideShape, WideSum,
 };
 
@@ -162,5 +162,17 @@ pub fn multiply<S: Sink>(
                 step += 1;
             }
         }
+    }
+}
+
+/// Adds the pieces' results in order.
+#[cube(launch_unchecked)]
+pub fn sum_pieces(partials: &[Quad], sums: &mut [Quad], pieces: usize, quads: usize) {
+    if ABSOLUTE_POS < quads {
+        let mut sum = Quad::new(0.0f32);
+        for piece in 0..pieces {
+            sum += partials[piece * quads + ABSOLUTE_POS];
+        }
+        sums[ABSOLUTE_POS] = sum;
     }
 }

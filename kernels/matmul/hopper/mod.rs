@@ -9,15 +9,12 @@ use cubecl::{prelude::*, zspace::metadata::Metadata};
 use self::kernel::{Sink, TASK_ROWS, TEAMS, TasksLaunch};
 use crate::kernels::{
     Spec,
-    chunked::{
+    cube::{empty, grid},
+    portable::Matrices,
+    tile::{
+        Engine, Floats, FloatsLaunch, Format, LaunchLaunch, Matrix, MatrixLaunch, SIDE, THREADS, WideShape,
         hardware,
-        tile::{
-            Engine, Floats, FloatsLaunch, Format, LaunchLaunch, Matrix, MatrixLaunch, SIDE, THREADS,
-            WideShape,
-        },
     },
-    cube::empty,
-    portable::{Matrices, column_sums},
 };
 
 /// The copy engine needs rows that start at multiples of 16 bytes, as do the result's stores.
@@ -68,7 +65,8 @@ impl Plan {
         // Equal pieces of whole steps, with none left empty.
         let pieces =
             (1..=if may_split { steps.min(sms) } else { 1 }).map(|most| steps.div_ceil(steps.div_ceil(most)));
-        let plans = pieces.flat_map(|pieces| {
+        let can_index = |&pieces: &usize| pieces == 1 || pieces * rows * columns <= i32::MAX as usize;
+        let plans = pieces.filter(can_index).flat_map(|pieces| {
             STEP_CYCLES.map(|(blocks, step_cycles)| {
                 let plan = Self { rows, columns, steps, blocks, pieces };
                 let task_cycles = plan.piece_steps() * step_cycles + blocks * BLOCK_CYCLES;
@@ -139,8 +137,25 @@ pub fn product(left: &Matrices, right: &Matrices, spec: &Spec) -> Option<CubeTen
     }
     Some(match plan.pieces {
         1 => result,
-        pieces => column_sums(&result, [pieces, 1, rows * columns], 0..1, &spec.shape),
+        pieces => sum_pieces(result, pieces, spec),
     })
+}
+
+fn sum_pieces(partials: CubeTensor, pieces: usize, spec: &Spec) -> CubeTensor {
+    let (sum, quads) = (empty(&partials, spec), spec.elements() / 4);
+    // SAFETY: `partials` holds `pieces` results of `quads` quads each, and threads past those do nothing.
+    unsafe {
+        kernel::sum_pieces::launch_unchecked(
+            &sum.client,
+            grid(&sum.client, quads.div_ceil(THREADS as usize)),
+            CubeDim::new_1d(THREADS),
+            partials.into_buffer_arg(),
+            sum.clone().into_buffer_arg(),
+            pieces,
+            quads,
+        );
+    }
+    sum
 }
 
 fn launch<S: Sink>(

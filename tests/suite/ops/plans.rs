@@ -102,13 +102,20 @@ fn the_reference_runs_anywhere(op: Op) {
 
 /// The emulation is planned with Hopper's shared memory.
 #[test]
-fn wkv7_stays_on_tensor_cores_at_any_head_size_and_decay() {
-    let mut targets = Op::Wkv7.kernels();
+fn every_head_size_stays_on_tensor_cores() {
+    for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd] {
+        assert_head_sizes_are_planned(op);
+    }
+}
+
+fn assert_head_sizes_are_planned(op: Op) {
+    let mut targets = op.kernels();
     targets.retain(|target| target.path == Path::EmulatedTensorCore);
     for key_size in (32..=256).step_by(16) {
         for value_size in [key_size, 288 - key_size] {
-            let sizes = Op::Wkv7.sizes(1, 1).with_heads(1, 1).with_head_sizes(key_size, value_size);
-            let mut case = Case::random(Op::Wkv7, sizes).without(&["state"]);
+            let mut case =
+                Case::random(op, op.sizes(1, 1).with_heads(1, 1).with_head_sizes(key_size, value_size))
+                    .without(&["state"]);
             for (target, bound) in targets.iter().flat_map(|target| [(target, None), (target, Some(-1.0))]) {
                 case.min_log_decay = bound;
                 let planned = plan(&case, target, Some(target.path));

@@ -12,14 +12,16 @@
 use cubecl::prelude::*;
 
 use super::partials::Share;
-use crate::kernels::chunked::{
-    geometry::{Geometry, Walk},
-    scalar_decay::{
-        gates::{self, Gates, KEY_NORM, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
-        scan::Inputs,
-        step::{self, Operands},
+use crate::kernels::{
+    chunked::{
+        geometry::{Geometry, Walk},
+        scalar_decay::{
+            gates::{self, Gates, KEY_NORM, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
+            scan::Inputs,
+            step::{self, Operands},
+        },
+        state::{self, Ends},
     },
-    state::{self, Ends},
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, plain, transposed},
 };
 

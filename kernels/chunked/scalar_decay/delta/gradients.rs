@@ -6,9 +6,11 @@
 use cubecl::prelude::*;
 
 use super::partials::Share;
-use crate::kernels::chunked::{
-    geometry::{Chunk, Geometry},
-    scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
+use crate::kernels::{
+    chunked::{
+        geometry::{Chunk, Geometry},
+        scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
+    },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 

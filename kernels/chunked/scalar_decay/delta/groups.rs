@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::{
-    geometry::Geometry,
+use crate::kernels::{
+    chunked::geometry::Geometry,
     tile::{Launch, Matrix, Space, TILE},
 };
 

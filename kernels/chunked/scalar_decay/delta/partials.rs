@@ -2,11 +2,13 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::{
-    geometry::Geometry,
-    scalar_decay::{
-        step::crossing,
-        warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, write_gate},
+use crate::kernels::{
+    chunked::{
+        geometry::Geometry,
+        scalar_decay::{
+            step::crossing,
+            warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, write_gate},
+        },
     },
     tile::{Launch, Rows, Space, emit_rows},
 };

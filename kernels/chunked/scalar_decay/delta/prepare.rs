@@ -2,9 +2,11 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::{
-    geometry::Geometry,
-    scalar_decay::gates::{self, FINE, Gates, KEY_NORM, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
+use crate::kernels::{
+    chunked::{
+        geometry::Geometry,
+        scalar_decay::gates::{self, FINE, Gates, KEY_NORM, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
+    },
     tile::{
         Launch, Matrix, Region, Rows, SIDE, SYSTEM_BYTES, Space, TILE, VECTOR, emit_rows, plain, transposed,
     },

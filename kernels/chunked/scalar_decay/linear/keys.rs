@@ -8,10 +8,12 @@ use super::{
     partials,
     stretch::{Cursor, DECAY_BYTES, Decays},
 };
-use crate::kernels::chunked::{
-    geometry::{Chunk, Geometry, Place},
-    plan::LINEAR_STRETCH,
-    scalar_decay::gates::{Gates, READ, STRENGTH, UNTIL_END},
+use crate::kernels::{
+    chunked::{
+        geometry::{Chunk, Geometry, Place},
+        plan::LINEAR_STRETCH,
+        scalar_decay::gates::{Gates, READ, STRENGTH, UNTIL_END},
+    },
     tile::{Fragment, Launch, Matrix, Rows, Space, TILE, VECTOR, plain, transposed},
 };
 

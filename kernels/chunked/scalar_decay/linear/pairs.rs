@@ -9,12 +9,14 @@ use super::{
     partials::{self, CROSSING, SKIP},
     stretch::{Cursor, DECAY_BYTES, Decays},
 };
-use crate::kernels::chunked::{
-    geometry::{Chunk, Geometry, Place},
-    plan::LINEAR_STRETCH,
-    scalar_decay::{
-        gates::{self, Gates, READ, STRENGTH, UNTIL_END},
-        step::crossing,
+use crate::kernels::{
+    chunked::{
+        geometry::{Chunk, Geometry, Place},
+        plan::LINEAR_STRETCH,
+        scalar_decay::{
+            gates::{self, Gates, READ, STRENGTH, UNTIL_END},
+            step::crossing,
+        },
     },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };

@@ -6,12 +6,14 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::{
-    geometry::Geometry,
-    plan::{LINEAR_STRETCH, Plan},
-    scalar_decay::{
-        gates::{self, STRENGTH},
-        warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, sum_vectors, total, write_gate},
+use crate::kernels::{
+    chunked::{
+        geometry::Geometry,
+        plan::{LINEAR_STRETCH, Plan},
+        scalar_decay::{
+            gates::{self, STRENGTH},
+            warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, sum_vectors, total, write_gate},
+        },
     },
     tile::{Launch, Rows, Space, THREADS, WARPS, lane, warp},
 };

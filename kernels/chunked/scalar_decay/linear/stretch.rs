@@ -2,10 +2,12 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::{
-    geometry::{Geometry, Place},
-    plan::LINEAR_STRETCH,
-    scalar_decay::gates::{self, READ},
+use crate::kernels::{
+    chunked::{
+        geometry::{Geometry, Place},
+        plan::LINEAR_STRETCH,
+        scalar_decay::gates::{self, READ},
+    },
     tile::{SIDE, Space, Words},
 };
 

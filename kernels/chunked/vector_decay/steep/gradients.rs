@@ -6,13 +6,15 @@ use super::{
     level::{END, LEVELS, Level, PAIR_LEVELS, SIDES, START, load},
     rolled,
 };
-use crate::kernels::chunked::{
-    geometry::Geometry,
-    tile::{Fragment, Launch, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
-    vector_decay::{
-        gradients::{CARRIED, CORRECTIONS, Inputs, OUTPUT_GRAD, STATE, STATE_GRAD, VALUES},
-        vectors::{B, K, R, Vectors},
+use crate::kernels::{
+    chunked::{
+        geometry::Geometry,
+        vector_decay::{
+            gradients::{CARRIED, CORRECTIONS, Inputs, OUTPUT_GRAD, STATE, STATE_GRAD, VALUES},
+            vectors::{B, K, R, Vectors},
+        },
     },
+    tile::{Fragment, Launch, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 
 // These take the place of the value-sized tiles. Each pair is for this side, then the other.

@@ -7,7 +7,7 @@ pub mod prepare;
 
 use cubecl::prelude::*;
 
-use crate::kernels::chunked::tile::{Fragment, Words};
+use crate::kernels::tile::{Fragment, Words};
 
 /// In other chunks, writers grow by the inverse of the decay. Growth by e^64 leaves f32 and bf16 ten
 /// orders of magnitude on either side.

@@ -7,13 +7,15 @@ use super::{
     level::{END, Level, PAIR_LEVELS, SIDES, START, load},
     rolled,
 };
-use crate::kernels::chunked::{
-    geometry::Geometry,
-    tile::{Band, Fragment, Launch, Run, Space, TILE, Triangle, own_rows, plain, transposed},
-    vector_decay::{
-        prepare::Outputs,
-        vectors::{B, K, KEY_VECTORS, R, VECTORS_END, Vectors},
+use crate::kernels::{
+    chunked::{
+        geometry::Geometry,
+        vector_decay::{
+            prepare::Outputs,
+            vectors::{B, K, KEY_VECTORS, R, VECTORS_END, Vectors},
+        },
     },
+    tile::{Band, Fragment, Launch, Run, Space, TILE, Triangle, own_rows, plain, transposed},
 };
 
 const R_AND_B: u32 = VECTORS_END;
