@@ -6,7 +6,7 @@ use super::{
     recurrence::{Form, Step},
 };
 
-/// The tokens that are computed together. A panel's states over one chunk should fit the L2 cache.
+/// The tokens between saved states. A panel's states over one chunk should fit the L2 cache.
 pub const CHUNK: usize = 32;
 
 /// Tokens in rows `1..=length`, between two steps that leave the state as it is. Each sweep

@@ -50,9 +50,6 @@ struct Read<F> {
 }
 
 impl<F: Float> Pass<F> for Gated<F> {
-    /// A chunk's one product with the state takes less time than its trip through memory.
-    const STRIDE: usize = 4;
-
     fn new(form: Form, sizes @ [key_size, value_size]: [usize; 2], _: bool) -> Self {
         let square = || Matrix::new(CHUNK, CHUNK);
         Self {
@@ -79,16 +76,6 @@ impl<F: Float> Pass<F> for Gated<F> {
                     self.probe(chunk, state);
                 }
                 self.read(chunk, state);
-                self.advance(chunk, state);
-            },
-        );
-    }
-
-    fn replay(&mut self, chunk: &mut Chunk<F>, length: usize, state: &mut Panels<F>) {
-        vectorised(
-            #[inline(always)]
-            || {
-                self.find_factors(chunk, length);
                 self.advance(chunk, state);
             },
         );

@@ -31,8 +31,6 @@ pub struct LowRank<F> {
 }
 
 impl<F: Float> Pass<F> for LowRank<F> {
-    const STRIDE: usize = 1;
-
     fn new(_: Form, [_, value_size]: [usize; 2], backward: bool) -> Self {
         Self { history: Matrix::new(if backward { CHUNK + 1 } else { 0 }, value_size * lanes::<F>()) }
     }

@@ -184,19 +184,6 @@ impl<F: Float> Panels<F> {
         }
     }
 
-    /// Becomes a state that was [saved](Self::save).
-    pub fn load_saved(&mut self, saved: &[F]) {
-        for (panel, saved) in saved.chunks(self.rows * self.lanes).enumerate() {
-            let (width, lanes) = (self.width(panel), self.lanes);
-            if width == lanes {
-                self.panel(panel).copy_from_slice(saved);
-            } else {
-                let rows = zip(self.panel(panel).chunks_exact_mut(lanes), saved.chunks_exact(width));
-                rows.for_each(|(row, saved)| row[..width].copy_from_slice(saved));
-            }
-        }
-    }
-
     /// Becomes the transpose of a state that was [saved](Self::save).
     pub fn load_saved_transpose(&mut self, saved: &[F]) {
         for (index, panel) in saved.chunks(self.columns * self.lanes).enumerate() {

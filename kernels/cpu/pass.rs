@@ -4,19 +4,11 @@ use super::{chunk::Chunk, float::Float, matrix::Panels, recurrence::Form};
 
 /// One thread's room to work on chunks of `length` tokens, at least one.
 pub trait Pass<F> {
-    /// The chunks between saved states. The backward finds the others again with [`replay`](Self::replay).
-    const STRIDE: usize;
-
     /// `sizes` are those of the keys and of the values.
     fn new(form: Form, sizes: [usize; 2], backward: bool) -> Self;
 
     /// Advances the state over the chunk, sets what its tokens probed and adds to their outputs.
     fn forward(&mut self, chunk: &mut Chunk<F>, length: usize, state: &mut Panels<F>);
-
-    /// Advances the state over a chunk that holds what its tokens probed.
-    fn replay(&mut self, chunk: &mut Chunk<F>, length: usize, state: &mut Panels<F>) {
-        self.forward(chunk, length, state);
-    }
 
     /// Takes the state's gradient back over the chunk, and fills in the other gradients from those of
     /// the outputs. It may spoil the transposed states.

@@ -1,7 +1,7 @@
 //! Runs a [`Recurrence`] over tensors, as one task for each value head of each sequence.
 //!
-//! The forward saves the state before each stretch of a few chunks, and what each token probed. The
-//! backward takes the stretches last first, and finds the states inside each again.
+//! The forward saves the state before each chunk, and what each token probed. The backward takes
+//! the chunks last first.
 
 use std::{array, iter::zip, marker::PhantomData, ops::Range};
 
@@ -30,23 +30,11 @@ pub struct Scan<F, R, const N: usize> {
 struct Worker<F, P> {
     chunk: Chunk<F>,
     pass: P,
-    state: Panels<F>,
-}
-
-struct BackwardWorker<F, P> {
-    worker: Worker<F, P>,
-    adjoint: Adjoint<F>,
-    /// The states after a stretch's chunks, but for the last.
-    replayed: Vec<F>,
 }
 
 impl<F: Float, P: Pass<F>> Worker<F, P> {
     fn new(form: Form, sizes: [usize; 2], backward: bool) -> Self {
-        Self {
-            chunk: Chunk::new(form, sizes),
-            pass: P::new(form, sizes, backward),
-            state: Panels::new(sizes),
-        }
+        Self { chunk: Chunk::new(form, sizes), pass: P::new(form, sizes, backward) }
     }
 }
 
@@ -72,11 +60,11 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
         drop(saved);
         let sizes = [*key_size, *value_size];
         tasks.into_par_iter().enumerate().for_each_init(
-            || Worker::new(R::FORM, sizes, false),
-            |worker, (task, (mut output, final_state, saved))| {
-                worker.state.load(self.state_of(&start, task), R::TRANSPOSED);
-                self.forward_head(self.inputs_of(&inputs, task), worker, &mut output, saved);
-                worker.state.store(final_state, R::TRANSPOSED);
+            || (Worker::new(R::FORM, sizes, false), Panels::new(sizes)),
+            |(worker, state), (task, (mut output, final_state, saved))| {
+                state.load(self.state_of(&start, task), R::TRANSPOSED);
+                self.forward_head(self.inputs_of(&inputs, task), worker, state, &mut output, saved);
+                state.store(final_state, R::TRANSPOSED);
             },
         );
         zip(results, &specs).map(|(values, spec)| finish(values, spec)).collect()
@@ -113,17 +101,20 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
         drop(rows);
         let sizes = [*key_size, *value_size];
         tasks.into_par_iter().enumerate().for_each_init(
-            || BackwardWorker {
-                worker: Worker::new(R::FORM, sizes, true),
-                adjoint: Adjoint::new(R::FORM, sizes),
-                replayed: Vec::new(),
-            },
-            |worker, (task, (saved, mut rows, start_grad))| {
-                worker.adjoint.state_grad.load(self.state_of(&final_grad, task), R::TRANSPOSED);
+            || (Worker::new(R::FORM, sizes, true), Adjoint::new(R::FORM, sizes)),
+            |(worker, adjoint), (task, (saved, mut rows, start_grad))| {
+                adjoint.state_grad.load(self.state_of(&final_grad, task), R::TRANSPOSED);
                 let output_grad = output_grad.tokens(sequences, task / value_heads, task % value_heads);
-                self.backward_head(self.inputs_of(&inputs, task), saved, output_grad, worker, &mut rows);
+                self.backward_head(
+                    self.inputs_of(&inputs, task),
+                    saved,
+                    output_grad,
+                    worker,
+                    adjoint,
+                    &mut rows,
+                );
                 if let Some(start_grad) = start_grad {
-                    worker.adjoint.state_grad.store(start_grad, R::TRANSPOSED);
+                    adjoint.state_grad.store(start_grad, R::TRANSPOSED);
                 }
             },
         );
@@ -137,9 +128,6 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
 }
 
 impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
-    /// The tokens between saved states.
-    const STRETCH: usize = R::Pass::STRIDE * CHUNK;
-
     pub fn new(problem: &Problem, recurrence: R) -> Self {
         Self { problem: problem.clone(), recurrence, float: PhantomData }
     }
@@ -147,28 +135,26 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
     fn forward_head(
         &self,
         inputs: [Line<F>; N],
-        Worker { chunk, pass, state }: &mut Worker<F, R::Pass>,
+        Worker { chunk, pass }: &mut Worker<F, R::Pass>,
+        state: &mut Panels<F>,
         output: &mut [&mut [F]],
         saved: Option<&mut [F]>,
     ) {
         let Problem { key_size, value_size, .. } = self.problem;
-        let mut records = saved.unwrap_or_default().chunks_mut(self.record_size(Self::STRETCH));
-        let mut probed_rows = <&mut [F]>::default().chunks_exact_mut(value_size);
-        for (first, output) in zip((0usize..).step_by(CHUNK), output.chunks_mut(CHUNK)) {
-            if first.is_multiple_of(Self::STRETCH)
-                && let Some(record) = records.next()
-            {
+        let mut records = saved.unwrap_or_default().chunks_mut(self.record_size(CHUNK));
+        for (index, output) in output.chunks_mut(CHUNK).enumerate() {
+            let probed = records.next().map_or(Default::default(), |record| {
                 let (start, probed) = record.split_at_mut(key_size * value_size);
                 state.save(start);
-                probed_rows = probed.chunks_exact_mut(value_size);
-            }
-            self.load(&inputs, first..first + output.len(), &[], chunk);
+                probed
+            });
+            self.load(&inputs, index * CHUNK..index * CHUNK + output.len(), &[], chunk);
             pass.forward(chunk, output.len(), state);
             for (t, output) in output.iter_mut().enumerate() {
                 output.copy_from_slice(chunk.output.row(t + 1));
-                if let Some(probed) = probed_rows.next() {
-                    probed.copy_from_slice(chunk.probed.row(t + 1));
-                }
+            }
+            for (t, probed) in probed.chunks_exact_mut(value_size).enumerate() {
+                probed.copy_from_slice(chunk.probed.row(t + 1));
             }
         }
     }
@@ -178,44 +164,24 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         inputs: [Line<F>; N],
         saved: &[F],
         output_grad: Line<F>,
-        BackwardWorker { worker: Worker { chunk, pass, state }, adjoint, replayed }: &mut BackwardWorker<
-            F,
-            R::Pass,
-        >,
+        Worker { chunk, pass }: &mut Worker<F, R::Pass>,
+        adjoint: &mut Adjoint<F>,
         input_grads: &mut [Vec<&mut [F]>; N],
     ) {
         let Problem { key_size, value_size, .. } = self.problem;
-        let (state_size, end) = (key_size * value_size, input_grads[0].len());
-        for (stretch, record) in saved.chunks(self.record_size(Self::STRETCH)).enumerate().rev() {
-            let (start, probed) = record.split_at(state_size);
-            let origin = stretch * Self::STRETCH;
-            let count = (end - origin).div_ceil(CHUNK).min(R::Pass::STRIDE);
-            let tokens = |index| origin + index * CHUNK..end.min(origin + (index + 1) * CHUNK);
-            let probed = |index: usize| probed.get(index * CHUNK * value_size..).unwrap_or_default();
-
-            replayed.resize(replayed.len().max((count - 1) * state_size), F::zero());
-            for (index, after) in replayed.chunks_exact_mut(state_size).take(count - 1).enumerate() {
-                if index == 0 {
-                    state.load_saved(start);
-                }
-                self.load(&inputs, tokens(index), probed(index), chunk);
-                pass.replay(chunk, CHUNK, state);
-                state.save(after);
+        for (index, record) in saved.chunks(self.record_size(CHUNK)).enumerate().rev() {
+            let tokens = index * CHUNK..input_grads[0].len().min((index + 1) * CHUNK);
+            let (start, probed) = record.split_at(key_size * value_size);
+            adjoint.transposed_state.load_saved_transpose(start);
+            adjoint.transposed_grad.load_transpose(&adjoint.state_grad);
+            self.load(&inputs, tokens.clone(), probed, chunk);
+            fetch(tokens.clone().map(|token| output_grad.row(token)));
+            for (t, token) in tokens.clone().enumerate() {
+                adjoint.grads.output.row_mut(t + 1).copy_from_slice(output_grad.row(token));
             }
-            for index in (0..count).rev() {
-                let before =
-                    if index == 0 { start } else { &replayed[(index - 1) * state_size..][..state_size] };
-                adjoint.transposed_state.load_saved_transpose(before);
-                adjoint.transposed_grad.load_transpose(&adjoint.state_grad);
-                self.load(&inputs, tokens(index), probed(index), chunk);
-                fetch(tokens(index).map(|token| output_grad.row(token)));
-                for (t, token) in tokens(index).enumerate() {
-                    adjoint.grads.output.row_mut(t + 1).copy_from_slice(output_grad.row(token));
-                }
-                adjoint.grads.close(tokens(index).len());
-                pass.backward(chunk, tokens(index).len(), adjoint);
-                self.store_grads(&inputs, tokens(index), &adjoint.grads, input_grads);
-            }
+            adjoint.grads.close(tokens.len());
+            pass.backward(chunk, tokens.len(), adjoint);
+            self.store_grads(&inputs, tokens, &adjoint.grads, input_grads);
         }
     }
 
@@ -262,10 +228,10 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         chunk.close(tokens.len());
     }
 
-    /// What is saved for this many tokens of one head: for each stretch, a state and then anything probed.
+    /// What is saved for this many tokens of one head: for each chunk, a state and then anything probed.
     fn record_size(&self, tokens: usize) -> usize {
         let values = if R::FORM == Form::Linear { 0 } else { tokens };
-        (tokens.div_ceil(Self::STRETCH) * self.problem.key_size + values) * self.problem.value_size
+        (tokens.div_ceil(CHUNK) * self.problem.key_size + values) * self.problem.value_size
     }
 
     /// Each task's part of the saved tensor.

@@ -49,8 +49,12 @@ fn portable_kernels_keep_to_the_webgpu_baseline(op: Op) {
         &format!("{}::{op}::portable_kernels_keep_to_the_webgpu_baseline", module_path!()),
         || {
             let logs = Logs::capture();
-            let head_sizes =
-                if op == Op::CausalConv { [(4, 128), (16, 256)] } else { [(128, 128), (256, 512)] };
+            let head_sizes = match op {
+                Op::CausalConv => [(4, 128), (16, 256)],
+                // One set of kernels serves all of its large states.
+                Op::Ssd => [(256, 4), (256, 512)],
+                _ => [(128, 128), (256, 512)],
+            };
             for target in &targets {
                 for (key_size, value_size) in head_sizes {
                     let sizes = op.sizes(1, 3).with_head_sizes(key_size, value_size);
