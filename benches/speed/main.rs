@@ -71,7 +71,7 @@ struct Options {
     dtype: Option<Precision>,
     #[command(flatten)]
     sweep: Sweep,
-    /// Takes timings only, from 3 runs after 1 warm-up.
+    /// Leaves out the checks, and times 3 runs after 1 warm-up.
     #[arg(long)]
     quick: bool,
     /// Replaces the number of timed runs, and warms up with a third as many.
@@ -220,10 +220,10 @@ fn run(case: &Case, method: Method, device: &Device, options: &Options) -> Resul
     let floor = |bytes| measure::rounded(bytes as f64 / BYTES_PER_MS);
 
     let (fwd_ms, fwd_bwd_ms) = (timer.eager_ms(forward)?, timer.eager_ms(both)?);
-    let (mut peak_mib, mut checks) = (None, None);
+    // The inputs and the outputs' gradients are there before the run.
+    let peak_mib = measure::peak_bytes(device, both)?.map(|bytes| (input_bytes + output_bytes + bytes) >> 20);
+    let mut checks = None;
     if !options.quick {
-        // The inputs and the outputs' gradients are there before the run.
-        peak_mib = measure::peak_bytes(device, both)?.map(|bytes| (input_bytes + output_bytes + bytes) >> 20);
         checks =
             Some(Checks::new(&workload, &Workload::new(&case.for_error_check(), device, dtype, method)?)?);
     }

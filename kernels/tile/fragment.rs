@@ -50,7 +50,13 @@ pub enum Triangle {
 /// would too, and compile for minutes, so it gets the end times a grid size that is always 1.
 #[cube]
 pub(super) fn trips(#[comptime] count: usize, #[comptime] hardware: bool) -> usize {
-    if hardware { count.runtime() } else { count * CUBE_COUNT_Z as usize }
+    if hardware { count.runtime() } else { rolled(comptime![count as u32]) as usize }
+}
+
+/// A loop's end that no compiler knows, so that a long body is compiled once.
+#[cube]
+pub fn rolled(#[comptime] count: u32) -> u32 {
+    count * CUBE_COUNT_Z
 }
 
 /// This thread's number, as a value that looks new at each call. Addresses and masks made from it are

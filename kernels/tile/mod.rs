@@ -3,7 +3,7 @@
 //! A tile lies in one of three places: in a [`Matrix`] in global memory, at an address in the
 //! cube's [`Space`] as a bf16 operand, or spread over the threads' registers as an f32 [`Fragment`].
 //! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
-//! device without tensor cores.
+//! device without tensor cores. The exceptions are `ring` and `wide`, which are Hopper's alone.
 
 mod band;
 mod bounds;
@@ -24,7 +24,7 @@ mod wide;
 
 pub use band::{Band, Run, own_rows};
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
-pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair};
+pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair, rolled};
 pub use hardware::hardware;
 pub use matrix::{Format, Matrix, MatrixLaunch, Region};
 pub use product::{Operand, plain, transposed};
@@ -44,7 +44,7 @@ pub const TILE: u32 = SIDE * SIDE * 2;
 pub const VECTOR: u32 = SIDE * 4;
 /// The threads of a team, which works on one tile at a time.
 pub const THREADS: u32 = 128;
-/// The teams that can share a cube and its space. Barriers wait for all of them.
+/// The teams that can share a cube and its space under [`Engine::Loops`].
 pub const MOST_TEAMS: u32 = 2;
 pub const WARPS: u32 = THREADS / 32;
 

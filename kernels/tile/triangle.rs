@@ -63,7 +63,7 @@ impl Space {
     /// All of it is f32. Two warps find the diagonal quarters by forward substitution, which unlike
     /// sums of powers of `A` does not cancel. All four then find `T₁₀ = T₁₁ A₁₀ T₀₀`.
     ///
-    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`, nor the result's tile. It ends in a barrier.
+    /// No thread may still be using the [`SYSTEM_BYTES`] at `system`, nor the result's tile. It ends in a rendezvous.
     pub fn invert(&self, a_transposed: &Fragment, system: u32, result: u32) {
         let hardware = self.is_hardware();
         for i in 0..trips(16usize, hardware) {

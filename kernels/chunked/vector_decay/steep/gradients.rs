@@ -2,10 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{
-    level::{END, LEVELS, Level, PAIR_LEVELS, SIDES, START, load},
-    rolled,
-};
+use super::level::{END, LEVELS, Level, PAIR_LEVELS, SIDES, START, load};
 use crate::kernels::{
     chunked::{
         geometry::Geometry,
@@ -14,7 +11,7 @@ use crate::kernels::{
             vectors::{B, K, R, Vectors},
         },
     },
-    tile::{Fragment, Launch, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
+    tile::{Fragment, Launch, Rows, Space, TILE, Triangle, VECTOR, Words, plain, rolled, transposed},
 };
 
 // These take the place of the value-sized tiles. Each pair is for this side, then the other.

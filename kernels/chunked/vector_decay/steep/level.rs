@@ -9,10 +9,9 @@
 
 use cubecl::prelude::*;
 
-use super::rolled;
 use crate::kernels::{
     chunked::vector_decay::vectors::{B, LOG_DECAYS, R, Vectors},
-    tile::{Band, Fragment, Region, Rows, Run, SIDE, Space, TILE, own_rows, pair, plain},
+    tile::{Band, Fragment, Region, Rows, Run, SIDE, Space, TILE, own_rows, pair, plain, rolled},
 };
 
 pub const PAIR_LEVELS: u32 = SIDE.ilog2();

@@ -56,9 +56,3 @@ impl Steep {
         }
     }
 }
-
-/// A loop's end that no compiler knows, so that a long body is compiled once.
-#[cube]
-fn rolled(#[comptime] count: u32) -> u32 {
-    count * CUBE_COUNT_Z
-}

@@ -5,7 +5,6 @@ use cubecl::prelude::*;
 use super::{
     AK, RB, RK, SCORES,
     level::{END, Level, PAIR_LEVELS, SIDES, START, load},
-    rolled,
 };
 use crate::kernels::{
     chunked::{
@@ -15,7 +14,7 @@ use crate::kernels::{
             vectors::{B, K, KEY_VECTORS, R, VECTORS_END, Vectors},
         },
     },
-    tile::{Band, Fragment, Launch, Run, Space, TILE, Triangle, own_rows, plain, transposed},
+    tile::{Band, Fragment, Launch, Run, Space, TILE, Triangle, own_rows, plain, rolled, transposed},
 };
 
 const R_AND_B: u32 = VECTORS_END;
