@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/performance.svg from the first table of speed-ups in docs/performance.md. Needs matplotlib."""
+"""Draws docs/performance.svg from the table of peers in docs/performance.md. Needs matplotlib."""
 
 from itertools import dropwhile, takewhile
 from pathlib import Path
@@ -10,22 +10,23 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 def read_table() -> list[dict[str, str]]:
-    lines = dropwhile(lambda line: "| Speed-up |" not in line, (DOCS / "performance.md").read_text().splitlines())
+    lines = dropwhile(lambda line: "| Peer |" not in line, (DOCS / "performance.md").read_text().splitlines())
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in takewhile(bool, lines))
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
 def main() -> None:
-    rows = read_table()[::-1]
+    rows = read_table()
     # Text stays text, and the file is the same on every run.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed"})
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    speed_ups = [float(row["Speed-up"].rstrip("×")) for row in rows]
-    bars = axes.barh([f"{row['Case']} against {row['Peer']}" for row in rows], speed_ups, color="#c8552d")
-    axes.bar_label(bars, [row["Speed-up"] for row in rows], padding=3)
-    axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
-    axes.set_xlabel("The peer's GPU time over ours, forward and backward")
-    axes.spines[["top", "right"]].set_visible(False)
+    figure, all_axes = plt.subplots(2, len(rows) // 2, figsize=(10, 4), layout="constrained")
+    for axes, row in zip(all_axes.flat, rows, strict=True):
+        times = [row["Forward + backward"], row["Its forward + backward"]]
+        names = ["ours\nH200", row["Peer"].replace(", ", "\n")]
+        axes.bar_label(axes.bar(names, [float(time) for time in times], color=["#c8552d", "#999999"]), times)
+        axes.set(title=row["Case"], yticks=[], ymargin=0.15)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.supylabel("Milliseconds, forward and backward")
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
 
 
