@@ -1,4 +1,4 @@
-//! Times the ops, forward and backward, and prints one line of JSON for each case.
+//! Times the ops, forward and backward, and whole training steps. It prints one line of JSON for each case.
 //!
 //! ```sh
 //! cargo bench --features cuda --bench speed -- 'gdn-*' conv
@@ -19,11 +19,20 @@
 //! | `floor_*_ms` | the bytes that must move, over 3.0 TB/s |
 //! | `not_bit_identical` | the results that differ over three runs |
 //! | `rel_rms_error` | against the CPU path in f64 on the same inputs, for one row of 512 tokens |
+//!
+//! The `step-*` cases train a model of width 768 on the path that the library chooses, and have other fields:
+//!
+//! | Field | What it is |
+//! |---|---|
+//! | `first_step_s` | seconds to build the model and finish one step, compiling included |
+//! | `step_ms`, `tokens_per_s` | the mean by the wall clock, over steps queued back to back |
+//! | `losses` | of the first step and the last, on the same batch |
 
 mod baseline;
 mod cases;
 mod checks;
 mod measure;
+mod steps;
 mod sweep;
 mod workload;
 
@@ -42,13 +51,14 @@ use self::{
     cases::{Case, Method, Sizes},
     checks::Checks,
     measure::Timer,
+    steps::{Model, StepFigures},
     sweep::{Sweep, pairs},
     workload::Workload,
 };
 
 const BYTES_PER_MS: f64 = 3.0e9;
 
-/// Times the ops, forward and backward, and prints one line of JSON for each case.
+/// Times the ops, forward and backward, and whole training steps. It prints one line of JSON for each case.
 #[derive(Parser)]
 struct Options {
     /// The cases to run; globs are allowed.
@@ -86,6 +96,26 @@ struct Options {
 }
 
 impl Options {
+    /// The number of warm-ups, and of timed runs.
+    fn counts(&self) -> [usize; 2] {
+        match self.runs.map(usize::from) {
+            Some(runs) => [runs.div_ceil(3), runs],
+            None if self.quick => [1, 3],
+            None => [5, 30],
+        }
+    }
+
+    fn dtype(&self, device: &Device) -> Result<DType> {
+        let dtype = match self.dtype {
+            Some(Precision::Bf16) => DType::BF16,
+            Some(Precision::F16) => DType::F16,
+            None if is_cuda(device) => DType::BF16,
+            Some(Precision::F32) | None => DType::F32,
+        };
+        ensure!(device.supports_dtype(dtype), "this device does not compute in {}", dtype.name());
+        Ok(dtype)
+    }
+
     fn methods(&self) -> Vec<Method> {
         let paths = self.path.iter().map(|path| match path {
             PathName::Reference => Path::Reference,
@@ -131,7 +161,8 @@ struct Row {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Outcome {
-    Measured(Box<Figures>),
+    Op(Box<Figures>),
+    Step(StepFigures),
     Failed { error: String },
 }
 
@@ -155,67 +186,98 @@ struct Figures {
     gpu: Option<measure::GpuTimes>,
 }
 
+#[derive(Clone)]
+enum Subject {
+    Op(Case),
+    Step(&'static Model),
+}
+
+impl Subject {
+    fn name(&self) -> &str {
+        match self {
+            Self::Op(case) => &case.name,
+            Self::Step(model) => model.name,
+        }
+    }
+
+    fn sizes(&self) -> Sizes {
+        match self {
+            Self::Op(case) => case.sizes,
+            Self::Step(_) => steps::SIZES,
+        }
+    }
+
+    fn time(&self, sizes: Sizes, method: Method, device: &Device, options: &Options) -> Result<Outcome> {
+        Ok(match self {
+            Self::Op(case) => {
+                Outcome::Op(Box::new(time_op(&Case { sizes, ..case.clone() }, method, device, options)?))
+            }
+            Self::Step(model) => {
+                ensure!(
+                    matches!(method, Method::Library(None)),
+                    "`--path` and `--baseline` are for ops, not steps"
+                );
+                Outcome::Step(model.time(sizes, device, options.dtype(device)?, options.counts())?)
+            }
+        })
+    }
+}
+
 fn main() -> Result<ExitCode> {
     let options = Options::parse();
-    let cases = select(&options)?;
+    let subjects = select(&options)?;
     if options.list {
-        cases.iter().for_each(|case| println!("{}", case.name));
+        subjects.iter().for_each(|subject| println!("{}", subject.name()));
         return Ok(ExitCode::SUCCESS);
     }
     let device = device::open(options.device)?;
     let mut code = ExitCode::SUCCESS;
-    let variants = cases.iter().flat_map(|case| options.sweep.variants(case));
-    for (case, method) in pairs(variants.collect(), options.methods()) {
-        // CubeCL reports some failures by panicking, and the other cases are still worth having.
-        let figures = std::panic::catch_unwind(AssertUnwindSafe(|| run(&case, method, &device, &options)))
-            .unwrap_or_else(|_| Err(anyhow!("panicked: see the message above")));
-        let outcome = figures.map(Box::new).map(Outcome::Measured).unwrap_or_else(|error| {
-            code = ExitCode::FAILURE;
-            Outcome::Failed { error: format!("{error:#}") }
-        });
-        let baseline_chunk = if let Method::Baseline(chunk) = method { Some(chunk) } else { None };
-        let row = Row {
-            case: case.name,
-            device: device::name(&device),
-            sizes: case.sizes,
-            baseline_chunk,
-            outcome,
-        };
-        println!("{}", serde_json::to_string(&row)?);
-        device.memory_cleanup();
+    for subject in subjects {
+        for (sizes, method) in pairs(options.sweep.variants(subject.sizes()), options.methods()) {
+            // CubeCL reports some failures by panicking, and the other cases are still worth having.
+            let outcome =
+                std::panic::catch_unwind(AssertUnwindSafe(|| subject.time(sizes, method, &device, &options)))
+                    .unwrap_or_else(|_| Err(anyhow!("panicked: see the message above")))
+                    .unwrap_or_else(|error| {
+                        code = ExitCode::FAILURE;
+                        Outcome::Failed { error: format!("{error:#}") }
+                    });
+            let baseline_chunk = if let Method::Baseline(chunk) = method { Some(chunk) } else { None };
+            let row = Row {
+                case: subject.name().into(),
+                device: device::name(&device),
+                sizes,
+                baseline_chunk,
+                outcome,
+            };
+            println!("{}", serde_json::to_string(&row)?);
+            device.memory_cleanup();
+        }
     }
     Ok(code)
 }
 
-fn select(options: &Options) -> Result<Vec<Case>> {
-    let (all, mut selected) = (cases::all(), Vec::<Case>::new());
+fn select(options: &Options) -> Result<Vec<Subject>> {
+    let ops = cases::all().into_iter().map(Subject::Op);
+    let (all, mut selected) =
+        (ops.chain(steps::MODELS.iter().map(Subject::Step)).collect::<Vec<_>>(), Vec::<Subject>::new());
     for pattern in &options.cases {
-        let matches: Vec<_> = all.iter().filter(|case| pattern.matches(&case.name)).collect();
+        let matches: Vec<_> = all.iter().filter(|subject| pattern.matches(subject.name())).collect();
         ensure!(!matches.is_empty(), "no case matches `{pattern}`: `--list` prints them all");
-        for case in matches {
-            if selected.iter().all(|other| other.name != case.name) {
-                selected.push(case.clone());
+        for subject in matches {
+            if selected.iter().all(|other| other.name() != subject.name()) {
+                selected.push(subject.clone());
             }
         }
     }
     Ok(selected)
 }
 
-fn run(case: &Case, method: Method, device: &Device, options: &Options) -> Result<Figures> {
-    let dtype = match options.dtype {
-        Some(Precision::Bf16) => DType::BF16,
-        Some(Precision::F16) => DType::F16,
-        None if is_cuda(device) => DType::BF16,
-        Some(Precision::F32) | None => DType::F32,
-    };
-    ensure!(device.supports_dtype(dtype), "this device does not compute in {}", dtype.name());
+fn time_op(case: &Case, method: Method, device: &Device, options: &Options) -> Result<Figures> {
+    let (dtype, [warm_ups, runs]) = (options.dtype(device)?, options.counts());
     let workload = Workload::new(case, device, dtype, method)?;
     let (forward, both) = (|| workload.forward(), || workload.forward_backward());
-    let timer = match options.runs.map(usize::from) {
-        Some(runs) => Timer::new(device, runs.div_ceil(3), runs),
-        None if options.quick => Timer::new(device, 1, 3),
-        None => Timer::new(device, 5, 30),
-    };
+    let timer = Timer::new(device, warm_ups, runs);
     let (input_bytes, output_bytes) = workload.bytes();
     let floor = |bytes| measure::rounded(bytes as f64 / BYTES_PER_MS);
 

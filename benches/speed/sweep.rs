@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use crate::cases::{Case, Head, Sizes};
+use crate::cases::{Head, Sizes};
 
 #[derive(clap::Args)]
 pub struct Sweep {
@@ -24,13 +24,11 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// `case` at every combination of the given sizes.
-    pub fn variants(&self, case: &Case) -> Vec<Case> {
-        let heads = case.sizes.head.map_or(vec![None], |own| self.heads(own).into_iter().map(Some).collect());
-        let rows = pairs(given_or(&self.batch, case.sizes.batch), given_or(&self.length, case.sizes.length));
-        (pairs(heads, rows).into_iter())
-            .map(|(head, (batch, length))| Case { sizes: Sizes { batch, length, head }, ..case.clone() })
-            .collect()
+    /// A case's own sizes, at every combination of the given ones.
+    pub fn variants(&self, own: Sizes) -> Vec<Sizes> {
+        let heads = own.head.map_or(vec![None], |own| self.heads(own).into_iter().map(Some).collect());
+        let rows = pairs(given_or(&self.batch, own.batch), given_or(&self.length, own.length));
+        pairs(heads, rows).into_iter().map(|(head, (batch, length))| Sizes { batch, length, head }).collect()
     }
 
     fn heads(&self, own: Head) -> Vec<Head> {
