@@ -112,6 +112,10 @@ fn gated_delta_in_one_walk() {
             .labelled("cyclic"),
         Case::seeded(op, packed, Some(documents), 1),
     ]);
+    // In f16, the values' gradient changes its format between its use as an operand and its store.
+    let mut targets = op.all_targets();
+    targets.retain(|target| target.path == Path::TensorCore && target.dtype == DType::F16);
+    check_on(&Case::random(op, sizes), &targets, &mut Report::default());
 }
 
 /// Mamba2 saves a state every four chunks. These documents end in stretches of every length.

@@ -200,7 +200,6 @@ pub fn fused(
                 comptime![block > 0],
             );
             space.put_packed(STATE_GRAD + block * PAIR + own, &operand);
-
             if comptime![block == 0] {
                 fetch_keys(&space, &geometry, &inputs, walk, step + 1);
             }
