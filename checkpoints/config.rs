@@ -1,14 +1,13 @@
-//! `config.json`. Errors are the reason alone, and the caller adds the path.
+//! Our own `config.json`. Errors are the reason alone, and the caller adds the path.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::{differences::differences, json};
 use crate::models::LanguageModelConfig;
 
-const FORMAT: &str = "burn-recurrent";
+pub(crate) const FORMAT: &str = "burn-recurrent";
 const FORMAT_VERSION: u64 = 1;
-/// serde_json may read a float back a few units in the last place from what it wrote.
-const FLOAT_TOLERANCE: f64 = 1e-12;
 const ONLY_STRING_KEYS: &str = "a configuration has only strings as keys";
 
 #[derive(Serialize, Deserialize)]
@@ -23,10 +22,7 @@ pub(super) fn encode(model: &LanguageModelConfig) -> String {
     serde_json::to_string_pretty(&contents).expect(ONLY_STRING_KEYS) + "\n"
 }
 
-pub(super) fn decode(text: &[u8]) -> Result<LanguageModelConfig, String> {
-    // Some editors add a byte-order mark.
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    let found: Value = serde_json::from_slice(text).map_err(|error| format!("is not JSON: {error}"))?;
+pub(super) fn decode(found: &Value) -> Result<LanguageModelConfig, String> {
     if found["format"] != FORMAT {
         return Err(format!("`format` is {}, but needs to be \"{FORMAT}\"", found["format"]));
     }
@@ -36,9 +32,9 @@ pub(super) fn decode(text: &[u8]) -> Result<LanguageModelConfig, String> {
     }
     // Burn's `#[config(default)]` does not apply on reading. A setting that a later release adds gets
     // its default here: insert the value that keeps the old behaviour into `found`, and read from that.
-    let contents: Contents = serde_json::from_slice(text).map_err(|error| error.to_string())?;
+    let contents = Contents::deserialize(found).map_err(|error| error.to_string())?;
     let understood = serde_json::to_value(&contents).map_err(|error| error.to_string())?;
-    if let Some(key) = unknown_key(&found, &understood) {
+    if let Some(key) = unknown_key(found, &understood) {
         return Err(format!("has the unknown setting `{key}`"));
     }
     contents.model.validate().map_err(|error| error.to_string())?;
@@ -47,24 +43,10 @@ pub(super) fn decode(text: &[u8]) -> Result<LanguageModelConfig, String> {
 
 /// Whether the file is that of a model with this configuration.
 pub(super) fn describes(text: &[u8], model: &LanguageModelConfig) -> bool {
-    let json = |model: &LanguageModelConfig| serde_json::to_value(model.resolved()).expect(ONLY_STRING_KEYS);
-    decode(text).is_ok_and(|saved| is_same(&json(&saved), &json(model)))
-}
-
-fn is_same(left: &Value, right: &Value) -> bool {
-    match (left, right) {
-        (Value::Object(left), Value::Object(right)) => {
-            left.keys().eq(right.keys())
-                && left.values().zip(right.values()).all(|(left, right)| is_same(left, right))
-        }
-        (Value::Array(left), Value::Array(right)) => {
-            left.len() == right.len() && left.iter().zip(right).all(|(left, right)| is_same(left, right))
-        }
-        _ => match left.as_f64().zip(right.as_f64()) {
-            Some((left, right)) => (left - right).abs() <= FLOAT_TOLERANCE * right.abs(),
-            None => left == right,
-        },
-    }
+    let plain = |model: &LanguageModelConfig| serde_json::to_value(model.resolved()).expect(ONLY_STRING_KEYS);
+    json::parse(text)
+        .and_then(|found| decode(&found))
+        .is_ok_and(|saved| differences(&plain(&saved), &plain(model)).is_empty())
 }
 
 /// Burn's configurations ignore keys that they do not know, which would hide a misspelt setting.

@@ -1,4 +1,5 @@
-//! Saves a model as `config.json` and `model.safetensors` in a folder, and loads it again.
+//! [`save`] and [`load`] keep a model in a folder. [`load`] also opens published models, and
+//! [`Export`] writes their [`Format`]s.
 //!
 //! ```
 //! use burn::tensor::Device;
@@ -15,25 +16,48 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod companions;
 mod config;
-mod weights;
+pub(crate) mod differences;
+mod export;
+mod files;
+mod formats;
+mod json;
+mod layout;
+mod open;
+mod start_states;
+mod states;
+pub(crate) mod weights;
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
+pub(crate) use self::{companions::TOKENIZER_META, config::FORMAT, json::read as read_json};
 use burn::tensor::Device;
+pub use export::Export;
+pub use files::read_tensors;
+pub(crate) use files::write_pth;
+pub use formats::Format;
+pub(crate) use start_states::START_STATES_FILE;
+pub use start_states::apply_start_states;
+pub use states::{load_states, save_states};
 
-use crate::{blocks::init::Init, models::LanguageModel};
+use crate::{
+    durable,
+    models::{LanguageModel, LanguageModelConfig},
+};
 
 /// The name of the file with the format version and the configuration.
 pub const CONFIG_FILE: &str = "config.json";
 /// The name of the file with the weights.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
+/// How the name of a file or folder starts until it is whole.
+pub(crate) const PARTIAL: &str = ".partial-";
 
-/// Why a checkpoint could not be saved or loaded.
+/// Why a checkpoint could not be saved, loaded or exported.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum CheckpointError {
@@ -46,7 +70,7 @@ pub enum CheckpointError {
         /// What the system said.
         error: io::Error,
     },
-    /// A file is damaged, or does not go with the other or with the model.
+    /// A file is damaged or cannot be had, or does not go with the others or with the model.
     #[error("{}: {reason}", path.display())]
     #[non_exhaustive]
     Invalid {
@@ -60,57 +84,77 @@ pub enum CheckpointError {
 /// Saves the model in `folder`, which is created if need be.
 ///
 /// Each file appears whole or not at all. An earlier checkpoint with the same configuration is
-/// replaced in one step. Any other is left alone, and so is every file if a weight is not finite.
+/// replaced: its weights in one step, and any tuned start states in another. Any other is left alone, and
+/// so is every file if a weight is not finite.
 pub fn save(model: &LanguageModel, folder: impl AsRef<Path>) -> Result<(), CheckpointError> {
     let folder = folder.as_ref();
     let (config_path, weights_path) = (folder.join(CONFIG_FILE), folder.join(WEIGHTS_FILE));
-    let weights = weights::encode(model).map_err(invalid(&weights_path))?;
     fs::create_dir_all(folder).map_err(io_error(folder))?;
-
-    // The configuration goes first and never changes, so the two files always agree.
-    match fs::read(&config_path) {
-        Ok(text) if config::describes(&text, model.config()) => {}
+    let is_new = match fs::read(&config_path) {
+        Ok(text) if config::describes(&text, model.config()) => false,
         Ok(_) => return Err(invalid(&config_path)("describes another model: save to a new folder".into())),
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(io_error(&config_path)(error)),
-        Err(_) if weights_path.exists() => {
-            return Err(invalid(&weights_path)(format!(
-                "has no {CONFIG_FILE} beside it: save to a new folder"
-            )));
-        }
-        Err(_) => write_whole(folder, &config_path, config::encode(model.config()).as_bytes())?,
-    }
-    write_whole(folder, &weights_path, &weights)
-}
-
-/// Loads the model that [`save`] left in `folder`. It is trainable if the device has autodiff.
-///
-/// The weights must be intact and match the configuration exactly: none is skipped or defaulted.
-pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<LanguageModel, CheckpointError> {
-    let [config_path, weights_path] = [CONFIG_FILE, WEIGHTS_FILE].map(|name| folder.as_ref().join(name));
-    let read = |path| fs::read(path).map_err(io_error(path));
-    let config = config::decode(&read(&config_path)?).map_err(invalid(&config_path))?;
-    let model = config.build(&mut Init::placeholders(device));
-    weights::decode(&read(&weights_path)?, model, device).map_err(invalid(&weights_path))
-}
-
-fn write_whole(folder: &Path, path: &Path, bytes: &[u8]) -> Result<(), CheckpointError> {
-    let write = || {
-        // Unlike tempfile's own, a file made this way has the usual permissions.
-        let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        #[cfg(unix)]
-        File::open(folder.join("."))?.sync_all()?;
-        Ok(())
+        Err(_) => match [WEIGHTS_FILE, START_STATES_FILE]
+            .map(|name| folder.join(name))
+            .iter()
+            .find(|path| path.exists())
+        {
+            Some(path) => {
+                return Err(invalid(path)(format!("has no {CONFIG_FILE} beside it: save to a new folder")));
+            }
+            None => true,
+        },
     };
-    write().map_err(io_error(path))
+    let staged = files::stage(&weights_path, |file| weights::write_own(model, file))?;
+    // The configuration goes first and never changes, so the files always agree with it.
+    if is_new {
+        write_whole(&config_path, config::encode(model.config()).as_bytes())?;
+    }
+    start_states::save(model, folder)?;
+    durable::commit(staged, &weights_path).map_err(io_error(&weights_path))
 }
 
-fn io_error(path: &Path) -> impl FnOnce(io::Error) -> CheckpointError {
+/// Loads a model that [`save`] wrote, or one in any published [`Format`], which it recognises. The
+/// weights become f32, and are trainable if the device has autodiff.
+///
+/// `source` is a folder, a file of weights, or a name on the Hugging Face hub: `owner/name`, or
+/// `owner/name/file.pth`. The hub needs the `tokenizers` feature.
+///
+/// The weights must be intact and match the configuration exactly. A setting that is not implemented
+/// is an error. No code in a checkpoint is ever run.
+pub fn load(source: impl AsRef<Path>, device: &Device) -> Result<LanguageModel, CheckpointError> {
+    let checkpoint = open::Checkpoint::new(source.as_ref())?;
+    start_states::attach(checkpoint.load(device)?, &checkpoint)
+}
+
+/// The local folder with the files that accompany a source of [`load`], such as
+/// `tokenizer_config.json`, `chat_template.jinja` and `generation_config.json`.
+///
+/// From the hub, this fetches those of them that exist, but neither weights nor a vocabulary.
+pub fn locate(source: impl AsRef<Path>) -> Result<PathBuf, CheckpointError> {
+    companions::locate(&open::Checkpoint::new(source.as_ref())?)
+}
+
+/// Loads the folder's weights as the model of a valid `config`.
+pub(crate) fn load_weights(
+    folder: &Path,
+    config: &LanguageModelConfig,
+    device: &Device,
+) -> Result<LanguageModel, CheckpointError> {
+    let model = weights::read(files::Tensors::open(&folder.join(WEIGHTS_FILE))?, config, None, device)?;
+    start_states::attach(model, &open::Checkpoint::new(folder)?)
+}
+
+/// Makes or replaces a file in one step, which survives a loss of power.
+pub(crate) fn write_whole(path: &Path, mut contents: impl Read) -> Result<(), CheckpointError> {
+    let staged = files::stage(path, |file| io::copy(&mut contents, file).map(drop))?;
+    durable::commit(staged, path).map_err(io_error(path))
+}
+
+pub(crate) fn io_error(path: &Path) -> impl FnOnce(io::Error) -> CheckpointError {
     move |error| CheckpointError::Io { path: path.into(), error }
 }
 
-fn invalid(path: &Path) -> impl FnOnce(String) -> CheckpointError {
+pub(crate) fn invalid(path: &Path) -> impl FnOnce(String) -> CheckpointError {
     move |reason| CheckpointError::Invalid { path: path.into(), reason }
 }

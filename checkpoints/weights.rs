@@ -1,126 +1,213 @@
-//! `model.safetensors`. Errors are the reason alone, and the caller adds the path.
+//! A model's parameters, from and to tensors in files.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    io,
+};
 
 use burn::{
     module::{Module, Param},
     tensor::{DType, Device, Tensor, TensorData},
 };
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use safetensors::SafeTensors;
 
-use super::CONFIG_FILE;
-use crate::models::{
-    LanguageModel,
-    names::{NamedMapper, map_named},
+use super::{
+    CheckpointError,
+    files::{self, Contents, Float, Shapes, Tensors},
+    formats::Names,
+    invalid,
+    layout::{Layout, Part},
+};
+use crate::{
+    blocks::init::Init,
+    models::{
+        LanguageModel, LanguageModelConfig,
+        names::{NamedMapper, map_named},
+    },
 };
 
-/// The metadata's only key. Several would be written in a random order.
-const CHECKSUM_KEY: &str = "crc32";
+pub(super) const EMBEDDING: &str = "embedding.weight";
+pub(super) const HEAD: &str = "head.weight";
+/// The values after which loading waits for the device, whose queue holds them on the host.
+const QUEUED_VALUES: usize = 1 << 24;
 
-type Views<'a> = BTreeMap<&'a str, TensorView<'a>>;
-
-pub(super) fn encode(model: &LanguageModel) -> Result<Vec<u8>, String> {
-    let mut reader = Reader(Vec::new());
-    map_named(model.valid().materialize(), &mut reader);
-    let mut views = Views::new();
-    for (name, data) in &reader.0 {
-        if !data.iter::<f32>().all(f32::is_finite) {
-            return Err(format!("was not written, since `{name}` holds a NaN or an infinity"));
-        }
-        let view = TensorView::new(Dtype::F32, data.shape().to_vec(), data.as_bytes());
-        views.insert(name, view.map_err(|error| error.to_string())?);
-    }
-    let metadata = [(CHECKSUM_KEY.to_owned(), checksum(&views))].into();
-    safetensors::serialize(views, Some(metadata)).map_err(|error| error.to_string())
+/// A model's parameters by name, with any adapters merged. Each stays on its device until asked for.
+pub(super) struct Parameters {
+    pub shapes: Shapes,
+    readers: BTreeMap<String, Box<dyn Fn() -> TensorData>>,
 }
 
-/// Replaces every parameter of `model`, and allocates nothing that the file does not hold.
-pub(super) fn decode(bytes: &[u8], model: LanguageModel, device: &Device) -> Result<LanguageModel, String> {
-    let damaged = |error| format!("is damaged, cut short or not a safetensors file: {error}");
-    let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
-    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
-    let mut views: Views = file.iter().collect();
-    // Another tool that rewrites the file drops the checksum.
-    let recorded = header.metadata().as_ref().and_then(|metadata| metadata.get(CHECKSUM_KEY));
-    if let Some(recorded) = recorded.filter(|&recorded| *recorded != checksum(&views)) {
-        return Err(format!("is damaged: its weights no longer have the checksum {recorded}"));
-    }
-    if model.config().tied_head {
-        drop_tied_head(&mut views)?;
+impl Parameters {
+    pub fn of(model: &LanguageModel) -> Self {
+        let mut parameters = Self { shapes: Shapes::new(), readers: BTreeMap::new() };
+        map_named(model.valid().materialize().with_tuned_states([]), &mut parameters);
+        parameters
     }
 
-    let mut writer = Writer { views, device, error: None };
-    let model = map_named(model, &mut writer);
-    let extra = |name| format!("has the tensor `{name}`, which {CONFIG_FILE} does not call for");
-    writer.error.or(writer.views.keys().next().map(extra)).map_or(Ok(model), Err)
+    pub fn values(&self, name: &str) -> Vec<f32> {
+        self.readers[name]().convert::<f32>().try_into_vec().expect("the values have been made f32")
+    }
 }
 
-/// Of the tensors' bytes, in the order of their names.
-fn checksum(views: &Views) -> String {
-    let mut hasher = crc32fast::Hasher::new();
-    views.values().for_each(|view| hasher.update(view.data()));
-    format!("{:08x}", hasher.finalize())
-}
-
-/// A tied model's file may repeat the embedding as its head.
-fn drop_tied_head(views: &mut Views) -> Result<(), String> {
-    let Some((head, embedding)) = views.remove("head.weight").zip(views.get("embedding.weight")) else {
-        return Ok(());
-    };
-    let is_copy = match (head.shape(), embedding.shape()) {
-        (&[rows, columns], other) if other == [columns, rows] && head.dtype() == Dtype::F32 => {
-            let original =
-                |index: usize| embedding.data().chunks(4).nth(index % columns * rows + index / columns);
-            head.data().chunks(4).enumerate().all(|(index, value)| Some(value) == original(index))
-        }
-        _ => false,
-    };
-    is_copy
-        .then_some(())
-        .ok_or(format!("has a `head.weight` unlike its embedding, but {CONFIG_FILE} ties them"))
-}
-
-struct Reader(Vec<(String, TensorData)>);
-
-impl NamedMapper for Reader {
+impl NamedMapper for Parameters {
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.0.push((name.into(), param.val().into_data().convert::<f32>()));
+        let tensor = param.val();
+        self.shapes.insert(name.into(), tensor.dims().into());
+        self.readers.insert(name.into(), Box::new(move || tensor.to_data()));
         param
     }
 }
 
-struct Writer<'a> {
-    /// Those not used yet.
-    views: Views<'a>,
-    device: &'a Device,
-    error: Option<String>,
+pub(super) fn write_own(model: &LanguageModel, file: &mut File) -> io::Result<()> {
+    let parameters = Parameters::of(model);
+    let values = &|name: &str| parameters.values(name);
+    files::safetensors::write_summed(
+        &Contents { shapes: parameters.shapes.clone(), dtype: Float::F32, values },
+        file,
+    )
 }
 
-impl Writer<'_> {
-    fn take(&mut self, name: &str, dims: &[usize]) -> Result<TensorData, String> {
-        let view = self.views.remove(name).ok_or_else(|| format!("lacks the tensor `{name}`"))?;
-        if view.shape() != dims {
-            return Err(format!(
-                "`{name}` has shape {:?}, but {CONFIG_FILE} calls for {dims:?}",
-                view.shape()
-            ));
+pub(crate) fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>, String> {
+    SafeTensors::deserialize(bytes).map_err(files::safetensors::damaged)
+}
+
+/// The model of a valid `config`, from tensors under a format's `names`, or else under our own.
+/// Nothing is allocated for a weight before every name, shape and dtype has been checked.
+pub(super) fn read(
+    tensors: Tensors,
+    config: &LanguageModelConfig,
+    names: Option<Names>,
+    device: &Device,
+) -> Result<LanguageModel, CheckpointError> {
+    let layout = |name: &str, dims: &[usize]| match &names {
+        Some(names) => names.layout(config, name, dims),
+        None => Layout::whole(name, dims),
+    };
+    let mut shapes = ShapeList(Vec::new());
+    let model = map_named(config.build(&mut Init::placeholders(device)), &mut shapes);
+    // A tied model's file may repeat the embedding as its head.
+    let repeated_head = Some(layout(HEAD, &[config.width, config.vocabulary]))
+        .filter(|head| config.tied_head && tensors.entries.contains_key(&head.parts[0].name));
+    let layouts = Vec::from_iter(shapes.0.iter().map(|(name, dims)| layout(name, dims)));
+    let parts = layouts.iter().chain(&repeated_head).flat_map(|layout| &layout.parts);
+    check(&tensors, parts, names.as_ref().map_or(&[], |names| names.unused))?;
+
+    let values = |name: &str, dims: &[usize]| {
+        let values = assemble(&tensors, &layout(name, dims), dims)?;
+        if let Some(head) = repeated_head.as_ref().filter(|_| name == EMBEDDING) {
+            check_tie(&tensors, head, &values, config)?;
         }
-        if view.dtype() != Dtype::F32 {
-            return Err(format!("`{name}` is {}, but needs to be F32", view.dtype()));
+        Ok(values)
+    };
+    let mut filler = Filler { values, tensors: &tensors, device, queued: 0, error: None };
+    let model = map_named(model, &mut filler);
+    filler.error.map_or(Ok(model), Err)
+}
+
+/// The tensors must be exactly the parts, but for those whose names match one of `unused`.
+fn check<'a>(
+    tensors: &Tensors,
+    parts: impl Iterator<Item = &'a Part>,
+    unused: &[&str],
+) -> Result<(), CheckpointError> {
+    let mut extra = BTreeSet::from_iter(tensors.entries.keys());
+    for Part { name, shape, .. } in parts {
+        let lack = || invalid(&tensors.path)(format!("lacks the tensor `{name}`"));
+        let stored = tensors.entries.get(name).ok_or_else(lack)?;
+        if stored.shape != *shape {
+            let reason = format!("`{name}` has shape {:?}, but the model calls for {shape:?}", stored.shape);
+            return Err(invalid(&stored.path)(reason));
         }
-        let values = view.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
-        Ok(TensorData::new(values.collect(), dims.to_vec()))
+        stored.dtype()?;
+        extra.remove(name);
+    }
+    for pattern in unused {
+        let matches = |name: &str| match pattern.split_once('*') {
+            Some((start, end)) => name.starts_with(start) && name.ends_with(end),
+            None => name == *pattern,
+        };
+        if extra.extract_if(.., |name| matches(name)).count() > 0 {
+            log::info!("{}: `{pattern}` is left out, as no text passes through it", tensors.path.display());
+        }
+    }
+    extra.first().map_or(Ok(()), |&name| {
+        let reason = format!("has the tensor `{name}`, which the model does not call for");
+        Err(invalid(&tensors.entries[name].path)(reason))
+    })
+}
+
+fn assemble(tensors: &Tensors, layout: &Layout, dims: &[usize]) -> Result<Vec<f32>, CheckpointError> {
+    let mut assembly = layout.assemble(dims);
+    for part in &layout.parts {
+        tensors.entries[&part.name].read(|start, run| {
+            for stretch in part.stretches(start..start + run.len()) {
+                assembly.add(&run[stretch.start - start..stretch.end - start]);
+            }
+        })?;
+    }
+    Ok(assembly.finish())
+}
+
+fn check_tie(
+    tensors: &Tensors,
+    head: &Layout,
+    embedding: &[f32],
+    &LanguageModelConfig { vocabulary, width, .. }: &LanguageModelConfig,
+) -> Result<(), CheckpointError> {
+    let (name, mut is_copy) = (&head.parts[0].name, true);
+    let original =
+        |at: usize| if head.is_transposed { at } else { at % vocabulary * width + at / vocabulary };
+    let stored = &tensors.entries[name];
+    stored.read(|start, run| {
+        is_copy &= (start..).zip(run).all(|(at, &value)| value == embedding[original(at)])
+    })?;
+    let unlike = || format!("has a `{name}` unlike its embedding, but the configuration ties them");
+    if is_copy { Ok(()) } else { Err(invalid(&stored.path)(unlike())) }
+}
+
+/// In the order of the model's fields. It makes no lazy parameter.
+struct ShapeList(Vec<(String, Vec<usize>)>);
+
+impl NamedMapper for ShapeList {
+    fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.0.push((name.into(), param.lazy_shape().to_vec()));
+        param
     }
 }
 
-impl NamedMapper for Writer<'_> {
+/// Replaces each parameter with the `values` for its name and shape, until one fails.
+struct Filler<'a, F> {
+    values: F,
+    tensors: &'a Tensors,
+    device: &'a Device,
+    queued: usize,
+    error: Option<CheckpointError>,
+}
+
+impl<F: FnMut(&str, &[usize]) -> Result<Vec<f32>, CheckpointError>> Filler<'_, F> {
+    fn tensor<const D: usize>(&mut self, name: &str, dims: [usize; D]) -> Result<Tensor<D>, CheckpointError> {
+        let values = (self.values)(name, &dims)?;
+        self.queued += values.len();
+        let tensor = Tensor::from_data(TensorData::new(values, dims), (self.device, DType::F32));
+        if self.queued >= QUEUED_VALUES {
+            self.queued = 0;
+            let refuse =
+                |error| invalid(&self.tensors.path)(format!("the device cannot take `{name}`: {error}"));
+            self.device.sync().map_err(refuse)?;
+        }
+        Ok(tensor)
+    }
+}
+
+impl<F: FnMut(&str, &[usize]) -> Result<Vec<f32>, CheckpointError>> NamedMapper for Filler<'_, F> {
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        match self.take(name, &param.lazy_shape().dims::<D>()) {
-            Ok(data) => Param::from_tensor(Tensor::from_data(data, (self.device, DType::F32))),
-            Err(error) => {
-                self.error.get_or_insert(error);
-                param
+        if self.error.is_none() {
+            match self.tensor(name, param.lazy_shape().dims::<D>()) {
+                Ok(tensor) => return Param::from_tensor(tensor),
+                Err(error) => self.error = Some(error),
             }
         }
+        param
     }
 }

@@ -1,14 +1,24 @@
 //! Host-side helpers that every CubeCL kernel's launch code shares.
 
-use burn::tensor::DType;
+use burn::tensor::{DType, Shape};
 use burn_cubecl::{
     CubeDevice,
     ops::numeric::{empty_device_contiguous_dtype, zeros_client},
     tensor::CubeTensor,
 };
-use cubecl::prelude::*;
+use cubecl::{prelude::*, zspace::metadata::Metadata};
 
 use super::Spec;
+
+pub fn is_cuda(device: &CubeDevice) -> bool {
+    cfg!(feature = "cuda") && matches!(device, CubeDevice::Cuda(_))
+}
+
+/// The multiprocessors that a launch should fill. wgpu does not say, so it gets a mid-sized card's.
+pub fn processors(client: &Client) -> usize {
+    const ASSUMED: u32 = 64;
+    client.properties().hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED) as usize
+}
 
 /// An uninitialised tensor with no padding between its rows, on the device of `beside`.
 pub fn empty(beside: &CubeTensor, spec: &Spec) -> CubeTensor {
@@ -25,6 +35,30 @@ pub fn zeros(beside: &CubeTensor, spec: &Spec) -> CubeTensor {
     let (client, device) = (beside.client.clone(), beside.device.clone());
     let flat = zeros_client(client.clone(), device.clone(), [spec.elements()].into(), spec.dtype);
     CubeTensor::new_contiguous(client, device, spec.shape.clone(), flat.handle, spec.dtype)
+}
+
+/// The tensor's own memory from element `start` on, with another shape, if a buffer may begin there.
+pub fn view(
+    tensor: &CubeTensor,
+    start: usize,
+    shape: impl Into<Shape>,
+    strides: &[usize],
+) -> Option<CubeTensor> {
+    let offset = start * tensor.dtype.size();
+    offset.is_multiple_of(view_alignment(tensor)).then(|| CubeTensor {
+        handle: tensor.handle.clone().offset_start(offset as u64),
+        meta: Box::new(Metadata::new(shape.into(), strides)),
+        ..tensor.clone()
+    })
+}
+
+/// The bytes whose multiples a [`view`] may start at. CUDA asks only that vectors stay aligned.
+pub fn view_alignment(tensor: &CubeTensor) -> usize {
+    const WIDEST_VECTOR_BYTES: usize = 32;
+    match tensor.device {
+        CubeDevice::Cuda(_) => WIDEST_VECTOR_BYTES,
+        _ => WIDEST_VECTOR_BYTES.max(tensor.client.properties().memory.alignment as usize),
+    }
 }
 
 /// Copies a table of indices to the device of `beside`.

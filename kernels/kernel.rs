@@ -27,6 +27,11 @@ pub trait Kernel<T>: Debug + Send + Sync {
     /// What [`forward`](Self::forward) keeps for the backward. The dtypes must be floats.
     fn saved(&self) -> Vec<Spec>;
 
+    /// Whether the backward reads the input of this index. If not, it is not kept, and arrives absent.
+    fn keeps(&self, _input: usize) -> bool {
+        true
+    }
+
     /// Returns the outputs, followed by the [`saved`](Self::saved) tensors if `save` is set.
     fn forward(&self, inputs: Vec<Option<T>>, save: bool) -> Vec<T>;
 

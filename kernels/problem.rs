@@ -1,6 +1,6 @@
 use burn::tensor::DType;
 
-use super::{Sequences, Spec};
+use super::{Cell, Sequences, Spec};
 
 /// Which key head a value head reads, when there are fewer key heads than value heads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -39,6 +39,8 @@ pub enum Operation {
     /// `x, weight*, bias*?, state*?`, with `weight` as `[channels, width]`. The channels are the
     /// value size of a single head.
     CausalConv { width: usize, silu: bool },
+    /// `x, weight*, bias*?, state*?`. The heads are the directions, and their size is the hidden size.
+    Rnn(Cell),
 }
 
 impl Operation {
@@ -48,7 +50,7 @@ impl Operation {
             Self::Wkv7 { .. } => matches!(input, 1 | 6),
             Self::GatedDelta { .. } => input >= 3,
             Self::Ssd => !matches!(input, 0 | 3 | 4),
-            Self::CausalConv { .. } => input >= 1,
+            Self::CausalConv { .. } | Self::Rnn(_) => input >= 1,
         }
     }
 }
@@ -81,6 +83,7 @@ impl Problem {
         let Sequences { batch, time, .. } = self.sequences;
         match self.operation {
             Operation::CausalConv { .. } => Spec::new([batch, time, self.value_size], self.dtype),
+            Operation::Rnn(_) => Spec::new([batch, time, self.value_heads * self.value_size], self.dtype),
             _ => Spec::new([batch, time, self.value_heads, self.value_size], self.dtype),
         }
     }
@@ -90,6 +93,7 @@ impl Problem {
         match self.operation {
             Operation::CausalConv { width, .. } => Spec::new([rows, width - 1, self.value_size], dtype),
             Operation::Ssd => Spec::new([rows, heads, self.value_size, self.key_size], dtype),
+            Operation::Rnn(_) => Spec::new([rows, heads, self.value_size], dtype),
             _ => Spec::new([rows, heads, self.key_size, self.value_size], dtype),
         }
     }

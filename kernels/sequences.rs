@@ -47,6 +47,10 @@ impl Sequences {
         (0..self.count()).map(|index| self.span(index))
     }
 
+    pub fn has_empty(&self) -> bool {
+        self.is_packed() && self.spans().any(|span| span.is_empty())
+    }
+
     /// Whether some tokens belong to no sequence. Their outputs and gradients must be zero.
     pub fn has_padding(&self) -> bool {
         self.is_packed() && self.spans().map(|span| span.len()).sum::<usize>() < self.tokens()

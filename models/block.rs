@@ -5,8 +5,9 @@ use burn::{module::Module, tensor::Tensor};
 use crate::{
     Documents, Error,
     blocks::{
-        GatedDeltaNet, GatedDeltaNetConfig, GatedMlp, GatedMlpConfig, Mamba2, Mamba2Config, Precision,
-        Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig, State, init::Init,
+        GatedAttention, GatedAttentionConfig, GatedDeltaNet, GatedDeltaNetConfig, GatedMlp, GatedMlpConfig,
+        Mamba2, Mamba2Config, Precision, Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix,
+        Rwkv7TimeMixConfig, State, init::Init,
     },
     ops::{Path, Plan},
 };
@@ -24,6 +25,8 @@ pub enum BlockConfig {
     GatedDeltaNet(GatedDeltaNetConfig),
     /// A [`Mamba2`].
     Mamba2(Mamba2Config),
+    /// A [`GatedAttention`].
+    GatedAttention(GatedAttentionConfig),
     /// A [`GatedMlp`].
     GatedMlp(GatedMlpConfig),
 }
@@ -35,6 +38,7 @@ pub(super) enum Block {
     Rwkv7ChannelMix(Rwkv7ChannelMix),
     GatedDeltaNet(GatedDeltaNet),
     Mamba2(Mamba2),
+    GatedAttention(GatedAttention),
     GatedMlp(GatedMlp),
 }
 
@@ -66,6 +70,10 @@ macro_rules! for_every_kind {
         }
 
         impl Block {
+            pub fn precision(&self) -> Precision {
+                match self { $(Self::$kind(block) => block.precision()),* }
+            }
+
             pub fn with_precision(self, precision: Precision) -> Self {
                 match self { $(Self::$kind(block) => Self::$kind(block.with_precision(precision))),* }
             }
@@ -78,6 +86,7 @@ for_every_kind!(
     Rwkv7ChannelMix(Rwkv7ChannelMixConfig),
     GatedDeltaNet(GatedDeltaNetConfig),
     Mamba2(Mamba2Config),
+    GatedAttention(GatedAttentionConfig),
     GatedMlp(GatedMlpConfig)
 );
 
@@ -89,6 +98,7 @@ impl BlockConfig {
             Self::Rwkv7ChannelMix(config) => config.resolved().into(),
             Self::GatedDeltaNet(config) => config.resolved().into(),
             Self::Mamba2(_) => self.clone(),
+            Self::GatedAttention(config) => config.resolved().into(),
             Self::GatedMlp(config) => config.resolved().into(),
         }
     }
@@ -105,31 +115,35 @@ impl Block {
     ) -> Result<(Tensor<3>, State), Error> {
         match self {
             Self::Rwkv7TimeMix(block) => {
-                let (y, values, state) =
-                    block.try_forward_with_v_first(x, v_first.take(), documents, state)?;
+                // An earlier block may have another precision.
+                let cast = |values: Tensor<3>| {
+                    if values.dtype() == x.dtype() { values } else { values.cast(x.dtype()) }
+                };
+                let values = v_first.take().map(cast);
+                let (y, values, state) = block.try_forward_with_v_first(x, values, documents, state)?;
                 *v_first = Some(values);
                 Ok((y, state))
             }
             Self::Rwkv7ChannelMix(block) => block.try_forward(x, documents, state),
             Self::GatedDeltaNet(block) => block.try_forward(x, documents, state),
             Self::Mamba2(block) => block.try_forward(x, documents, state),
-            Self::GatedMlp(_)
-                if state.is_some_and(|state| state.recurrent.is_some() || state.history.is_some()) =>
-            {
+            Self::GatedAttention(block) => block.try_forward(x, documents, state),
+            Self::GatedMlp(_) if state.is_some_and(|state| state.sequences().is_some()) => {
                 Err(Error::invalid("GatedMlp", "state", "holds tensors", "to be empty for this block"))
             }
             Self::GatedMlp(block) => Ok((block.try_forward(x)?, State::default())),
         }
     }
 
-    /// Refuses what the device or the path cannot run. A block without a recurrence has no plan.
+    /// Refuses what the device or the path cannot run. A block without a recurrence or attention has no plan.
     pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Option<Plan>, Error> {
         match self {
             Self::Rwkv7TimeMix(block) => block.plan(x, documents).map(Some),
             Self::Rwkv7ChannelMix(block) => block.begin(x, documents).map(|_| None),
             Self::GatedDeltaNet(block) => block.plan(x, documents).map(Some),
             Self::Mamba2(block) => block.plan(x, documents).map(Some),
-            Self::GatedMlp(block) => block.begin(x).map(|_| None),
+            Self::GatedMlp(block) => block.begin(x, None).map(|_| None),
+            Self::GatedAttention(block) => block.plan(x, documents).map(Some),
         }
     }
 
@@ -139,6 +153,7 @@ impl Block {
             Self::Rwkv7ChannelMix(block) => Self::Rwkv7ChannelMix(block.with_path(path)),
             Self::GatedDeltaNet(block) => Self::GatedDeltaNet(block.with_path(path)),
             Self::Mamba2(block) => Self::Mamba2(block.with_path(path)),
+            Self::GatedAttention(block) => Self::GatedAttention(block.with_path(path)),
             Self::GatedMlp(_) => self,
         }
     }

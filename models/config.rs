@@ -1,4 +1,8 @@
-use burn::config::Config;
+use burn::{
+    config::Config,
+    module::{Module, ModuleVisitor, Param},
+    tensor::{Device, Tensor},
+};
 
 use super::{Architecture, BlockConfig, LanguageModel, embedding::Embedding, language_model::Residual};
 use crate::{
@@ -76,6 +80,46 @@ impl LanguageModelConfig {
         }
     }
 
+    /// Sets the size of every block's heads, and of Mamba2's state.
+    pub fn with_head_size(mut self, size: usize) -> Self {
+        for block in &mut self.blocks {
+            match block {
+                BlockConfig::Rwkv7TimeMix(config) => config.head_size = size,
+                BlockConfig::GatedDeltaNet(config) => (config.key_size, config.value_size) = (size, size),
+                BlockConfig::Mamba2(config) => (config.head_size, config.state_size) = (size, size),
+                BlockConfig::GatedAttention(config) => config.head_size = size,
+                BlockConfig::Rwkv7ChannelMix(_) | BlockConfig::GatedMlp(_) => {}
+            }
+        }
+        self
+    }
+
+    /// Counts the model's parameters, without making them.
+    pub fn parameters(&self) -> Result<usize, Error> {
+        struct Count(usize);
+
+        impl ModuleVisitor for Count {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.0 += param.lazy_shape().num_elements();
+            }
+        }
+
+        self.validate()?;
+        let mut count = Count(0);
+        self.build(&mut Init::placeholders(&Device::flex())).visit(&mut count);
+        Ok(count.0)
+    }
+
+    /// The operations of attention's scores and sums for a token in training, on average over a sequence
+    /// of this length: two products with half of the keys, and twice that in the backward.
+    pub(crate) fn attention_flops(&self, length: usize) -> f64 {
+        let channels = self.blocks.iter().map(|block| match block {
+            BlockConfig::GatedAttention(config) => config.heads().1 * config.head_size,
+            _ => 0,
+        });
+        6.0 * channels.sum::<usize>() as f64 * (length + 1) as f64
+    }
+
     /// Checks every setting, the blocks' included.
     pub fn validate(&self) -> Result<(), Error> {
         let limits = Limits("LanguageModelConfig");
@@ -116,7 +160,11 @@ impl LanguageModelConfig {
             embedding: Embedding { weight: init.tensor([vocabulary, width], embedding) },
             embedding_norm: self.embedding_norm.then(|| self.new_norm(init)),
             blocks: (self.blocks.iter())
-                .map(|block| Residual { pre_norm: self.new_norm(init), block: block.build(init) })
+                .map(|block| Residual {
+                    pre_norm: self.new_norm(init),
+                    block: block.build(init),
+                    start_state: None,
+                })
                 .collect(),
             final_norm: self.new_norm(init),
             head: (!self.tied_head).then(|| init.linear(width, vocabulary, head)),

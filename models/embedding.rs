@@ -1,13 +1,20 @@
+use std::sync::Arc;
+
 use burn::{
+    backend::DispatchDevice,
     module::{Module, Param},
-    tensor::{Device, Int, Tensor, module::embedding},
+    tensor::{DType, FloatDType, Int, Tensor, module::embedding},
 };
 
-use crate::ops::linear;
+use crate::{
+    kernels::{self, Spec},
+    ops::backend::{AnyKernel, apply},
+};
 
-/// Up to here, a product with one-hot rows costs less than Burn's embedding gradient on a GPU,
-/// where each thread walks every token.
-const MAX_ONE_HOT_VOCABULARY: usize = 1024;
+/// Tokens as the kernels take them: in f32, which holds every id of a vocabulary exactly.
+pub(crate) fn ids(tokens: Tensor<2, Int>) -> Tensor<2> {
+    tokens.without_autodiff().cast(FloatDType::F32)
+}
 
 #[derive(Module, Debug)]
 pub(super) struct Embedding {
@@ -17,20 +24,40 @@ pub(super) struct Embedding {
 
 impl Embedding {
     /// A token outside the vocabulary gives NaN, since to refuse it would wait for the device.
-    pub fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
+    pub fn forward(&self, ids: Tensor<2>) -> Tensor<3> {
         let weight = self.weight.val();
-        let ([batch, time], [vocabulary, _], dtype) = (tokens.dims(), weight.dims(), weight.dtype());
-        let device = tokens.device();
-        let known = tokens.clone().clamp(0, vocabulary as i64 - 1);
-        let poison = Tensor::<2>::zeros([batch, time], (&device, dtype));
-        let poison = poison.mask_fill(known.clone().not_equal(tokens), f32::NAN).unsqueeze_dim(2);
-
-        let is_cpu = device.clone().without_autodiff() == Device::flex();
-        if is_cpu || vocabulary > MAX_ONE_HOT_VOCABULARY {
-            return embedding(weight, known) + poison;
-        }
-        let ids = Tensor::<1, Int>::arange(0..vocabulary as i64, (&device, known.dtype()));
-        let one_hot = known.unsqueeze_dim::<3>(2).equal(ids.reshape([1, 1, vocabulary]));
-        linear(one_hot.float().cast(dtype), weight) + poison
+        let ([batch, time], [_, width]) = (ids.dims(), weight.dims());
+        let kernel = match (weight.device().without_autodiff().as_dispatch(), weight.dtype()) {
+            (DispatchDevice::Flex(_), DType::F32) => AnyKernel::Flex(Arc::new(kernels::cpu::train::Lookup)),
+            #[cfg(feature = "gpu")]
+            (DispatchDevice::Cube(_), DType::F32) => {
+                AnyKernel::Cube(Arc::new(kernels::portable::train::Lookup))
+            }
+            _ => return reference(weight, ids),
+        };
+        let inputs = vec![Some(weight.into_dispatch()), Some(ids.into_dispatch())];
+        let [rows] = apply(kernel, inputs, [Spec::new([batch, time, width], DType::F32)]);
+        Tensor::from_dispatch(rows)
     }
+
+    /// Refuses a table that the device's kernels cannot index.
+    pub fn check(&self) -> Result<(), String> {
+        #[cfg(feature = "gpu")]
+        if let DispatchDevice::Cube(device) = self.weight.device().without_autodiff().as_dispatch() {
+            kernels::cube::check_fits(
+                device,
+                "the embedding",
+                &Spec::new(self.weight.shape(), DType::F32),
+                1,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn reference(weight: Tensor<2>, ids: Tensor<2>) -> Tensor<3> {
+    let known = ids.clone().clamp(0.0, weight.dims()[0] as f64 - 1.0);
+    let poison = Tensor::<2>::zeros(ids.dims(), (&ids.device(), weight.dtype()));
+    let poison = poison.mask_fill(known.clone().not_equal(ids), f32::NAN).unsqueeze_dim(2);
+    embedding(weight, known.int()) + poison
 }

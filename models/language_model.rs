@@ -1,10 +1,14 @@
 use burn::{
-    module::Module,
+    module::{Module, Param},
     nn::Linear,
-    tensor::{Int, Tensor},
+    tensor::{Device, Int, Tensor},
 };
 
-use super::{LanguageModelConfig, block::Block, embedding::Embedding};
+use super::{
+    LanguageModelConfig, ModelState,
+    block::Block,
+    embedding::{Embedding, ids},
+};
 use crate::{
     Documents, Error,
     blocks::{
@@ -18,32 +22,12 @@ use crate::{
 
 const NAME: &str = "LanguageModel";
 
-/// What a model remembers of the tokens so far: a [`State`] for each of its blocks.
-#[derive(Clone, Debug)]
-pub struct ModelState {
-    blocks: Vec<State>,
-}
-
-impl ModelState {
-    /// From one state for each block, in order. A block without a state takes the default.
-    pub fn new(blocks: Vec<State>) -> Self {
-        Self { blocks }
-    }
-
-    /// Each block's state, in order.
-    pub fn blocks(&self) -> &[State] {
-        &self.blocks
-    }
-
-    /// The same values, cut from the graph that made them.
-    pub fn detach(self) -> Self {
-        Self::new(self.blocks.into_iter().map(State::detach).collect())
-    }
-}
-
 /// An embedding, a stack of blocks on an f32 residual stream, a norm and a head.
 ///
 /// A token outside the vocabulary makes its sequence's logits NaN, unless it is padding.
+///
+/// A model with [tuned start states](crate::train::Tuning::start_states) uses them wherever a state is
+/// absent or has been reset to zeros.
 ///
 /// # Shapes
 ///
@@ -65,6 +49,8 @@ pub struct LanguageModel {
 pub(super) struct Residual {
     pub pre_norm: Norm,
     pub block: Block,
+    /// Only state tuning adds one: `[heads, keys, values]`.
+    pub start_state: Option<Param<Tensor<3>>>,
 }
 
 impl LanguageModel {
@@ -77,50 +63,20 @@ impl LanguageModel {
         documents: Option<&Documents>,
         state: Option<ModelState>,
     ) -> Result<(Tensor<3>, ModelState), Error> {
-        let pass = self.begin(&tokens, documents)?;
-        let count = self.blocks.len();
-        let states = state.map_or_else(|| vec![State::default(); count], |state| state.blocks);
-        if states.len() != count {
-            return Err(Error::invalid(
-                NAME,
-                "state",
-                format!("has {} blocks", states.len()),
-                count.to_string(),
-            ));
-        }
-        self.plan_pass(&pass, documents)?;
-
-        // A pad id outside the vocabulary would give NaN, which would reach the weights' gradients.
-        let tokens = pass.padding().into_iter().fold(tokens, |tokens, padding| tokens.mask_fill(padding, 0));
-        let mut stream = pass.wide(self.embedding.forward(tokens));
-        if let Some(norm) = &self.embedding_norm {
-            stream = norm.forward(&pass, stream);
-        }
-        let (mut v_first, mut final_states) = (None, Vec::with_capacity(count));
-        for (Residual { pre_norm, block }, state) in self.blocks.iter().zip(states) {
-            let x = pre_norm.forward(&pass, stream.clone());
-            let (y, state) = block.forward(x, &mut v_first, documents, Some(state))?;
-            stream = stream + y;
-            final_states.push(state);
-        }
-        let head = match &self.head {
-            Some(head) => head.weight.val(),
-            None => self.embedding.weight.val().transpose(),
-        };
-        let logits = pass.product(self.final_norm.forward(&pass, stream), head);
-        Ok((pass.wide(logits), ModelState::new(final_states)))
+        let pass = self.begin(tokens.dims(), &tokens.device(), documents)?;
+        let states = self.start_states(state)?;
+        self.check_logits(&pass)?;
+        self.plan_stack(&pass, documents)?;
+        let (flow, state) = self.stack(&pass, ids(tokens), documents, states, drop)?;
+        let (x, head) = self.head_operands(&pass, flow);
+        Ok((pass.wide(pass.product(x, head)), state))
     }
 
     /// Says which path each recurrence would take for these tokens, in the order of the blocks.
     pub fn plans(&self, tokens: &Tensor<2, Int>, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
-        self.plan_pass(&self.begin(tokens, documents)?, documents)
-    }
-
-    /// Refuses whatever part of the pass the device or the path cannot run.
-    fn plan_pass(&self, pass: &Pass, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
-        pass.check_products([[self.config.width, self.config.vocabulary]])?;
-        let x = pass.stand_in([pass.batch, pass.time, self.config.width], pass.wide_dtype);
-        self.blocks.iter().filter_map(|residual| residual.block.plan(&x, documents).transpose()).collect()
+        let pass = self.begin(tokens.dims(), &tokens.device(), documents)?;
+        self.check_logits(&pass)?;
+        self.plan_stack(&pass, documents)
     }
 
     /// The configuration that builds a model like this one. Sizes that were unset are written out.
@@ -135,7 +91,7 @@ impl LanguageModel {
         self.map_blocks(|block| block.with_precision(precision))
     }
 
-    /// Insists on one path in every block: a call fails where that path cannot run it.
+    /// Insists on one path in every block but the gated MLPs, as a block's own `with_path` does.
     pub fn with_path(self, path: impl Into<Option<Path>>) -> Self {
         let path = path.into();
         self.map_blocks(|block| block.with_path(path))
@@ -146,14 +102,109 @@ impl LanguageModel {
         Self { blocks: self.blocks.into_iter().map(change).collect(), ..self }
     }
 
-    fn begin<'a>(
+    fn check_logits(&self, pass: &Pass) -> Result<(), Error> {
+        pass.check_products([[self.config.width, self.config.vocabulary]])
+    }
+}
+
+/// What passes from one block to the next.
+#[derive(Clone, Debug)]
+pub(crate) struct Flow {
+    pub stream: Tensor<3>,
+    /// The last block's output, which the next norm adds to the stream.
+    pub addend: Option<Tensor<3>>,
+    pub v_first: Option<Tensor<3>>,
+}
+
+/// The stages of a forward pass, which a trainer runs one at a time.
+impl LanguageModel {
+    pub(crate) fn begin<'a>(
         &self,
-        tokens: &Tensor<2, Int>,
+        dims: [usize; 2],
+        device: &Device,
         documents: Option<&'a Documents>,
     ) -> Result<Pass<'a>, Error> {
         let (LanguageModelConfig { width, precision, .. }, weight) = (&self.config, &self.embedding.weight);
         let setup =
             Setup { name: NAME, width: *width, device: weight.device(), precision: *precision, path: None };
-        setup.begin_from("tokens", tokens.dims(), weight.dtype(), &tokens.device(), documents)
+        setup.begin_from("tokens", dims, weight.dtype(), device, documents)
+    }
+
+    /// A state for each block.
+    pub(crate) fn start_states(&self, state: Option<ModelState>) -> Result<Vec<State>, Error> {
+        let count = self.blocks.len();
+        let states = state.map_or_else(|| vec![State::default(); count], |state| state.blocks);
+        if states.len() != count {
+            return Err(Error::invalid(
+                NAME,
+                "state",
+                format!("has {} blocks", states.len()),
+                count.to_string(),
+            ));
+        }
+        Ok(states)
+    }
+
+    /// Refuses whatever part of the pass before the head the device or the path cannot run.
+    pub(crate) fn plan_stack(&self, pass: &Pass, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
+        self.embedding.check().map_err(|reason| Error::unsupported(NAME, reason))?;
+        let x = pass.stand_in([pass.batch, pass.time, self.config.width], pass.wide_dtype);
+        self.blocks.iter().filter_map(|residual| residual.block.plan(&x, documents).transpose()).collect()
+    }
+
+    /// The embedding and every block. `observe` is shown what enters each block.
+    pub(crate) fn stack(
+        &self,
+        pass: &Pass,
+        ids: Tensor<2>,
+        documents: Option<&Documents>,
+        states: Vec<State>,
+        mut observe: impl FnMut(Flow),
+    ) -> Result<(Flow, ModelState), Error> {
+        let (mut flow, mut final_states) = (self.embed(pass, ids), Vec::new());
+        for (index, state) in states.into_iter().enumerate() {
+            observe(flow.clone());
+            let final_state;
+            (flow, final_state) = self.block(index, pass, flow, documents, state)?;
+            final_states.push(final_state);
+        }
+        Ok((flow, ModelState::new(final_states)))
+    }
+
+    pub(crate) fn embed(&self, pass: &Pass, ids: Tensor<2>) -> Flow {
+        // A pad id outside the vocabulary would give NaN, which would reach the weights' gradients.
+        let ids = pass.padding().into_iter().fold(ids, |ids, padding| ids.mask_fill(padding, 0.0));
+        let mut stream = pass.wide(self.embedding.forward(ids));
+        if let Some(norm) = &self.embedding_norm {
+            stream = norm.forward(pass, stream);
+        }
+        Flow { stream, addend: None, v_first: None }
+    }
+
+    pub(crate) fn block(
+        &self,
+        index: usize,
+        pass: &Pass,
+        Flow { stream, addend, mut v_first }: Flow,
+        documents: Option<&Documents>,
+        state: State,
+    ) -> Result<(Flow, State), Error> {
+        let residual @ Residual { pre_norm, block, .. } = &self.blocks[index];
+        let state = residual.started(pass, documents.map_or(pass.batch, Documents::count), state);
+        let (stream, x) = pre_norm.after_adding(pass, stream, addend, block.precision());
+        // Mamba2's stacks have twice the blocks for their size, and so the most to keep.
+        let x = if matches!(block, Block::Mamba2(_)) { pre_norm.recomputed(pass, &stream, x) } else { x };
+        let (y, state) = block.forward(x, &mut v_first, documents, Some(state))?;
+        Ok((Flow { stream, addend: Some(y), v_first }, state))
+    }
+
+    /// The two tensors whose product is the logits.
+    pub(crate) fn head_operands(&self, pass: &Pass, flow: Flow) -> (Tensor<3>, Tensor<2>) {
+        let (_, x) = self.final_norm.after_adding(pass, flow.stream, flow.addend, self.config.precision);
+        let head = match &self.head {
+            Some(head) => head.weight.val(),
+            None => self.embedding.weight.val().transpose(),
+        };
+        (pass.for_products(x), pass.wide(head))
     }
 }

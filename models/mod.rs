@@ -20,8 +20,13 @@ mod config;
 mod embedding;
 mod language_model;
 pub(crate) mod names;
+mod state;
+mod tuned_states;
 
 pub use architecture::Architecture;
 pub use block::BlockConfig;
 pub use config::{LanguageModelConfig, NormKind};
-pub use language_model::{LanguageModel, ModelState};
+pub(crate) use embedding::ids;
+pub(crate) use language_model::Flow;
+pub use language_model::LanguageModel;
+pub use state::ModelState;

@@ -22,11 +22,11 @@ def main() -> None:
     figure, all_axes = plt.subplots(2, len(rows) // 2, figsize=(10, 4), layout="constrained")
     for axes, row in zip(all_axes.flat, rows, strict=True):
         times = [row["Forward + backward"], row["Its forward + backward"]]
-        names = ["ours\nH200", row["Peer"].replace(", ", "\n")]
+        names = ["ours", row["Peer"]]
         axes.bar_label(axes.bar(names, [float(time) for time in times], color=["#c8552d", "#999999"]), times)
         axes.set(title=row["Case"], yticks=[], ymargin=0.15)
         axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.supylabel("Milliseconds, forward and backward")
+    figure.supylabel("H100 milliseconds, forward and backward")
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
 
 

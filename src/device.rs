@@ -15,7 +15,8 @@ use burn::{backend::DispatchDevice, tensor::Device};
 use crate::Error;
 
 /// Which kind of device to [`open`]. It parses from, and prints as, `auto`, `cpu`, `wgpu` or `cuda`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DeviceChoice {
     /// CUDA, or else a hardware wgpu adapter, or else the CPU. Never a software adapter.
@@ -56,6 +57,9 @@ impl FromStr for DeviceChoice {
 /// The error names what is missing: the crate's feature, a driver or an adapter. A software adapter
 /// that computes long loops wrongly is refused too. [`DeviceChoice::Auto`] always succeeds, and says
 /// through the `log` crate why it passed over a GPU.
+///
+/// If CUDA is the first GPU that the process opens, its compiled kernels are kept in the user's cache
+/// folder for later runs. A `cubecl.toml` or a `burn.toml` takes over that choice.
 pub fn open(choice: DeviceChoice) -> Result<Device, Error> {
     let device = match choice {
         DeviceChoice::Auto => Ok(best()),
@@ -87,6 +91,7 @@ fn best() -> Device {
 
 #[cfg(feature = "cuda")]
 fn cuda() -> Result<Device, String> {
+    crate::kernels::cache::enable();
     let device =
         burn_cubecl::CubeDevice::cuda(0).map_err(|_| "there is no NVIDIA driver, or it finds no GPU")?;
     crate::kernels::probe::check(&device)

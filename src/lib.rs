@@ -3,16 +3,23 @@
 #![warn(missing_docs)]
 
 pub mod blocks;
+pub mod check;
 #[path = "../checkpoints/mod.rs"]
 pub mod checkpoints;
+#[path = "../data/mod.rs"]
+pub mod data;
 pub mod device;
 mod documents;
+mod durable;
 mod error;
+pub mod generation;
 #[path = "../kernels/mod.rs"]
 mod kernels;
 #[path = "../models/mod.rs"]
 pub mod models;
 pub mod ops;
+pub mod run;
+mod source;
 pub mod train;
 
 pub use documents::Documents;

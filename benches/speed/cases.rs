@@ -12,7 +12,7 @@ use burn_recurrent::{
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use serde::Serialize;
 
-use crate::baseline;
+use crate::{baseline, gru, time_mix};
 
 /// The RWKV-7 layer's bound, `−exp(−0.5)`.
 const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
@@ -31,7 +31,7 @@ pub struct Case {
 }
 
 /// What the command line can replace. Mamba2's key size is its state size, and its value size is its
-/// head size. The convolution has neither.
+/// head size. The GRU's are its input size and its hidden size. The convolution and the time-mix have neither.
 #[derive(Clone, Copy, Serialize)]
 pub struct Sizes {
     pub batch: usize,
@@ -51,7 +51,10 @@ pub enum Op {
     GatedDelta { key_heads: usize, value_heads: usize },
     Wkv7 { heads: usize, bounded: bool },
     Ssd { heads: usize },
+    Attention { query_heads: usize, key_heads: usize },
     Conv { channels: usize },
+    TimeMix,
+    Gru,
 }
 
 /// What computes a case.
@@ -61,9 +64,11 @@ pub enum Method {
     Library(Option<Path>),
     /// [`baseline::ssd`] with chunks of this length.
     Baseline(usize),
+    /// Burn's own `Gru`.
+    Burn,
 }
 
-/// The output and the final state with the library's plan, or the baseline's output alone.
+/// The library's plan if it was asked for, and the output, followed by an op's final state.
 pub type Called = (Option<Plan>, Vec<DispatchTensor>);
 
 pub type Named = (&'static str, DispatchTensor);
@@ -100,7 +105,15 @@ pub fn all() -> Vec<Case> {
     for name in ["wkv7-unbounded", "wkv7-steep"] {
         cases.push(case(name.into(), Op::Wkv7 { heads: 32, bounded: false }, [8, 4096], head(64, 64)));
     }
+    cases.push(case(
+        "attention".into(),
+        Op::Attention { query_heads: 8, key_heads: 2 },
+        [8, 4096],
+        head(256, 256),
+    ));
     cases.push(case("conv".into(), Op::Conv { channels: 4096 }, [8, 4096], None));
+    cases.push(case("time-mix".into(), Op::TimeMix, [8, 512], None));
+    cases.push(case("gru".into(), Op::Gru, [64, 512], head(256, 256)));
     cases
 }
 
@@ -172,12 +185,26 @@ impl Case {
                 ];
                 (inputs, [heads, value_size, key_size])
             }
+            Op::Attention { query_heads, key_heads } => {
+                let inputs = [("q", query_heads), ("k", key_heads), ("v", key_heads)];
+                return inputs.map(|(name, heads)| activation(name, heads_of(heads, key_size))).into();
+            }
             Op::Conv { channels } => {
                 return vec![
                     ("x", normal([batch, length, channels], device).cast(dtype).into_dispatch()),
                     ("weight", (normal([channels, CONV_WIDTH], device) * 0.5).into_dispatch()),
                     ("bias", normal([channels], device).into_dispatch()),
                 ];
+            }
+            Op::TimeMix => {
+                let input = |name| {
+                    (name, normal([batch, length, time_mix::WIDTH], device).cast(dtype).into_dispatch())
+                };
+                return ["x", "v_first"].map(input).into_iter().chain(time_mix::weights(device)).collect();
+            }
+            Op::Gru => {
+                let x = ("x", normal([batch, length, key_size], device).cast(dtype).into_dispatch());
+                return [x].into_iter().chain(gru::weights(Head { key_size, value_size }, device)).collect();
             }
         };
         inputs.extend(documents.map(|documents| {
@@ -188,13 +215,15 @@ impl Case {
 }
 
 impl Op {
+    /// A timed call leaves out `with_plan`, which would plan it a second time.
     pub fn call(
         self,
         inputs: Vec<DispatchTensor>,
         documents: Option<&Documents>,
         method: Method,
+        with_plan: bool,
     ) -> Result<Called> {
-        let mut args = Arguments { tensors: inputs.into_iter(), documents, method };
+        let mut args = Arguments { tensors: inputs.into_iter(), documents, method, with_plan };
         match self {
             Self::GatedDelta { .. } => {
                 let [q, k, v] = args.take();
@@ -217,11 +246,39 @@ impl Op {
                     _ => args.run(ops::ssd(inputs)),
                 }
             }
+            Self::Attention { .. } => {
+                let [q, k, v] = args.take();
+                let call = ops::attention(ops::AttentionInputs { q, k, v }).with_path(args.path()?);
+                Ok((with_plan.then(|| call.plan()).transpose()?, vec![call.run()?.0.into_dispatch()]))
+            }
             Self::Conv { .. } => {
                 let ([x], [weight], [bias]) = (args.take(), args.take(), args.take::<1, 1>());
                 args.run(
                     ops::causal_conv(ops::CausalConvInputs { x, weight }).with_bias(bias).with_silu(true),
                 )
+            }
+            Self::TimeMix => {
+                let (path, inputs) = (args.path()?, args.take());
+                let block = time_mix::block(args.tensors, path);
+                let plan = with_plan.then(|| block.plan(&inputs[0], None)).transpose()?;
+                Ok((plan, vec![time_mix::forward(&block, inputs)?]))
+            }
+            Self::Gru => {
+                let [x] = args.take();
+                if let Method::Burn = method {
+                    ensure!(
+                        x.dtype() == DType::F32,
+                        "Burn's `Gru` takes the device's dtype: add `--dtype f32`"
+                    );
+                    return Ok((
+                        None,
+                        vec![gru::burns(args.tensors.as_slice()).forward(x, None).into_dispatch()],
+                    ));
+                }
+                let path = args.path()?;
+                let block = gru::block(args.tensors.collect(), path);
+                let plan = with_plan.then(|| block.plan(&x, None)).transpose()?;
+                Ok((plan, vec![block.try_forward(x, None, None)?.0.into_dispatch()]))
             }
         }
     }
@@ -231,6 +288,7 @@ struct Arguments<'a> {
     tensors: std::vec::IntoIter<DispatchTensor>,
     documents: Option<&'a Documents>,
     method: Method,
+    with_plan: bool,
 }
 
 impl Arguments<'_> {
@@ -238,12 +296,19 @@ impl Arguments<'_> {
         std::array::from_fn(|_| Tensor::from_dispatch(self.tensors.next().expect("the case made this input")))
     }
 
+    fn path(&self) -> Result<Option<Path>> {
+        match self.method {
+            Method::Library(path) => Ok(path),
+            Method::Baseline(_) => bail!("the baseline is for `ssd` without documents"),
+            Method::Burn => bail!("Burn has only the `gru` case"),
+        }
+    }
+
     fn run<O, const D: usize>(mut self, call: Call<O, D>) -> Result<Called> {
-        let Method::Library(path) = self.method else { bail!("the baseline is for `ssd` without documents") };
         let state = self.tensors.next().map(Tensor::from_dispatch);
-        let call = call.with_state(state).with_documents(self.documents).with_path(path);
-        let (plan, (output, state)) = (call.plan()?, call.run()?);
-        Ok((Some(plan), vec![output.into_dispatch(), state.into_dispatch()]))
+        let call = call.with_state(state).with_documents(self.documents).with_path(self.path()?);
+        let (plan, (output, state)) = (self.with_plan.then(|| call.plan()).transpose()?, call.run()?);
+        Ok((plan, vec![output.into_dispatch(), state.into_dispatch()]))
     }
 }
 

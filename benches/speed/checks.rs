@@ -1,6 +1,6 @@
 //! Whether what was timed is also right.
 
-use std::{collections::BTreeMap, iter::zip};
+use std::{cmp::max_by, collections::BTreeMap, iter::zip};
 
 use anyhow::Result;
 use burn::tensor::{DType, TensorData, bf16, f16};
@@ -28,9 +28,12 @@ impl Checks {
                 checks.not_bit_identical.push(name);
             }
         }
+        checks.not_bit_identical.dedup();
         for ((name, found), (_, exact)) in zip(short.forward_backward(), short.in_f64()?.forward_backward()) {
             let error = relative_rms_error(&read(found)?, &read(exact)?);
-            checks.rel_rms_error.insert(name, format!("{error:.2e}").parse()?);
+            // A block's weights share a name. Unlike `max`, this keeps a NaN.
+            let worst = checks.rel_rms_error.entry(name).or_default();
+            *worst = max_by(*worst, format!("{error:.2e}").parse()?, f64::total_cmp);
         }
         Ok(checks)
     }

@@ -12,7 +12,9 @@
 //!
 //! | Field | What it is |
 //! |---|---|
-//! | `fwd_ms`, `fwd_bwd_ms` | device timestamps around calls queued back to back, so host time counts |
+//! | `fwd_ms`, `fwd_bwd_ms` | device timestamps around each call, so all of its host time counts |
+//! | `wall_fwd_bwd_ms` | the wall clock, over rounds of calls queued back to back |
+//! | `wall_graph_fwd_bwd_ms` | the same, over replays of a captured graph |
 //! | `gpu_*_ms` | GPU time alone, with the L2 cache evicted before each run |
 //! | `gpu_by` | `graph` for replays of a captured graph; `timestamps` where capture failed, which counts any wait for the host |
 //! | `peak_mib` | memory in use on a GPU, with inputs, outputs and gradients: see [`measure::peak_bytes`] |
@@ -20,23 +22,37 @@
 //! | `not_bit_identical` | the results that differ over three runs |
 //! | `rel_rms_error` | against the CPU path in f64 on the same inputs, for one row of 512 tokens |
 //!
-//! The `step-*` cases train a model of width 768 on the path that the library chooses, and have other fields:
+//! The `step-*` cases train a model on the path that the library chooses, and have other fields:
 //!
 //! | Field | What it is |
 //! |---|---|
-//! | `first_step_s` | seconds to build the model and finish one step, compiling included |
+//! | `first_step_s` | seconds to the end of the first step, compiling included: from the start of the process for its first case |
 //! | `step_ms`, `tokens_per_s` | the mean by the wall clock, over steps queued back to back |
+//! | `replayed` | whether those steps replayed a graph |
+//! | `tflops`, `utilisation` | 6 operations a token for each parameter but the embedding's, and their share of an H100's or H200's 989 |
+//! | `peak_mib`, `growth_mib` | all that the GPU's pools hold at their largest, and how much they grew over the timed steps |
 //! | `losses` | of the first step and the last, on the same batch |
+//!
+//! `--peer-run` repeats a run of `scripts/train_fla.py`. Each pair of losses is ours and the peer's.
+//!
+//! | Field | What it is |
+//! |---|---|
+//! | `first_loss` | before any update |
+//! | `final_loss`, `final_gap` | the mean of the last 20 steps, and ours less the peer's |
+//! | `largest_gap` | at any one step |
 
 mod baseline;
 mod cases;
 mod checks;
+mod convergence;
+mod gru;
 mod measure;
 mod steps;
 mod sweep;
+mod time_mix;
 mod workload;
 
-use std::{num::NonZeroUsize, panic::AssertUnwindSafe, process::ExitCode};
+use std::{num::NonZeroUsize, panic::AssertUnwindSafe, path::PathBuf, process::ExitCode, time::Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use burn::tensor::{DType, Device};
@@ -56,6 +72,10 @@ use self::{
     workload::Workload,
 };
 
+/// As in `pretrain`. Burn frees much on another thread than allocated it, at which glibc is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const BYTES_PER_MS: f64 = 3.0e9;
 
 /// Times the ops, forward and backward, and whole training steps. It prints one line of JSON for each case.
@@ -64,6 +84,9 @@ struct Options {
     /// The cases to run; globs are allowed.
     #[arg(default_value = "*")]
     cases: Vec<glob::Pattern>,
+    /// In place of any case, trains from the weights and batches that `scripts/train_fla.py` left in a folder.
+    #[arg(long, value_name = "FOLDER", num_args = 1.., conflicts_with_all = ["cases", "list"])]
+    peer_run: Vec<PathBuf>,
     /// Prints the selected cases and stops.
     #[arg(long)]
     list: bool,
@@ -76,6 +99,9 @@ struct Options {
     /// Times `ssd` as a chunked form in Burn's tensor operations, with each of these chunk lengths.
     #[arg(long, value_delimiter = ',', value_name = "CHUNK")]
     baseline: Vec<NonZeroUsize>,
+    /// Times `gru` as Burn's own module, which loops over time on the host.
+    #[arg(long)]
+    burn: bool,
     /// The dtype of the activations [default: bf16 on CUDA, f32 elsewhere].
     #[arg(long)]
     dtype: Option<Precision>,
@@ -87,9 +113,15 @@ struct Options {
     /// Replaces the number of timed runs, and warms up with a third as many.
     #[arg(long)]
     runs: Option<NonZeroUsize>,
-    /// Leaves out the `gpu_*` times, which take most of a slow path's runs.
+    /// Leaves out the `gpu_*` and `wall_*` times, which take most of a slow path's runs.
     #[arg(long)]
     eager_only: bool,
+    /// Makes a step run each block again for its backward.
+    #[arg(long)]
+    recompute: bool,
+    /// Makes a step launch every kernel itself, in place of replaying a graph.
+    #[arg(long)]
+    no_replay: bool,
     /// Cargo passes this to every benchmark.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -125,6 +157,7 @@ impl Options {
             PathName::EmulatedTensorCore => Path::EmulatedTensorCore,
         });
         let baselines = self.baseline.iter().map(|chunk| Method::Baseline(chunk.get()));
+        let baselines = baselines.chain(self.burn.then_some(Method::Burn));
         let methods: Vec<_> = paths.map(|path| Method::Library(Some(path))).chain(baselines).collect();
         if methods.is_empty() { vec![Method::Library(None)] } else { methods }
     }
@@ -154,6 +187,8 @@ struct Row {
     sizes: Sizes,
     #[serde(skip_serializing_if = "Option::is_none")]
     baseline_chunk: Option<usize>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    burn: bool,
     #[serde(flatten)]
     outcome: Outcome,
 }
@@ -203,11 +238,18 @@ impl Subject {
     fn sizes(&self) -> Sizes {
         match self {
             Self::Op(case) => case.sizes,
-            Self::Step(_) => steps::SIZES,
+            Self::Step(model) => model.sizes,
         }
     }
 
-    fn time(&self, sizes: Sizes, method: Method, device: &Device, options: &Options) -> Result<Outcome> {
+    fn time(
+        &self,
+        sizes: Sizes,
+        method: Method,
+        device: &Device,
+        options: &Options,
+        start: Instant,
+    ) -> Result<Outcome> {
         Ok(match self {
             Self::Op(case) => {
                 Outcome::Op(Box::new(time_op(&Case { sizes, ..case.clone() }, method, device, options)?))
@@ -215,15 +257,16 @@ impl Subject {
             Self::Step(model) => {
                 ensure!(
                     matches!(method, Method::Library(None)),
-                    "`--path` and `--baseline` are for ops, not steps"
+                    "`--path`, `--baseline` and `--burn` are for ops, not steps"
                 );
-                Outcome::Step(model.time(sizes, device, options.dtype(device)?, options.counts())?)
+                Outcome::Step(model.time(sizes, device, options, start)?)
             }
         })
     }
 }
 
 fn main() -> Result<ExitCode> {
+    let mut start = Instant::now();
     let options = Options::parse();
     let subjects = select(&options)?;
     if options.list {
@@ -231,27 +274,37 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let device = device::open(options.device)?;
+    if !options.peer_run.is_empty() {
+        for folder in &options.peer_run {
+            let comparison = convergence::compare(folder, &device, options.dtype(&device)?)?;
+            println!("{}", serde_json::to_string(&comparison)?);
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
     let mut code = ExitCode::SUCCESS;
     for subject in subjects {
         for (sizes, method) in pairs(options.sweep.variants(subject.sizes()), options.methods()) {
             // CubeCL reports some failures by panicking, and the other cases are still worth having.
-            let outcome =
-                std::panic::catch_unwind(AssertUnwindSafe(|| subject.time(sizes, method, &device, &options)))
-                    .unwrap_or_else(|_| Err(anyhow!("panicked: see the message above")))
-                    .unwrap_or_else(|error| {
-                        code = ExitCode::FAILURE;
-                        Outcome::Failed { error: format!("{error:#}") }
-                    });
+            let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| {
+                subject.time(sizes, method, &device, &options, start)
+            }))
+            .unwrap_or_else(|_| Err(anyhow!("panicked: see the message above")))
+            .unwrap_or_else(|error| {
+                code = ExitCode::FAILURE;
+                Outcome::Failed { error: format!("{error:#}") }
+            });
             let baseline_chunk = if let Method::Baseline(chunk) = method { Some(chunk) } else { None };
             let row = Row {
                 case: subject.name().into(),
                 device: device::name(&device),
                 sizes,
                 baseline_chunk,
+                burn: matches!(method, Method::Burn),
                 outcome,
             };
             println!("{}", serde_json::to_string(&row)?);
             device.memory_cleanup();
+            start = Instant::now();
         }
     }
     Ok(code)

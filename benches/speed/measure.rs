@@ -1,10 +1,15 @@
 //! Time and memory, as the device reports them.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 use burn::tensor::{DType, Device, ProfileDuration, ProfileOptions, Tensor, capture, read_sync};
 use serde::Serialize;
 
 use crate::cases::Named;
+
+/// A wall-clock time is the median of this many rounds of runs.
+const ROUNDS: usize = 5;
 
 pub trait Run: Fn() -> Vec<Named> + Copy + Send {}
 
@@ -15,6 +20,9 @@ pub struct GpuTimes {
     gpu_fwd_ms: f64,
     gpu_fwd_bwd_ms: f64,
     gpu_by: &'static str,
+    wall_fwd_bwd_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wall_graph_fwd_bwd_ms: Option<f64>,
 }
 
 pub struct Timer<'a> {
@@ -41,30 +49,54 @@ impl<'a> Timer<'a> {
         let ballast = Tensor::<2>::ones([1024, columns], (self.device, DType::F32));
         self.device.sync()?;
 
-        if let Some(gpu_fwd_ms) = self.graph_ms(&ballast, forward)?
-            && let Some(gpu_fwd_bwd_ms) = self.graph_ms(&ballast, both)?
+        let wall_fwd_bwd_ms = self.wall_ms(both)?;
+        if let Some([gpu_fwd_ms, _]) = self.graph_ms(&ballast, forward)?
+            && let Some([gpu_fwd_bwd_ms, wall]) = self.graph_ms(&ballast, both)?
         {
-            return Ok(Some(GpuTimes { gpu_fwd_ms, gpu_fwd_bwd_ms, gpu_by: "graph" }));
+            let (gpu_by, wall_graph_fwd_bwd_ms) = ("graph", Some(wall));
+            return Ok(Some(GpuTimes {
+                gpu_fwd_ms,
+                gpu_fwd_bwd_ms,
+                gpu_by,
+                wall_fwd_bwd_ms,
+                wall_graph_fwd_bwd_ms,
+            }));
         }
         eprintln!("no graph was captured, so the GPU times include any wait for the host");
         Ok(Some(GpuTimes {
             gpu_fwd_ms: self.median_ms(Some(&ballast), forward)?,
             gpu_fwd_bwd_ms: self.median_ms(Some(&ballast), both)?,
             gpu_by: "timestamps",
+            wall_fwd_bwd_ms,
+            wall_graph_fwd_bwd_ms: None,
         }))
     }
 
-    fn graph_ms(&self, ballast: &Tensor<2>, run: impl Run) -> Result<Option<f64>> {
+    /// The GPU's time for a replay, and the wall clock's.
+    fn graph_ms(&self, ballast: &Tensor<2>, run: impl Run) -> Result<Option<[f64; 2]>> {
         let mut graph = capture(self.device, run);
         if !graph.is_hardware() {
             return Ok(None);
         }
-        let replay = || {
+        let mut replay = || {
             // SAFETY: `run` borrows the inputs for longer than the graph lives, the graph holds its
-            // outputs and scratch, only this thread uses the device, and `median_ms` ends with a sync.
+            // outputs and scratch, only this thread uses the device, and both timers end with a sync.
             unsafe { graph.replay() };
         };
-        self.median_ms(Some(ballast), replay).map(Some)
+        Ok(Some([self.median_ms(Some(ballast), &mut replay)?, self.wall_ms(replay)?]))
+    }
+
+    /// The time for each run of a round that is waited for at its end, as in a training loop. A
+    /// timestamp would make the caller wait for Burn's and CubeCL's threads at every run.
+    fn wall_ms<O>(&self, mut run: impl FnMut() -> O) -> Result<f64> {
+        let round = |_| {
+            let start = Instant::now();
+            // Each result outlives the next run, or it could be skipped.
+            let _last = (0..self.runs).fold(None, |_previous, _| Some(run()));
+            self.device.sync()?;
+            Ok(start.elapsed().as_secs_f64() * 1e3 / self.runs as f64)
+        };
+        Ok(median((0..ROUNDS).map(round).collect::<Result<_>>()?))
     }
 
     /// Queues every run before waiting for any. Reading `ballast` first evicts the L2 cache.
@@ -85,10 +117,7 @@ impl<'a> Timer<'a> {
             let ticks = read_sync(window.resolve()).context("the device gave no timestamps")?;
             Ok(ticks.duration().as_secs_f64() * 1e3)
         };
-        let mut times =
-            windows.into_iter().skip(self.warm_ups).map(milliseconds).collect::<Result<Vec<_>>>()?;
-        times.sort_by(f64::total_cmp);
-        Ok(rounded(times[(self.runs - 1) / 2].midpoint(times[self.runs / 2])))
+        Ok(median(windows.into_iter().skip(self.warm_ups).map(milliseconds).collect::<Result<_>>()?))
     }
 
     /// Launches all of `run` between two timestamps. Its result lives until then, or it could be skipped.
@@ -134,6 +163,11 @@ fn memory(device: &Device) -> Option<Memory> {
         }
         _ => None,
     }
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    rounded(times[(times.len() - 1) / 2].midpoint(times[times.len() / 2]))
 }
 
 pub fn rounded(milliseconds: f64) -> f64 {

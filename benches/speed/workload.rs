@@ -43,7 +43,7 @@ impl Workload {
         let documents = case.documents()?;
         let inputs = case.inputs(device, dtype, documents.as_ref());
         let tensors = inputs.iter().map(|(_, tensor)| tensor.clone()).collect();
-        let (plan, outputs) = case.op.call(tensors, documents.as_ref(), method)?;
+        let (plan, outputs) = case.op.call(tensors, documents.as_ref(), method, true)?;
         let random_like = |(name, output): Named| {
             let normal = Distribution::Normal(0.0, 1.0);
             let values =
@@ -113,8 +113,10 @@ impl Workload {
         let constant = |tensor: &DispatchTensor| FloatTensor::<Autodiff<B>>::new(unwrap::<B>(tensor.clone()));
         let leaves: Vec<_> = self.inputs.iter().map(|(_, input)| constant(input).require_grad()).collect();
         let arguments = leaves.iter().cloned().map(wrap::<Autodiff<B>>).collect();
-        let (_, outputs) =
-            self.op.call(arguments, self.documents.as_ref(), self.method).expect("this call has run before");
+        let (_, outputs) = self
+            .op
+            .call(arguments, self.documents.as_ref(), self.method, false)
+            .expect("this call has run before");
         let outputs: Vec<_> = outputs.into_iter().map(unwrap::<Autodiff<B>>).collect();
         let mut results: Vec<_> = zip(&self.output_grads, &outputs)
             .map(|((name, _), output)| (*name, wrap::<B>(output.primitive().clone())))

@@ -1,48 +1,85 @@
 //! The text to learn from.
 
-use std::{fs, path::Path};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use burn_recurrent::data::{Corpus, CorpusConfig};
+use indicatif::{ProgressBar, ProgressStyle};
 
-const TRAINING_NOVELS: [&[u8]; 5] = [
-    include_bytes!("corpus/emma.txt"),
-    include_bytes!("corpus/mansfield-park.txt"),
-    include_bytes!("corpus/northanger-abbey.txt"),
-    include_bytes!("corpus/pride-and-prejudice.txt"),
-    include_bytes!("corpus/sense-and-sensibility.txt"),
+use super::{
+    flags::{Command, Flags},
+    language::Language,
+};
+
+const TRAINING_NOVELS: [&str; 5] = [
+    include_str!("corpus/emma.txt"),
+    include_str!("corpus/mansfield-park.txt"),
+    include_str!("corpus/northanger-abbey.txt"),
+    include_str!("corpus/pride-and-prejudice.txt"),
+    include_str!("corpus/sense-and-sensibility.txt"),
 ];
-const HELD_OUT_NOVEL: &[u8] = include_bytes!("corpus/persuasion.txt");
+const HELD_OUT_NOVEL: &str = include_str!("corpus/persuasion.txt");
 const CREDIT: &str =
     "Jane Austen's novels (public domain, from Project Gutenberg through Julia Silge's janeaustenr)";
 
-/// A file with no validation text beside it gives up its last twentieth, up to this many bytes.
-const MAX_HELD_OUT: usize = 500_000;
-
-pub struct Corpus {
-    pub source: String,
-    pub training: Vec<u8>,
-    pub held_out: Vec<u8>,
+pub struct Data {
+    pub training: Corpus,
+    pub held_out: Corpus,
+    pub language: Language,
 }
 
-impl Corpus {
-    pub fn read(data: Option<&Path>, val_data: Option<&Path>) -> Result<Self> {
-        let (source, mut training) = match data {
-            Some(path) => (path.display().to_string(), read("--data", path)?),
-            None => (CREDIT.into(), TRAINING_NOVELS.concat()),
+impl Data {
+    pub fn open(Command { flags, out, .. }: &Command) -> Result<Self> {
+        let language = Language::open(flags)?;
+        let tokenizer = language.tokenizer.clone();
+        let read = |flag: &str, paths: &[PathBuf], excluded: &[PathBuf]| {
+            let mut config = CorpusConfig::new(paths).with_excluded(excluded.iter().chain(out));
+            config = with_fields(config, flags)?.with_chat_template(language.template.clone());
+            config = flags.cache.iter().fold(config, CorpusConfig::with_cache);
+            let style =
+                ProgressStyle::with_template("tokenising {bar:20} {bytes}/{total_bytes}  {eta} left")?;
+            let bar = ProgressBar::no_length().with_style(style);
+            let corpus = config.open_with_progress(&tokenizer, |read, all| {
+                bar.set_length(all);
+                bar.set_position(read);
+            });
+            bar.finish_and_clear();
+            corpus.with_context(|| format!("cannot read {flag}"))
         };
-        let held_out = match (val_data, data) {
-            (Some(path), _) => read("--val-data", path)?,
-            (None, Some(_)) => {
-                training.split_off(training.len() - training.len().div_ceil(20).min(MAX_HELD_OUT))
+
+        let val_data = flags.val_data.as_deref();
+        let is_held_out = |path: &&PathBuf| val_data.into_iter().flatten().any(|held| is_same(held, path));
+        let others = Vec::from_iter(flags.data.iter().flatten().filter(|path| !is_held_out(path)).cloned());
+        let training = match &flags.data {
+            Some(paths) if others.is_empty() => {
+                eprintln!("warning  --val-data names all of --data, so nothing is held out");
+                read("--data", paths, &[])?
             }
-            (None, None) => HELD_OUT_NOVEL.into(),
+            Some(paths) => read("--data", paths, val_data.unwrap_or_default())?,
+            None => Corpus::from_texts(CREDIT, &TRAINING_NOVELS, &tokenizer)?,
         };
-        Ok(Self { source, training, held_out })
+        let (training, held_out) = match (val_data, &flags.data) {
+            // Training files may lie inside a held-out folder, too.
+            (Some(paths), _) => (training, read("--val-data", paths, &others)?),
+            (None, Some(_)) => training.split()?,
+            (None, None) => (training, Corpus::from_texts("Persuasion", &[HELD_OUT_NOVEL], &tokenizer)?),
+        };
+        Ok(Self { training, held_out, language })
     }
 }
 
-fn read(flag: &str, path: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {flag} {}", path.display()))?;
-    ensure!(!bytes.is_empty(), "{flag} {} is empty", path.display());
-    Ok(bytes)
+fn with_fields(config: CorpusConfig, flags: &Flags) -> Result<CorpusConfig> {
+    Ok(match (&flags.text_field, &flags.messages_field, [&flags.prompt_field, &flags.answer_field]) {
+        (None, None, [None, None]) => config,
+        (Some(text), None, [None, None]) => config.with_text_field(text),
+        (None, Some(messages), [None, None]) => config.with_messages_field(messages),
+        (None, None, [Some(prompt), Some(answer)]) => config.with_answer_fields(prompt, answer),
+        _ => bail!(
+            "name a record's fields with --text-field, with --messages-field, or with both --prompt-field and --answer-field"
+        ),
+    })
+}
+
+fn is_same(one: &Path, other: &Path) -> bool {
+    matches!([one, other].map(Path::canonicalize), [Ok(one), Ok(other)] if one == other)
 }

@@ -1,79 +1,84 @@
-//! Trains a byte-level language model, by default on Jane Austen's novels.
+//! Trains or fine-tunes a language model, by default on Jane Austen's novels.
 //!
 //! ```text
 //! cargo run --example pretrain -- --arch mamba2
+//! cargo run --example pretrain -- --data books --out runs/books
+//! cargo run --example pretrain -- --resume --out runs/books
+//! cargo run --example pretrain -- --init-from runs/books --data answers.jsonl --lora 8
 //! ```
 
-mod corpus;
-mod evaluate;
-mod report;
-mod settings;
-mod windows;
+pub mod corpus;
+pub mod flags;
+mod language;
+mod sample;
+pub mod settings;
+mod sizes;
+mod tuning;
 
-use std::{io, time::Instant};
-
-use anyhow::{Result, ensure};
-use burn::module::Module;
+use anyhow::Result;
 use burn_recurrent::{
-    checkpoints, device,
-    models::ModelState,
-    train::{ClippedAdamWConfig, CrossEntropy},
+    device,
+    run::{Ending, with_memory_advice},
+    train::{Batch, Ranks, validate},
 };
-use clap::Parser;
 
-use crate::{
-    corpus::Corpus,
-    report::{Metrics, Report},
-    settings::{Flags, Settings},
-    windows::Windows,
-};
+use self::{corpus::Data, flags::Command, settings::Settings};
 
 /// glibc hands a step's freed tensors back to the system, and faulting them in again costs a sixth
 /// of a step on the CPU.
+#[cfg(not(test))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Validations before the last one read this fraction of the held-out text.
-const INTERIM_SHARE: f64 = 1.0 / 16.0;
+const MEMORY_ADVICE: &str = "lower --batch-size. To train the same, raise --accumulate by the same factor, unless a \
+                             preset from 125m up is choosing it. Or add --recompute, or lower --context, or take a \
+                             smaller --preset";
 
-fn main() -> Result<()> {
-    let flags = Flags::parse();
-    let device = device::open(flags.device)?.autodiff();
-    let settings = Settings::new(&flags, &device)?;
-    let corpus = Corpus::read(flags.data.as_deref(), flags.val_data.as_deref())?;
-    let mut windows = Windows::new(&corpus.training, settings.dims, flags.seed)?;
+#[cfg(not(test))]
+fn main() -> Result<std::process::ExitCode> {
+    pretrain(clap::Parser::parse()).map(Into::into)
+}
 
-    let mut model = settings.model.init_with_seed(flags.seed, &device);
-    let mut optimizer = ClippedAdamWConfig::recipe(flags.arch).init()?;
-    let cross_entropy = CrossEntropy::new();
-    let mut report = Report::start(&flags, &settings, &corpus, &model, &device, io::stdout())?;
+/// Returns the exit status.
+pub fn pretrain(command: Command) -> Result<u8> {
+    let ranks = Ranks::join()?;
+    let ending = with_memory_advice(MEMORY_ADVICE, || train(command.completed()?, ranks))?;
+    ranks.leave();
+    Ok(if let Some(Ending::Signal(number)) = ending { 128 + number } else { 0 })
+}
 
-    let mut state: Option<ModelState> = None;
-    for step in 1..=settings.steps {
-        let start = Instant::now();
-        let (window, continues) = windows.next();
-        let (inputs, targets) = window.upload(&device);
-        let (logits, end_state) = model.try_forward(inputs, None, state.filter(|_| continues))?;
-        state = Some(end_state.detach());
-        let loss = cross_entropy.mean(logits, targets)?;
-        optimizer.step(settings.learning_rate(step), &mut model, loss.backward())?;
+fn train(command: Command, ranks: Ranks) -> Result<Option<Ending>> {
+    let device = device::open(command.flags.device.unwrap_or_default())?.autodiff();
+    let data = Data::open(&command)?;
+    let mut settings = Settings::new(&command, &data, &device, ranks)?;
+    let (mut run, mut trainer) = settings.open_run(&command, &data, &device)?;
+    let mut batches = settings.training.prefetch(run.steps_taken() as u64, settings.own_rows.clone());
 
-        let loss: f32 = loss.try_into_scalar()?;
-        ensure!(loss.is_finite(), "the loss is {loss} at step {step}: try a lower --learning-rate");
-        let mut metrics = Metrics::new(step, loss, settings.dims, start.elapsed());
-        if step == settings.steps || step.is_multiple_of(settings.val_every) {
-            let share = if step == settings.steps { 1.0 } else { INTERIM_SHARE };
-            metrics.validation =
-                Some(evaluate::validate(&model.valid(), &corpus.held_out, settings.dims, share)?);
+    while let Some(step) = run.next_step(&trainer)? {
+        let batches = batches.next().into_iter().flatten().map(|rows| match settings.recipe.windows {
+            1 => Batch::from_rows(&rows, &device).stateless(),
+            _ => Batch::from_rows(&rows, &device),
+        });
+        run.record(trainer.step_over(run.learning_rate(), batches)?)?;
+
+        let is_last = step == settings.recipe.steps;
+        if is_last || step.is_multiple_of(settings.recipe.interval) {
+            let windows =
+                if is_last { settings.held_out.steps_per_epoch() } else { settings.interim_windows };
+            let rows =
+                (0..windows).map(|window| settings.held_out.read(window, 0..settings.recipe.batch_size));
+            run.evaluate(|| validate(&trainer.model(), rows))?;
         }
-        report.step(&metrics)?;
     }
 
-    checkpoints::save(&model, report.folder())?;
-    report.finish();
-    if flags.sample_bytes > 0 {
-        let sample = evaluate::sample(&model.valid(), &flags.prompt, flags.sample_bytes, flags.seed)?;
-        report.say(format!("\n{sample}"));
+    if run.ending() != Some(Ending::Finished) {
+        run.say(&format!(
+            "stopped  after step {}: go on with --resume and the same --out",
+            run.steps_taken()
+        ));
+    } else if ranks.index() == 0 {
+        let text = sample::sample(&trainer.into_model(), data.training.tokenizer(), &command.flags)?;
+        text.into_iter().for_each(|text| run.say(&format!("\n{text}")));
     }
-    Ok(())
+    Ok(run.ending())
 }

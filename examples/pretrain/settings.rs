@@ -1,193 +1,195 @@
-//! The flags, and the sizes that follow from them.
+//! The model and the run that follow from the flags.
 
-use std::{f64::consts::PI, num::NonZeroUsize, path::PathBuf};
+use std::{
+    fs,
+    io::ErrorKind,
+    num::NonZeroUsize,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Result, ensure};
-use burn::tensor::{DType, Device};
+use anyhow::{Context, Result, anyhow, ensure};
+use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
     blocks::Precision,
-    device::{self, DeviceChoice},
-    models::{Architecture, BlockConfig, LanguageModelConfig},
+    data::{Loader, LoaderConfig},
+    device,
+    models::{Architecture, LanguageModel},
+    run::{BASE_FOLDER, Preset, Recipe, Run, RunConfig, RunError},
+    train::{MuonConfig, Ranks, Trainer, Tuning},
 };
-use clap::{Parser, ValueEnum};
 
-const VOCABULARY: usize = 256;
-/// Keeps a step's logits within what a 32-bit index covers.
-const MAX_TOKENS_PER_STEP: usize = i32::MAX as usize / VOCABULARY;
-const MAX_LAYERS: usize = 1024;
-const MAX_SAMPLE_BYTES: usize = 1 << 24;
-const WARM_UP_SHARE: f64 = 0.03;
-const FINAL_RATE_SHARE: f64 = 0.02;
+use super::{
+    corpus::Data,
+    flags::{Command, FLAGS_FILE, Flags, Optimizer, Products},
+    language::GENERATION_FILE,
+    sizes,
+    tuning::{base, tuning},
+};
 
-/// Trains a byte-level language model, by default on Jane Austen's novels.
-#[derive(Parser)]
-#[command(name = "pretrain")]
-pub struct Flags {
-    /// rwkv7, gated-delta or mamba2
-    #[arg(long, default_value_t = Architecture::Rwkv7)]
-    pub arch: Architecture,
-    /// auto, cpu, wgpu or cuda
-    #[arg(long, default_value_t = DeviceChoice::Auto)]
-    pub device: DeviceChoice,
-    /// The sizes of the model and the run [default: small on CUDA, tiny elsewhere]
-    #[arg(long)]
-    preset: Option<Preset>,
-    /// A file to train on in place of the novels. Its end is held out, unless --val-data is given
-    #[arg(long, value_name = "PATH")]
-    pub data: Option<PathBuf>,
-    /// A file to validate on
-    #[arg(long, value_name = "PATH")]
-    pub val_data: Option<PathBuf>,
-    /// A folder with no earlier run, for the metrics and the checkpoint [default: runs/ARCH-N]
-    #[arg(long, value_name = "DIR")]
-    pub out: Option<PathBuf>,
-    /// Sets the start weights, the order of the data and the sample
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-    /// The start of the sample
-    #[arg(long, value_name = "TEXT", default_value = "It was ")]
-    pub prompt: String,
-    /// The length of the sample
-    #[arg(long, value_name = "N", default_value_t = 400)]
-    pub sample_bytes: usize,
-
-    /// Optimizer steps in all
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    steps: Option<NonZeroUsize>,
-    /// Rows of text in each step
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    batch_size: Option<NonZeroUsize>,
-    /// Bytes in each row
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    context: Option<NonZeroUsize>,
-    /// The peak of the schedule
-    #[arg(long, value_name = "RATE", help_heading = "Overrides of the preset")]
-    learning_rate: Option<f64>,
-    /// The width of the model
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    width: Option<NonZeroUsize>,
-    /// The depth of the model
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    layers: Option<NonZeroUsize>,
-    /// The size of each head, and of Mamba2's state
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    head_size: Option<NonZeroUsize>,
-    /// Steps between validations
-    #[arg(long, value_name = "N", help_heading = "Overrides of the preset")]
-    val_every: Option<NonZeroUsize>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Preset {
-    /// About five minutes on two CPU cores
-    Tiny,
-    /// Under two minutes on an H100
-    Small,
-}
-
-struct Sizes {
-    width: usize,
-    layers: usize,
-    head_size: usize,
-    batch_size: usize,
-    context: usize,
-    steps: usize,
-    learning_rate: f64,
-}
-
-impl Preset {
-    fn sizes(self, architecture: Architecture) -> Sizes {
-        let tiny = Sizes {
-            width: 96,
-            layers: 2,
-            head_size: 32,
-            batch_size: 16,
-            context: 64,
-            steps: 3500,
-            learning_rate: 6e-3,
-        };
-        let small = Sizes {
-            width: 256,
-            layers: 4,
-            head_size: 64,
-            batch_size: 32,
-            context: 256,
-            steps: 1200,
-            learning_rate: 2e-3,
-        };
-        // A Mamba2 layer is one block where the others' are two, and an RWKV-7 step costs the most.
-        match (self, architecture) {
-            (Self::Tiny, Architecture::Mamba2) => Sizes { layers: 3, ..tiny },
-            (Self::Tiny, Architecture::Rwkv7) => Sizes { steps: 3000, ..tiny },
-            (Self::Tiny, _) => tiny,
-            (Self::Small, Architecture::Mamba2) => Sizes { layers: 6, ..small },
-            (Self::Small, _) => small,
-        }
-    }
-}
+/// Validations before the last one read this fraction of the held-out text.
+const INTERIM_PARTS: u64 = 16;
 
 pub struct Settings {
-    pub model: LanguageModelConfig,
-    /// The `[batch, time]` of each step.
-    pub dims: [usize; 2],
-    pub steps: usize,
-    pub val_every: usize,
-    peak_rate: f64,
+    pub recipe: Recipe,
+    pub training: Loader,
+    pub held_out: Loader,
+    /// What a validation before the last reads of that.
+    pub interim_windows: u64,
+    /// This rank's batches, as rows of the whole step.
+    pub own_rows: Vec<Range<usize>>,
+    /// The model of --init-from, until the run takes it.
+    base: Option<LanguageModel>,
+    config: RunConfig,
+    ranks: Ranks,
 }
 
 impl Settings {
-    pub fn new(flags: &Flags, device: &Device) -> Result<Self> {
-        let is_cuda = device::name(device).ends_with("(cuda)");
-        let sizes =
-            flags.preset.unwrap_or(if is_cuda { Preset::Small } else { Preset::Tiny }).sizes(flags.arch);
-        let or = |flag: Option<NonZeroUsize>, preset| flag.map_or(preset, NonZeroUsize::get);
+    pub fn new(command: &Command, data: &Data, device: &Device, ranks: Ranks) -> Result<Self> {
+        let (flags, is_cuda) = (&command.flags, device::name(device).ends_with("(cuda)"));
+        let (tuning, language) = (tuning(flags)?, &data.language);
+        let has_bf16 = device.supports_dtype(DType::BF16);
+        let products =
+            flags.precision.unwrap_or(if is_cuda && has_bf16 { Products::Bf16 } else { Products::F32 });
+        ensure!(products == Products::F32 || has_bf16, "this device has no bf16: give --precision f32");
+        let precision = if products == Products::Bf16 { Precision::Bf16 } else { Precision::Input };
+        let base = base(flags, &language.tokenizer, device)?.map(|model| model.with_precision(precision));
 
-        let layers = or(flags.layers, sizes.layers);
-        ensure!(layers <= MAX_LAYERS, "--layers is {layers}, but needs to be at most {MAX_LAYERS}");
-        let mut model =
-            LanguageModelConfig::preset(flags.arch, VOCABULARY, or(flags.width, sizes.width), layers);
-        model.blocks.iter_mut().for_each(|block| set_head_size(block, or(flags.head_size, sizes.head_size)));
-        if is_cuda && device.supports_dtype(DType::BF16) {
-            model.precision = Precision::Bf16;
+        let preset = flags.preset.unwrap_or(if is_cuda { Preset::Small } else { Preset::Tiny });
+        let recipe = match &base {
+            Some(base) => sizes::fitted(Recipe::fine_tuning(base.config(), &tuning), &data.training),
+            None => preset.recipe(flags.arch.unwrap_or(Architecture::Rwkv7)),
+        };
+        let recipe = sizes::overridden(recipe, flags)?;
+        let Recipe { batch_size, context, windows, .. } = recipe;
+        let (rows, seed) = (sizes::rows_per_step(flags, &recipe, ranks)?, flags.seed.unwrap_or(0));
+        let training = LoaderConfig::new(rows, context)
+            .with_seed(seed)
+            .with_windows(windows)
+            .shuffled(&data.training)?;
+        let held_out = LoaderConfig::new(batch_size, context).in_order(&data.held_out)?;
+        let recipe = sizes::timed(recipe, flags, &training)?;
+
+        let model = match &base {
+            Some(base) => base.config().clone(),
+            None => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
+        };
+        let mut trainer = recipe.trainer().with_recompute(flags.recompute.unwrap_or(false));
+        trainer.muon = (flags.optimizer == Some(Optimizer::Muon)).then(MuonConfig::new);
+        let mut schedule = recipe.schedule().with_decay_steps(flags.decay_steps);
+        schedule.decay = flags.schedule.unwrap_or(schedule.decay);
+        schedule.warm_up_steps = flags.warm_up.unwrap_or(schedule.warm_up_steps);
+
+        // The run's own copies, beside these flags, need no network and no other file.
+        let saved_flags = Flags {
+            precision: Some(products),
+            preset: base.is_none().then_some(preset),
+            init_from: base.as_ref().map(|_| Path::new(".").join(BASE_FOLDER)),
+            tokenizer: Some(".".into()),
+            chat_template: language.template.as_ref().map(|_| ".".into()),
+            ..flags.clone()
+        };
+        let mut config = RunConfig::new(model, trainer, schedule, [rows, context])
+            .with_tuning(tuning)
+            .with_seed(seed)
+            .with_corpus("data", &data.training)
+            .with_corpus("val-data", &data.held_out)
+            .with_fact("carry", windows)
+            .with_file(
+                FLAGS_FILE,
+                toml::to_string(&saved_flags).context("cannot keep the flags for a resume")?,
+            )
+            .with_save_every(flags.save_every.map_or(recipe.interval, NonZeroUsize::get))
+            .with_keep(flags.keep.map_or(2, NonZeroUsize::get))
+            .with_stop_after(command.stop_after.map(NonZeroUsize::get))
+            .with_new_schedule(command.new_schedule)
+            .with_peak_tflops(flags.peak_tflops)
+            .with_ranks(ranks)
+            .with_signals(true);
+        config = language.template.iter().fold(config, RunConfig::with_chat_template);
+        if let Some(contents) = language.generation_config.clone() {
+            config = config.with_model_file(GENERATION_FILE, contents);
         }
-        model.validate()?;
-
-        let dims = [or(flags.batch_size, sizes.batch_size), or(flags.context, sizes.context)];
-        ensure!(
-            dims[0].saturating_mul(dims[1]) <= MAX_TOKENS_PER_STEP,
-            "--batch-size times --context needs to be at most {MAX_TOKENS_PER_STEP}"
-        );
-        let peak_rate = flags.learning_rate.unwrap_or(sizes.learning_rate);
-        ensure!(
-            peak_rate > 0.0 && peak_rate.is_finite(),
-            "--learning-rate is {peak_rate}, but needs to be positive and finite"
-        );
-        ensure!(
-            flags.sample_bytes <= MAX_SAMPLE_BYTES,
-            "--sample-bytes is {}, but needs to be at most {MAX_SAMPLE_BYTES}",
-            flags.sample_bytes
-        );
-        let steps = or(flags.steps, sizes.steps);
-        Ok(Self { model, dims, steps, val_every: or(flags.val_every, sizes.steps / 5), peak_rate })
+        config.validate()?;
+        // A long prompt may fill the first windows.
+        let least_windows = data.held_out.longest_record().unwrap_or(0).div_ceil(context as u64);
+        Ok(Self {
+            interim_windows: held_out.steps_per_epoch().div_ceil(INTERIM_PARTS).max(least_windows),
+            training,
+            held_out,
+            base,
+            own_rows: ranks.share(rows).step_by(batch_size).map(|first| first..first + batch_size).collect(),
+            recipe,
+            config,
+            ranks,
+        })
     }
 
-    /// A linear warm-up, then half a cosine. Steps count from 1.
-    pub fn learning_rate(&self, step: usize) -> f64 {
-        let (step, steps) = (step as f64, self.steps as f64);
-        let warm_up = (WARM_UP_SHARE * steps).max(10.0);
-        if step <= warm_up {
-            return self.peak_rate * step / warm_up;
+    /// Starts or resumes the run, and says what is about to happen.
+    pub fn open_run(&mut self, command: &Command, data: &Data, device: &Device) -> Result<(Run, Trainer)> {
+        let &Recipe { architecture, batch_size, context, steps, .. } = &self.recipe;
+        ensure!(command.out.is_some() || self.ranks.count() == 1, "several ranks need an --out");
+        let folder = command.out.clone().map_or_else(|| new_folder(architecture), Ok)?;
+        let (run, trainer) = match (command.resume, self.base.take()) {
+            (true, Some(base)) => self.config.resume_from(&folder, base).map_err(with_schedule_advice)?,
+            (true, None) => self.config.resume(&folder, device).map_err(with_schedule_advice)?,
+            (false, Some(base)) => self.config.start_from(&folder, base)?,
+            (false, None) => self.config.start(&folder, device)?,
+        };
+
+        let model = trainer.model();
+        let mut plans = model.plans(&Tensor::zeros([batch_size, context], device), None)?;
+        plans.dedup();
+        let plans: Vec<_> = plans.iter().map(ToString::to_string).collect();
+        let precision =
+            if model.config().precision == Precision::Bf16 { "bf16 with f32 weights" } else { "f32" };
+        let (ranks, batches) = (self.ranks.count(), self.own_rows.len());
+        run.say(&format!("device   {}", device::name(device)));
+        run.say(&format!("kernels  {}, in {precision}", plans.join(", ")));
+        run.say(&format!("model    {architecture}, {} parameters", model.config().parameters()?));
+        let (source, tuning) = (command.flags.init_from.as_ref(), tuning(&command.flags)?);
+        source.iter().for_each(|source| run.say(&format!("from     {}", source.display())));
+        if source.is_some() || tuning != Tuning::default() {
+            run.say(&format!("tuning   {tuning}: {} parameters", trainer.trainable_parameters()));
         }
-        let cosine = 0.5 + 0.5 * (PI * (step - warm_up) / (steps - warm_up)).cos();
-        self.peak_rate * (FINAL_RATE_SHARE + (1.0 - FINAL_RATE_SHARE) * cosine)
+        run.say(&format!("data     {}", data.training.summary()));
+        run.say(&format!("held out {}", data.held_out.summary()));
+        let rows = ranks * batches * batch_size;
+        run.say(&format!("run      {steps} steps of {rows} x {context} tokens, in {}", folder.display()));
+        if rows > batch_size {
+            run.say(&format!("         ranks x batches x rows = {ranks} x {batches} x {batch_size}"));
+        }
+        if command.resume {
+            run.say(&format!("resumed  after step {}", run.steps_taken()));
+        }
+        Ok((run, trainer))
     }
 }
 
-fn set_head_size(block: &mut BlockConfig, size: usize) {
-    match block {
-        BlockConfig::Rwkv7TimeMix(config) => config.head_size = size,
-        BlockConfig::GatedDeltaNet(config) => (config.key_size, config.value_size) = (size, size),
-        BlockConfig::Mamba2(config) => (config.head_size, config.state_size) = (size, size),
-        _ => {}
+fn with_schedule_advice(error: RunError) -> anyhow::Error {
+    match &error {
+        RunError::Differs { differences, .. }
+            if differences.iter().all(|phrase| phrase.starts_with("`schedule")) =>
+        {
+            anyhow!("{error}. To change the schedule, add --new-schedule")
+        }
+        _ => error.into(),
+    }
+}
+
+/// Creates the first `runs/ARCH-N` that does not exist. Of two runs at once, each gets its own.
+fn new_folder(architecture: Architecture) -> Result<PathBuf> {
+    fs::create_dir_all("runs").context("cannot create the folder `runs`: name an --out")?;
+    let mut number = 1;
+    loop {
+        let folder = PathBuf::from(format!("runs/{architecture}-{number}"));
+        match fs::create_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
+            created => {
+                return created
+                    .with_context(|| format!("cannot create {}", folder.display()))
+                    .map(|()| folder);
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::schedule::{CHUNK_ENTRY, PIECE_ENTRY};
+use super::schedule::{CHUNK_ENTRY, PIECE_ENTRY, PLACE_ENTRY};
 use crate::kernels::tile::{Region, SIDE};
 
 /// The chunks of every sequence, numbered in order, and the heads. A chunk never crosses a boundary.
@@ -110,11 +110,7 @@ impl Walk {
 
 #[cube]
 impl Geometry {
-    pub fn walk(&self, #[comptime] backwards: bool) -> Walk {
-        self.walk_in_team(0u32, backwards)
-    }
-
-    pub fn walk_in_team(&self, team: u32, #[comptime] backwards: bool) -> Walk {
+    pub fn walk(&self, team: u32, #[comptime] backwards: bool) -> Walk {
         let position = CUBE_POS as u32 / self.walked_blocks;
         let head = position % self.heads;
         let mut piece = position / self.heads;
@@ -180,11 +176,11 @@ impl Geometry {
             chunk / per_row * per_row.div_ceil(self.stretch_chunks) + offset / self.stretch_chunks;
         let mut before = offset % self.stretch_chunks;
         let mut after = (self.stretch_chunks - before).min(per_row - offset) - 1;
-        if self.time == 0 {
-            let entry = self.chunk_entry(chunk);
-            stretch = self.table[entry + 2];
-            before = self.table[entry + 3];
-            after = self.table[entry + 4];
+        if self.time == 0 && self.stretch_chunks > 1 {
+            let entry = self.chunk_entry(self.chunks) + (chunk * PLACE_ENTRY) as usize;
+            stretch = self.table[entry];
+            before = self.table[entry + 1];
+            after = self.table[entry + 2];
         }
         Place { stretch, before, after }
     }

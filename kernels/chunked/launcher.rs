@@ -4,14 +4,13 @@ use burn::tensor::DType;
 use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-use super::{
-    geometry::GeometryLaunch,
-    plan::{GRANULE, Plan},
-    state::EndsLaunch,
-};
+use super::{geometry::GeometryLaunch, plan::Plan, state::EndsLaunch};
 use crate::kernels::{
     HeadMapping, Operation, Spec, cube,
-    tile::{FloatsLaunch, Format, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS, WARPS},
+    tile::{
+        FloatsLaunch, Format, GRANULE, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS, WARPS,
+        is_in_granules,
+    },
 };
 
 /// Builds the arguments of one forward's or one backward's launches.
@@ -45,13 +44,8 @@ pub struct Scan {
 
 impl<'a> Launcher<'a> {
     pub fn new(plan: &'a Plan, beside: &CubeTensor) -> Self {
-        let sequences = &plan.problem.sequences;
         let unused = cube::empty(beside, &Spec::new([1, 1, 1, GRANULE], plan.tiles(1).dtype));
-        let table = if sequences.is_packed() {
-            cube::upload(beside, &plan.schedule.table(sequences))
-        } else {
-            unused.clone()
-        };
+        let table = plan.table(beside).unwrap_or_else(|| unused.clone());
         Self { plan, table, unused }
     }
 
@@ -101,19 +95,8 @@ impl<'a> Launcher<'a> {
 
     /// Launches a scan from the state `start` to the state `end`, after a first launch to summarise
     /// the pieces if the sequences are split. A forward scan writes `transitions`, and a backward reads it.
+    /// Its cubes, summaries apart, have a team for each of `teams` value blocks.
     pub fn scan(
-        &self,
-        direction: Direction,
-        bytes: u32,
-        [start, end]: [Option<&CubeTensor>; 2],
-        transitions: &CubeTensor,
-        launch: impl FnMut(Scan),
-    ) {
-        self.scan_in_teams(direction, bytes, 1, [start, end], transitions, launch);
-    }
-
-    /// A [`scan`](Self::scan) whose cubes, summaries apart, have a team for each of `teams` value blocks.
-    pub fn scan_in_teams(
         &self,
         direction: Direction,
         bytes: u32,
@@ -213,9 +196,7 @@ fn granule_strides(tensor: &CubeTensor) -> Option<[u32; 2]> {
     let stride = |dim: usize| if shape[dim] == 1 { 0 } else { strides[dim] };
     let row = if shape[1] == 1 { stride(0) } else { stride(1) };
     let rows_are_even = shape[0] == 1 || strides[0] == row * shape[1];
-    let is_aligned = tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
-        && row % GRANULE == 0
-        && stride(2) % GRANULE == 0;
+    let is_aligned = is_in_granules(tensor, &[row, stride(2)]);
     let can_index = tensor.handle.size() / 16 <= i32::MAX as u64;
     (!tensor.meta.is_tiled() && strides[3] == 1 && rows_are_even && is_aligned && can_index)
         .then_some([(row / GRANULE) as u32, (stride(2) / GRANULE) as u32])

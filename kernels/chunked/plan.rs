@@ -1,23 +1,33 @@
 //! The engine, the schedule and the buffer sizes of a chunked recurrence, within the device's limits.
 
+use std::sync::OnceLock;
+
 use burn::tensor::DType;
-use burn_cubecl::CubeDevice;
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use super::schedule::Schedule;
 use crate::kernels::{
     Operation, Problem, Spec, cube,
-    tile::{Engine, SIDE, Space, hardware},
+    tile::{Engine, GRANULE, SIDE, Space, hardware},
 };
 
 const HOPPER_SHARED_BYTES: u32 = 227 << 10;
-/// The elements that move in one access.
-pub const GRANULE: usize = 8;
 /// The scans' shared memory and registers allow this many cubes on an SM.
 const CUBES_PER_SM: usize = 2;
 /// The chunks between the states that Mamba2 saves. A state is as large as two chunks of `x`.
 pub const LINEAR_STRETCH: u32 = 4;
 /// What a device that does not count its SMs is scheduled as, so that long sequences are split.
 const EMULATED_SMS: u32 = 16;
+
+/// What multiplies tiles of these activations, and the space that a cube may have.
+pub fn engine(dtype: DType, device: &CubeDevice, emulate: bool) -> Result<(Engine, u32), String> {
+    match (emulate, dtype) {
+        (true, DType::F32) => Ok((Engine::Loops, HOPPER_SHARED_BYTES)),
+        (true, _) => Err(format!("it needs f32 activations, not {}", dtype.name())),
+        (false, DType::BF16 | DType::F16) => hardware(device),
+        (false, _) => Err(format!("it needs bf16 or f16 activations, not {}", dtype.name())),
+    }
+}
 
 #[derive(Debug)]
 pub struct Plan {
@@ -28,18 +38,14 @@ pub struct Plan {
     /// The cubes of a scan that the device runs at a time.
     pub parallel_cubes: usize,
     pub schedule: Schedule,
+    table: OnceLock<CubeTensor>,
     pub key_blocks: usize,
     pub value_blocks: usize,
 }
 
 impl Plan {
     pub fn new(problem: &Problem, device: &CubeDevice, emulate: bool) -> Result<Self, String> {
-        let (engine, shared_bytes) = match (emulate, problem.dtype) {
-            (true, DType::F32) => (Engine::Loops, HOPPER_SHARED_BYTES),
-            (true, dtype) => return Err(format!("it needs f32 activations, not {}", dtype.name())),
-            (false, DType::BF16 | DType::F16) => hardware(device)?,
-            (false, dtype) => return Err(format!("it needs bf16 or f16 activations, not {}", dtype.name())),
-        };
+        let (engine, shared_bytes) = engine(problem.dtype, device, emulate)?;
         let Problem { key_size, value_size, .. } = *problem;
         if key_size % GRANULE != 0 || value_size % GRANULE != 0 {
             return Err(format!(
@@ -51,13 +57,16 @@ impl Plan {
         let parallel_cubes = CUBES_PER_SM * sms as usize;
         let parallel_pieces = parallel_cubes / (problem.value_heads * value_blocks);
         let stretch_chunks = if problem.operation == Operation::Ssd { LINEAR_STRETCH as usize } else { 1 };
+        // RWKV-7's pieces take nearly three times the work of a whole walk.
+        let least_gain = if matches!(problem.operation, Operation::Wkv7 { .. }) { 3 } else { 1 };
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),
             engine,
             shared_bytes,
             parallel_cubes,
-            schedule: Schedule::new(&problem.sequences, parallel_pieces, stretch_chunks),
+            schedule: Schedule::new(&problem.sequences, parallel_pieces, least_gain, stretch_chunks),
+            table: OnceLock::new(),
             key_blocks,
             value_blocks,
         };
@@ -69,6 +78,13 @@ impl Plan {
         plan.check_floats("the pieces' states", &plan.locals(), 4)?;
         plan.check_floats("the pieces' transitions", &plan.transitions(), 4)?;
         Ok(plan)
+    }
+
+    /// The [`Schedule::table`] of a packed batch, uploaded once for the forward and the backward.
+    pub fn table(&self, beside: &CubeTensor) -> Option<CubeTensor> {
+        let sequences = &self.problem.sequences;
+        let upload = || cube::upload(beside, &self.schedule.table(sequences));
+        sequences.is_packed().then(|| self.table.get_or_init(upload).clone())
     }
 
     /// Checks the size of a buffer that is moved in granules.

@@ -151,6 +151,11 @@ pub fn vectorised(body: impl FnOnce()) {
     Arch::new().dispatch(body);
 }
 
+#[inline(always)]
+pub fn sigmoid<F: Float>(x: F) -> F {
+    (F::one() + (-x).exp_flushed()).recip()
+}
+
 /// `out = scale x`
 #[inline(always)]
 pub fn set_scaled<F: Float>(out: &mut [F], scale: F, x: &[F]) {

@@ -20,6 +20,11 @@ impl<T> Grid<T> {
     fn of_rows(data: T, panels: usize) -> Self {
         Self { data, row_step: panels, panel_step: 1, panels }
     }
+
+    /// The panels that hold this many columns.
+    pub fn first_columns<F: Float>(self, columns: usize) -> Self {
+        Self { panels: columns.div_ceil(lanes::<F>()), ..self }
+    }
 }
 
 /// Rows that are padded to whole panels, the first on a cache line's edge.
@@ -93,6 +98,14 @@ impl<F: Float> Matrix<F> {
         let (low, high) = rows.split_at_mut(changed.abs_diff(read) * self.stride);
         let (changed, read) = if changed < read { (low, high) } else { (high, low) };
         (Grid::of_rows(changed, self.panels), Grid::of_rows(read, self.panels))
+    }
+
+    /// Makes the first `count` rows of `source` the starts of its own.
+    pub fn load_rows(&mut self, source: Line<F>, count: usize) {
+        for (index, out) in self.padded_rows_mut().take(count).enumerate() {
+            let row = source.row(index);
+            out[..row.len()].copy_from_slice(row);
+        }
     }
 
     /// Makes the first `count` rows of `source` its first columns.

@@ -12,11 +12,21 @@ pub fn zeros<F: Float>(elements: usize) -> Vec<F> {
     if elements < 2 * per_page {
         return vec![F::zero(); elements];
     }
-    let mut buffer = Vec::with_capacity(elements);
-    #[cfg(target_os = "linux")]
-    prefer_huge_pages(buffer.spare_capacity_mut());
+    let mut buffer = room_for(elements);
     // Each page is first touched by one thread. The tasks that follow interleave their rows.
     buffer.par_extend(rayon::iter::repeat_n(F::zero(), elements).with_min_len(per_page / 2));
+    buffer
+}
+
+/// An empty buffer, for a result whose every element will be written into its spare capacity. Zeroing it
+/// first would cost a pass, and would leave its lines in the wrong core's cache.
+pub fn room_for<F>(elements: usize) -> Vec<F> {
+    #[cfg_attr(not(target_os = "linux"), expect(unused_mut))]
+    let mut buffer = Vec::with_capacity(elements);
+    #[cfg(target_os = "linux")]
+    if elements * size_of::<F>() >= 2 * HUGE_PAGE {
+        prefer_huge_pages(buffer.spare_capacity_mut());
+    }
     buffer
 }
 

@@ -12,6 +12,11 @@ use super::{
     tensor::Line,
 };
 
+/// As many rows as a processor follows at once.
+pub const STREAMED_TERMS: usize = 8;
+/// With fewer rows in registers, each multiplication waits for the one before it.
+const FEWEST_BUSY_ROWS: usize = 4;
+
 /// Which terms can be other than zero, or which results are needed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
@@ -79,8 +84,7 @@ impl<F: Float> WithSimd for Job<'_, F> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        // Half of the registers hold sums.
-        if S::REGISTER_COUNT >= 32 { self.run::<S, 8>(simd) } else { self.run::<S, 4>(simd) }
+        if S::REGISTER_COUNT >= 32 { self.run::<S, 8>(simd) } else { self.run::<S, 6>(simd) }
     }
 }
 
@@ -91,18 +95,22 @@ impl<F: Float> Job<'_, F> {
         let lanes = size_of::<Lanes<F, S>>() / size_of::<F>();
         for panel in 0..self.out.panels {
             let mut row = if shape == Shape::LowerResult { panel * lanes } else { 0 };
-            while row + ROWS <= rows {
-                self.block::<S, ROWS>(simd, row, panel);
-                row += ROWS;
-            }
-            for row in row..rows {
-                self.block::<S, 1>(simd, row, panel);
+            while row < rows {
+                row += match rows - row {
+                    ..FEWEST_BUSY_ROWS => self.block::<S, 1>(simd, row, panel),
+                    // Two smaller blocks are faster than a whole one and two single rows.
+                    left if left < ROWS || left == ROWS + 2 => {
+                        self.block::<S, FEWEST_BUSY_ROWS>(simd, row, panel)
+                    }
+                    _ => self.block::<S, ROWS>(simd, row, panel),
+                };
             }
         }
     }
 
+    /// Returns `ROWS`.
     #[inline(always)]
-    fn block<S: Simd, const ROWS: usize>(&mut self, simd: S, first: usize, panel: usize) {
+    fn block<S: Simd, const ROWS: usize>(&mut self, simd: S, first: usize, panel: usize) -> usize {
         let Self { product, kept, out, right } = self;
         let (out_step, out) = (out.row_step, &mut whole_mut::<F, S>(out.data)[panel * out.panel_step..]);
         let mut sums: [Lanes<F, S>; ROWS] = zero();
@@ -113,25 +121,68 @@ impl<F: Float> Job<'_, F> {
         }
 
         let terms = product.terms_of(first..first + ROWS);
-        let (step, right) = (right.row_step, &whole::<F, S>(right.data)[panel * right.panel_step..]);
+        let right = Line::strided(&whole::<F, S>(right.data)[panel * right.panel_step..], right.row_step, 1);
+        // Checks inside the loop would take longer than its arithmetic.
+        assert!(right.holds(terms.clone(), 1));
         if product.is_transposed {
+            let left = product.left.skip_columns(first);
+            assert!(left.holds(terms.clone(), ROWS));
             for term in terms {
-                let (factors, lanes) = (&product.left.row(term)[first..first + ROWS], right[term * step]);
-                for (sum, factor) in sums.iter_mut().zip(factors) {
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: both were checked above.
+                    let (factor, lanes) = unsafe { (left.at(term, row), right.at(term, 0)) };
                     *sum = fma::<F, S>(simd, [factor.splat(simd); 2], lanes, *sum);
                 }
             }
         } else {
-            let rows: [_; ROWS] = array::from_fn(|row| &product.left.row(first + row)[..terms.end]);
-            for term in 0..terms.end {
-                let lanes = right[term * step];
-                for (sum, row) in sums.iter_mut().zip(rows) {
-                    *sum = fma::<F, S>(simd, [row[term].splat(simd); 2], lanes, *sum);
+            let left = product.left.skip(first);
+            assert!(left.holds(0..ROWS, terms.end));
+            for term in terms {
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: both were checked above.
+                    let (factor, lanes) = unsafe { (left.at(row, term), right.at(term, 0)) };
+                    *sum = fma::<F, S>(simd, [factor.splat(simd); 2], lanes, *sum);
                 }
             }
         }
         for (row, sum) in sums.into_iter().enumerate() {
             out[(first + row) * out_step] = sum;
+        }
+        ROWS
+    }
+}
+
+/// `out += left right`, over [`STREAMED_TERMS`] terms. It reads `right` where it lies and along its rows, which
+/// suits an operand that is read once. Those rows must be whole panels.
+pub struct Streamed<'a, F> {
+    pub out: Grid<&'a mut [F]>,
+    pub left: Line<'a, F>,
+    pub right: Line<'a, F>,
+    pub rows: usize,
+}
+
+impl<F: Float> Streamed<'_, F> {
+    pub fn add(self) {
+        Arch::new().dispatch(self);
+    }
+}
+
+impl<F: Float> WithSimd for Streamed<'_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { out: Grid { data, row_step, panels, .. }, left, right, rows } = self;
+        let right: [_; STREAMED_TERMS] = array::from_fn(|term| &whole::<F, S>(right.row(term))[..panels]);
+        for (row, sums) in whole_mut::<F, S>(data).chunks_mut(row_step).take(rows).enumerate() {
+            let factors = &left.row(row)[..STREAMED_TERMS];
+            for (panel, out) in sums[..panels].iter_mut().enumerate() {
+                let mut sum = *out;
+                for (factor, right) in factors.iter().zip(right) {
+                    sum = fma::<F, S>(simd, [factor.splat(simd); 2], right[panel], sum);
+                }
+                *out = sum;
+            }
         }
     }
 }

@@ -3,6 +3,8 @@
 //! The forward saves the state before each chunk, and what each token probed. The backward takes
 //! the chunks last first.
 
+mod step;
+
 use std::{array, iter::zip, marker::PhantomData, ops::Range};
 
 use burn::backend::flex::FlexTensor;

@@ -32,6 +32,12 @@ impl<F: Float> Rows<F> {
         Self { tensor, strides, size, float: PhantomData }
     }
 
+    /// All rows, if they lie end to end.
+    pub fn dense(&self) -> Option<&[F]> {
+        let (start, end) = self.tensor.layout().contiguous_offsets()?;
+        Some(&bytemuck::cast_slice(self.tensor.bytes())[start..end])
+    }
+
     /// The rows along `axis`, from the one at `index` on. Indices that a row does not need are 0.
     pub fn along(&self, axis: usize, index: [usize; 3]) -> Line<'_, F> {
         let offset: isize = zip(index, self.strides).map(|(index, stride)| index as isize * stride).sum();
@@ -74,6 +80,11 @@ impl<'a, F> Line<'a, F> {
         Self { start: self.start + first as isize, size: self.size - first, ..self }
     }
 
+    /// The first `count` columns.
+    pub fn take_columns(self, count: usize) -> Self {
+        Self { size: count, ..self }
+    }
+
     /// The first row, at every index.
     pub fn repeated(self) -> Self {
         Self { stride: 0, ..self }
@@ -82,6 +93,26 @@ impl<'a, F> Line<'a, F> {
     #[inline(always)]
     pub fn row(&self, index: usize) -> &'a [F] {
         &self.storage[(self.start + index as isize * self.stride) as usize..][..self.size]
+    }
+
+    /// Whether [`at`](Self::at) can read these rows, as far as these columns.
+    #[inline(always)]
+    pub fn holds(&self, rows: Range<usize>, columns: usize) -> bool {
+        // Every other row lies between these two.
+        rows.is_empty() || self.row(rows.start).len().min(self.row(rows.end - 1).len()) >= columns
+    }
+
+    /// # Safety
+    ///
+    /// The line must [hold](Self::holds) the element.
+    #[inline(always)]
+    pub unsafe fn at(&self, row: usize, column: usize) -> F
+    where
+        F: Copy,
+    {
+        let first = self.start.wrapping_add((row as isize).wrapping_mul(self.stride));
+        // SAFETY: the caller vouches for it. Unlike `*` or `get_unchecked`, `read` has no check in a debug build.
+        unsafe { self.storage.as_ptr().wrapping_offset(first).wrapping_add(column).read() }
     }
 }
 

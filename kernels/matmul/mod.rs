@@ -3,6 +3,8 @@
 #[cfg(feature = "cuda")]
 mod hopper;
 
+use std::sync::Arc;
+
 use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
 use burn_cubecl::{
     CubeDevice,
@@ -22,24 +24,44 @@ use cubek::{
 
 use super::{
     Kernel, Spec,
-    cube::{empty, required, unpack},
-    portable::{Matrices, column_sums, product, token_rows},
-    warn_once,
+    cube::{empty, is_cuda, processors, required, unpack},
+    portable::{FewRows, Matrices, column_sums, product, token_rows},
+    warn_once, with_single_step,
 };
 
 /// The side of the square of outputs that one cube computes, roughly.
 const TILE: usize = 128;
 const CUBES_PER_PROCESSOR: usize = 2;
-/// For wgpu, which does not say.
-const ASSUMED_PROCESSORS: u32 = 64;
 /// A shorter piece would spend more on writing its result than on computing it.
 const MIN_PIECE_TOKENS: usize = 256;
 
+/// One kernel for the products of `x` with each of `weights`, where the device has one for them.
+pub fn joined(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+    // Joining copies the weights, which costs more than a single step's whole product.
+    if FewRows::plan(x).is_some() { None } else { on_hopper(device, x, weights) }
+}
+
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "only Hopper has one"))]
+fn on_hopper(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+    #[cfg(feature = "cuda")]
+    if let Some(kernel) = hopper::Linears::new(device, x, weights) {
+        return Some(Arc::new(kernel));
+    }
+    None
+}
+
+/// The kernel for the product of `x` and `weight`.
+pub fn single(device: &CubeDevice, x: &Spec, weight: Spec) -> Arc<dyn Kernel<CubeTensor>> {
+    let general = Linear { weight: Spec::new(weight.shape.clone(), x.dtype) };
+    let whole = on_hopper(device, x, &[weight]).unwrap_or_else(|| Arc::new(general));
+    with_single_step(whole, FewRows::plan(x))
+}
+
 /// `x weight`, for `x` as `[batch, time, inputs]` and `weight` as `[inputs, outputs]`.
 #[derive(Debug)]
-pub struct Linear {
+struct Linear {
     /// The weight in the dtype of `x`, which is what the products read.
-    pub weight: Spec,
+    weight: Spec,
 }
 
 impl Kernel<CubeTensor> for Linear {
@@ -74,10 +96,6 @@ impl Kernel<CubeTensor> for Linear {
 fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
     let [batch, time, _] = x.meta.shape().dims();
     let (spec, x) = (Spec::new([batch, time, weight.dims[2]], x.dtype), token_pieces(x, 1));
-    #[cfg(feature = "cuda")]
-    if let Some(y) = hopper::product(&x, &weight, &spec) {
-        return y;
-    }
     let y = empty(&x.tensor, &spec);
     multiply(x, weight, &y);
     y
@@ -88,18 +106,8 @@ fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
 fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
     let ([batch, time, inputs], outputs) = (x.meta.shape().dims(), y_grad.meta.shape()[2]);
     let (x, _) = token_rows(x, 1);
-    #[cfg(feature = "cuda")]
-    if let Some(grad) = hopper::product(
-        &token_pieces(x.clone(), 1).transposed(),
-        &token_pieces(y_grad.clone(), 1),
-        &Spec::new([inputs, outputs], DType::F32),
-    ) {
-        return grad;
-    }
-    let processors =
-        x.client.properties().hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED_PROCESSORS);
     let (tokens, tiles) = (batch * time, inputs.div_ceil(TILE) * outputs.div_ceil(TILE));
-    let most = (CUBES_PER_PROCESSOR * processors as usize / tiles).min(tokens / MIN_PIECE_TOKENS);
+    let most = (CUBES_PER_PROCESSOR * processors(&x.client) / tiles).min(tokens / MIN_PIECE_TOKENS);
     let pieces = (2..=most).rfind(|&pieces| tokens.is_multiple_of(pieces)).unwrap_or(1);
 
     let shape = if pieces == 1 { vec![inputs, outputs] } else { vec![pieces, inputs, outputs] };
@@ -139,7 +147,7 @@ fn multiply(left: Matrices, right: Matrices, result: &CubeTensor) {
         if tensor_core_strategies().into_iter().any(|strategy| launch(strategy, &left, &right, result)) {
             return;
         }
-        if matches!(result.device, CubeDevice::Cuda(_)) {
+        if is_cuda(&result.device) {
             warn_once(format!(
                 "a matrix product in {} takes the portable path (no tensor-core plan suits its shapes, which the debug log gives)",
                 dtype.name()

@@ -155,7 +155,7 @@ impl Rows {
         self.dims[..3].iter().product()
     }
 
-    fn bind<E: Float>(&self, launch: &Launch) -> SourceLaunch<E> {
+    pub(super) fn bind<E: Float>(&self, launch: &Launch) -> SourceLaunch<E> {
         let ([_, middle, inner, width], [outer_step, middle_step, inner_step, step]) =
             (self.dims, self.strides);
         let data = launch.bind(&self.tensor);
@@ -172,12 +172,12 @@ enum Mode {
 }
 
 #[derive(CubeLaunch, CubeType)]
-struct Source<E: Float> {
+pub struct Source<E: Float> {
     data: Box<[E]>,
     offset: usize,
     middle: usize,
     inner: usize,
-    width: usize,
+    pub width: usize,
     outer_step: usize,
     middle_step: usize,
     inner_step: usize,
@@ -194,7 +194,7 @@ struct Target {
 
 #[cube]
 impl<E: Float> Source<E> {
-    fn start(&self, row: usize) -> usize {
+    pub fn start(&self, row: usize) -> usize {
         let plane = row / self.inner;
         self.offset
             + plane / self.middle * self.outer_step
@@ -203,7 +203,7 @@ impl<E: Float> Source<E> {
     }
 
     /// Past the end of the row, this is its last element.
-    fn read(&self, start: usize, column: usize) -> f32 {
+    pub fn read(&self, start: usize, column: usize) -> f32 {
         f32::cast_from(self.data[start + column.min(self.width - 1) * self.step])
     }
 }

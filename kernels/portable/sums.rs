@@ -9,10 +9,9 @@ use cubecl::prelude::*;
 use super::baseline::Launch;
 use crate::kernels::{Spec, cube::empty};
 
-const LANES: usize = 32;
-/// How many units share a column.
-const SLICES: usize = 8;
-const UNITS: usize = LANES * SLICES;
+const UNITS: usize = 256;
+/// The loads that each unit keeps in flight.
+const BATCH: usize = 4;
 
 /// Sums `planes` of f32 `partials`, laid out as `[rows, all_planes, columns]`, over the rows. The
 /// result is laid out as `[columns, planes]`, and is given `shape`.
@@ -25,7 +24,9 @@ pub fn column_sums(
     let sums = empty(partials, &Spec::new(shape.to_vec(), DType::F32));
     assert_eq!(sums.meta.num_elements(), planes.len() * columns);
     assert!(planes.end <= all_planes && rows * all_planes * columns <= partials.meta.num_elements());
-    let cubes = (planes.len() * columns).div_ceil(LANES);
+    // The more rows there are, the more units share a column. Eight lanes still read whole sectors.
+    let lanes = (UNITS * BATCH / rows.next_power_of_two()).clamp(8, UNITS);
+    let cubes = (planes.len() * columns).div_ceil(lanes);
     let launch = Launch::new(partials, cubes, UNITS, UNITS * size_of::<f32>());
     // SAFETY: the assertions above bound every index.
     unsafe {
@@ -40,6 +41,7 @@ pub fn column_sums(
             rows,
             planes.len(),
             columns,
+            lanes,
         );
     }
     sums
@@ -54,22 +56,27 @@ fn sum_columns(
     rows: usize,
     planes: usize,
     columns: usize,
+    lanes: usize,
 ) {
-    let unit = UNIT_POS as usize;
-    let index = CUBE_POS * LANES + unit % LANES;
+    let (unit, slices) = (UNIT_POS as usize, UNITS / lanes);
+    let index = CUBE_POS * lanes + unit % lanes;
     let is_live = index < planes * columns;
     let mut sum = 0.0f32;
     if is_live {
-        for row in range_stepped(unit / LANES, rows, SLICES) {
-            sum += partials[offset + row * pitch + index];
+        for first in range_stepped(unit / lanes, rows, slices * BATCH) {
+            #[unroll]
+            for step in 0..BATCH {
+                let row = first + step * slices;
+                sum += select(row < rows, partials[offset + row.min(rows - 1) * pitch + index], 0.0f32);
+            }
         }
     }
-    let mut slices = Shared::<[f32]>::new_slice(UNITS);
-    slices[unit] = sum;
+    let mut shares = Shared::<[f32]>::new_slice(UNITS);
+    shares[unit] = sum;
     sync_cube();
-    if is_live && unit < LANES {
-        for slice in 1..SLICES {
-            sum += slices[slice * LANES + unit];
+    if is_live && unit < lanes {
+        for slice in 1..slices {
+            sum += shares[slice * lanes + unit];
         }
         sums[index % columns * planes + index / columns] = sum;
     }

@@ -60,6 +60,13 @@ impl Fragment {
         }
     }
 
+    /// Sets the elements outside `band` to `value`.
+    pub fn fill_outside(&mut self, band: Band, value: f32) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = select(band.holds(e), self.values[e], value);
+        }
+    }
+
     /// An [`operand`](Self::operand) that is zero outside `band`.
     pub fn band_operand(&self, band: Band) -> Packed {
         let mut kept = Fragment::uninitialised(self.hardware);

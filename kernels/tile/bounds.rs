@@ -1,10 +1,11 @@
-//! Lower bounds on a fragment's elements.
+//! Bounds on a fragment's elements.
 
 use cubecl::prelude::*;
 
 use super::{
-    Fragment,
-    fragment::{FragmentExpand, trips},
+    Fragment, Rows, Space,
+    fragment::{FragmentExpand, pair, trips},
+    lane,
 };
 
 #[cube]
@@ -16,6 +17,19 @@ impl Fragment {
             least = least.min(self.values[e]);
         }
         least
+    }
+
+    /// The largest element of each of this thread's rows. Every thread must take part.
+    pub fn row_maxima(&self, space: &Space) -> Rows {
+        let mut maxima = pair(self.values[0usize], self.values[2usize]);
+        for i in 1..trips(16usize, self.hardware) {
+            let e = i / 2 * 4 + i % 2;
+            maxima = maxima.max(pair(self.values[e], self.values[e + 2]));
+        }
+        for step in 0..trips(2usize, self.hardware) as u32 {
+            maxima = maxima.max(space.shuffle(maxima, lane() ^ (1u32 << step)));
+        }
+        maxima
     }
 
     /// Raises the elements below `floor` to it. A NaN stays.

@@ -33,6 +33,16 @@ impl Space {
         }
     }
 
+    /// Writes a fragment's last row as a vector.
+    pub fn set_last_row(&self, vector: u32, fragment: &Fragment) {
+        if row(2usize) == SIDE - 1 {
+            for block in 0..trips(8usize, self.is_hardware()) {
+                let e = block * 4 + 2;
+                self.set_pair(vector + column(e) * 4, fragment.values[e], fragment.values[e + 1]);
+            }
+        }
+    }
+
     /// Completes each row's sum, and writes the sums as vector `index` of `target`.
     pub fn emit_row_sums(&self, partial: Rows, target: &mut [f32], index: u32) {
         emit_rows(self.sum_rows(partial), target, index);
@@ -69,6 +79,22 @@ impl Fragment {
             #[unroll]
             for i in 0..4usize {
                 self.values[block * 4 + i] = quad.extract(i);
+            }
+        }
+    }
+
+    /// Writes the first `rows` rows and `pairs` pairs of columns, with `pitch` pairs from one row to the next.
+    #[allow(dead_code, reason = "only CUDA has the products that use it")]
+    pub fn emit_pairs(&self, target: &mut [Pair], first: u32, pitch: u32, rows: u32, pairs: u32) {
+        for half in 0..trips(2usize, self.hardware) {
+            let (row, place) = (row(2 * half), column(0usize) / 2);
+            let (start, left) =
+                (first + row * pitch + place, select(row < rows, pairs as i32 - place as i32, 0i32));
+            for block in 0..trips(8usize, self.hardware) {
+                let e = block * 4 + half * 2;
+                if left > block as i32 * 4 {
+                    target[start as usize + block * 4] = pair(self.values[e], self.values[e + 1]);
+                }
             }
         }
     }

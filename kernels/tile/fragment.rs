@@ -289,7 +289,7 @@ impl Packed {
 
     pub fn set(&mut self, fragment: &Fragment, #[comptime] format: Format) {
         if fragment.hardware {
-            let kind = comptime![if format == Format::F16 { "f16" } else { "bf16" }];
+            let kind = comptime![format.ptx_name()];
             for i in 0..16usize {
                 self.words[i] = ptx::pack(fragment.values[2 * i], fragment.values[2 * i + 1], kind);
             }

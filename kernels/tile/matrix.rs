@@ -1,5 +1,6 @@
 //! Moves tiles of activations between global memory and a cube. What lies outside a tensor reads as zero.
 
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{
@@ -9,6 +10,15 @@ use super::{
     space::granule_address,
 };
 
+/// The elements that move in one access.
+pub const GRANULE: usize = 8;
+
+/// Whether a tensor starts at a granule, and these `strides` through it are whole granules.
+pub fn is_in_granules(tensor: &CubeTensor, strides: &[usize]) -> bool {
+    tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
+        && strides.iter().all(|stride| stride.is_multiple_of(GRANULE))
+}
+
 /// How a [`Matrix`] stores its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
@@ -17,6 +27,13 @@ pub enum Format {
     F16,
     /// For the engine of plain loops alone.
     F32,
+}
+
+impl Format {
+    /// The type that instructions round to.
+    pub fn ptx_name(self) -> &'static str {
+        if self == Self::F16 { "f16" } else { "bf16" }
+    }
 }
 
 /// Up to 64 rows and 64 columns of one head.

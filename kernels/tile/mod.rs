@@ -3,7 +3,7 @@
 //! A tile lies in one of three places: in a [`Matrix`] in global memory, at an address in the
 //! cube's [`Space`] as a bf16 operand, or spread over the threads' registers as an f32 [`Fragment`].
 //! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
-//! device without tensor cores. The exceptions are `ring` and `wide`, which are Hopper's alone.
+//! device without tensor cores. The exceptions are `outbox`, `ring` and `wide`, which are Hopper's alone.
 
 mod band;
 mod bounds;
@@ -12,6 +12,9 @@ mod floats;
 mod fragment;
 mod hardware;
 mod matrix;
+mod narrow;
+#[cfg(feature = "cuda")]
+mod outbox;
 mod product;
 mod ptx;
 #[cfg(feature = "cuda")]
@@ -26,15 +29,20 @@ pub use band::{Band, Run, own_rows};
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair, rolled};
 pub use hardware::hardware;
-pub use matrix::{Format, Matrix, MatrixLaunch, Region};
-pub use product::{Operand, plain, transposed};
-pub use ptx::{Quad, Words};
+pub use matrix::{Format, GRANULE, Matrix, MatrixLaunch, Region, is_in_granules};
+pub use narrow::{Narrow, narrow_place, rounded_pair};
 #[cfg(feature = "cuda")]
-pub use ring::{RING_STAGE_BYTES, Ring, Source};
+pub use outbox::{OUTBOX_ROWS, Outbox};
+pub use product::{Operand, plain, transposed};
+#[cfg(feature = "cuda")]
+pub use ptx::{Pair, opaque, pack};
+pub use ptx::{Quad, Words, exp2, recip};
+#[cfg(feature = "cuda")]
+pub use ring::{CLUSTER, RING_STAGE_BYTES, Ring, Source, address_of};
 pub use space::{Launch, LaunchLaunch, Space, lane, warp};
 pub use triangle::SYSTEM_BYTES;
 #[cfg(feature = "cuda")]
-pub use wide::{WideShape, WideSum};
+pub use wide::{MOST_BLOCKS, WideShape, WideSum};
 
 /// The rows and the columns of a tile, and so the tokens of a chunk.
 pub const SIDE: u32 = 64;

@@ -1,12 +1,23 @@
-//! A ring of stages that Hopper's copy engine fills, for one thread, while teams empty it.
+//! A ring of stages that Hopper's copy engine fills, for the warps of one team, while other teams empty it.
+//!
+//! The cubes of a cluster may step through their rings together, so that one copy can fill a tile in each.
 
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use super::{Space, lane, ptx::read};
+use super::{Space, WARPS, lane, ptx::read};
 
-/// 16-bit elements in boxes of one tile, with a tile's swizzle. What lies outside reads as zero.
+/// 16-bit elements in boxes as wide as a tile, with a tile's swizzle. What lies outside reads as zero.
 pub type Source = TensorMap<u16, Tiled>;
+
+/// What [`Ring::fetch`] takes for a source.
+#[cube]
+pub fn address_of(source: &Source) -> u64 {
+    tensor_map_address::<u16, Tiled>(source)
+}
+
+/// The cubes of a cluster, in any kernel that has a ring.
+pub const CLUSTER: u32 = 2;
 
 /// The space that a ring's barriers take, for each stage.
 pub const RING_STAGE_BYTES: u32 = 16;
@@ -19,26 +30,40 @@ pub struct Ring {
     barriers: u32,
     #[cube(comptime)]
     stages: u32,
+    /// 1, or all of a [`CLUSTER`].
+    cubes: u32,
 }
 
 #[cube]
 impl Ring {
-    /// Every thread of the cube must call this. `readers` warps will empty each stage.
-    pub fn open(space: &Space, barriers: u32, readers: u32, #[comptime] stages: u32) -> Ring {
-        let ring = Ring { barriers: space.shared(barriers), stages };
+    /// Every thread of the `cubes` cubes that step together must call this. In each, `readers` warps will empty each stage.
+    pub fn open(space: &Space, barriers: u32, readers: u32, cubes: u32, #[comptime] stages: u32) -> Ring {
+        let ring = Ring { barriers: space.shared(barriers), stages, cubes };
         if UNIT_POS < stages {
-            initialise(ring.full(UNIT_POS), 1u32);
-            initialise(ring.free(UNIT_POS), readers);
+            initialise(ring.full(UNIT_POS), WARPS);
+            initialise(ring.free(UNIT_POS), readers * cubes);
         }
         space.barrier();
+        ring.meet();
         ring
+    }
+
+    /// Waits for every thread of those cubes. A cube must not end while another may still signal it.
+    pub fn meet(&self) {
+        if self.cubes > 1 {
+            gpu_asm!(
+                "barrier.cluster.arrive; barrier.cluster.wait;",
+                options(explicit_mem, writes_address_space shared),
+            );
+        }
     }
 
     pub fn stage(&self, step: u32) -> u32 {
         step % self.stages
     }
 
-    /// Waits for a step's stage to be free. It will be full once `bytes` have been [fetched](Self::fetch).
+    /// Waits for a step's stage to be free. It will be full once each warp of a team has claimed it,
+    /// and the `bytes` of all those claims have arrived.
     pub fn claim(&self, step: u32, bytes: u32) {
         wait(self.free(step), 1 - self.parity(step));
         gpu_asm!(
@@ -48,12 +73,24 @@ impl Ring {
         );
     }
 
-    /// Starts to copy a box to a tile of a claimed stage.
-    pub fn fetch(&self, space: &Space, step: u32, source: &Source, row: u32, column: u32, tile: u32) {
+    /// Starts to copy a box of 64 rows to a tile of a claimed stage, in every cube of the cluster if `to_all` is set.
+    #[allow(clippy::too_many_arguments)]
+    pub fn fetch(
+        &self,
+        space: &Space,
+        step: u32,
+        source: u64,
+        row: u32,
+        column: u32,
+        tile: u32,
+        #[comptime] to_all: bool,
+    ) {
+        let suffix = comptime![if to_all { ".multicast::cluster" } else { "" }];
+        let mask = comptime![if to_all { format!(", {}", (1 << CLUSTER) - 1) } else { String::new() }];
         gpu_asm!(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes",
-            "[{tile}], [{source}, {{{column}, {row}}}], [{barrier}];",
-            tile = in(_) read::<u32>(space.shared(tile)), source = in(_) tensor_map_address::<u16, Tiled>(source),
+            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}",
+            "[{tile}], [{source}, {{{column}, {row}}}], [{barrier}]{mask};",
+            tile = in(_) read::<u32>(space.shared(tile)), source = in(_) read::<u64>(source),
             column = in(_) read::<u32>(column), row = in(_) read::<u32>(row), barrier = in(_) read::<u32>(self.full(step)),
             options(explicit_mem, writes_address_space shared),
         );
@@ -65,7 +102,16 @@ impl Ring {
 
     /// Says that this warp has read a step's stage.
     pub fn release(&self, step: u32) {
-        if lane() == 0 {
+        if self.cubes > 1 {
+            if lane() < CLUSTER {
+                gpu_asm!(
+                    "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {barrier}, {cube};",
+                    "mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
+                    barrier = in(_) read::<u32>(self.free(step)), cube = in(_) read::<u32>(lane()),
+                    options(explicit_mem, writes_address_space shared),
+                );
+            }
+        } else if lane() == 0 {
             gpu_asm!(
                 "mbarrier.arrive.shared::cta.b64 _, [{barrier}];",
                 barrier = in(_) read::<u32>(self.free(step)), options(explicit_mem, writes_address_space shared),

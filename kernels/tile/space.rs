@@ -166,21 +166,8 @@ impl Space {
         }
     }
 
-    /// `value` as lane `source` of this warp has it. Every thread must take part.
-    pub fn shuffle(&self, value: f32, source: u32) -> f32 {
-        if self.is_hardware() {
-            plane_shuffle(value, source)
-        } else {
-            self.set_float(self.exchange() + UNIT_POS_X * 4, value);
-            sync_storage();
-            let result = self.float(self.exchange() + (warp() * 32 + source) * 4);
-            sync_storage();
-            result
-        }
-    }
-
-    /// Does as [`shuffle`](Self::shuffle), for two values.
-    fn shuffle_rows(&self, values: Rows, source: u32) -> Rows {
+    /// `values` as lane `source` of this warp has them. Every thread must take part.
+    pub fn shuffle(&self, values: Pair, source: u32) -> Pair {
         if self.is_hardware() {
             pair(plane_shuffle(values.extract(0usize), source), plane_shuffle(values.extract(1usize), source))
         } else {
@@ -198,9 +185,9 @@ impl Space {
         if self.is_hardware() { plane_shuffle(UNIT_POS_Y, 0u32) } else { UNIT_POS_Y }
     }
 
-    /// The sum of `value` over each run of `lanes` lanes, a power of two.
-    pub fn sum_lanes(&self, value: f32, #[comptime] lanes: u32) -> f32 {
-        let mut sum = value;
+    /// The sums of `values` over each run of `lanes` lanes, a power of two.
+    pub fn sum_lanes(&self, values: Pair, #[comptime] lanes: u32) -> Pair {
+        let mut sum = values;
         for step in 0..trips(comptime![lanes.ilog2() as usize], self.is_hardware()) as u32 {
             sum += self.shuffle(sum, lane() ^ (1u32 << step));
         }
@@ -209,11 +196,7 @@ impl Space {
 
     /// Completes the sums that [`Fragment::row_dots`] began.
     pub fn sum_rows(&self, partial: Rows) -> Rows {
-        let mut sums = partial;
-        for step in 0..trips(2usize, self.is_hardware()) as u32 {
-            sums += self.shuffle_rows(sums, lane() ^ (1u32 << step));
-        }
-        sums
+        self.sum_lanes(partial, 4u32)
     }
 
     /// `2^x`.

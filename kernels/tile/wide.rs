@@ -10,30 +10,30 @@ use super::{
     ptx::{self, Accumulator, read},
 };
 
+/// The tiles in the widest product.
+pub const MOST_BLOCKS: u32 = 4;
+
 /// The operands of a wide product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WideShape {
-    /// The right operand's tiles, which lie one after another.
-    pub blocks: u32,
     pub left_transposed: bool,
     pub right_transposed: bool,
     pub format: Format,
 }
 
 impl WideShape {
-    /// The instructions, over the left descriptor, the right descriptor, and whether to accumulate.
-    fn instructions(self) -> String {
-        let kind = if self.format == Format::F16 { "f16" } else { "bf16" };
-        let sum = (0..32 * self.blocks).map(|index| format!("wide{index}")).collect::<Vec<_>>().join(",");
-        let mut text = String::from(".reg .b32 low; .reg .b64 left, right; .reg .pred keep;\n");
-        text += "setp.ne.u32 keep, %2, 0; wgmma.fence.sync.aligned;\n";
+    /// The instructions, over the left descriptor and the right one.
+    fn instructions(self, blocks: u32) -> String {
+        let kind = self.format.ptx_name();
+        let sum = (0..32 * blocks).map(|index| format!("wide{index}")).collect::<Vec<_>>().join(",");
+        let mut text = String::from(".reg .b32 low; .reg .b64 left, right;\n");
+        text += "wgmma.fence.sync.aligned;\n";
         for step in 0..4 {
             text += &ptx::describe("left", 0, step, self.left_transposed);
             text += &ptx::describe("right", 1, step, !self.right_transposed);
             text += &format!(
-                "wgmma.mma_async.sync.aligned.m64n{}k16.f32.{kind}.{kind} {{{sum}}}, left, right, {}, 1, 1, {}, {};\n",
-                SIDE * self.blocks,
-                if step == 0 { "keep" } else { "1" },
+                "wgmma.mma_async.sync.aligned.m64n{}k16.f32.{kind}.{kind} {{{sum}}}, left, right, 1, 1, 1, {}, {};\n",
+                SIDE * blocks,
                 u8::from(self.left_transposed),
                 u8::from(!self.right_transposed),
             );
@@ -42,35 +42,52 @@ impl WideShape {
     }
 }
 
+fn zeros_for(blocks: u32) -> String {
+    (0..32 * blocks).map(|index| format!("mov.b32 wide{index}, 0;")).collect()
+}
+
 fn moves_of(block: u32) -> String {
     (0..32).map(|index| format!("mov.f32 %{index}, wide{};", 32 * block + index)).collect()
 }
 
-#[derive(CubeType)]
-pub struct WideSum {
-    #[cube(comptime)]
-    shape: WideShape,
+/// The low word of a descriptor: a tile's address, and the distance from one tile of columns to the next.
+#[cube]
+fn descriptor(space: &Space, tile: u32) -> u32 {
+    // In a cluster, an address has its cube's rank in the high bits, which would add to the distance.
+    ((space.shared(tile) & 0x3_ffffu32) >> 4) | comptime![(TILE >> 4) << 16]
 }
+
+#[derive(CubeType)]
+pub struct WideSum {}
 
 #[cube]
 impl WideSum {
     /// A kernel may have one, which it must make outside any branch.
-    pub fn new(#[comptime] shape: WideShape) -> WideSum {
-        let count = comptime![32 * shape.blocks];
+    pub fn new() -> WideSum {
+        let count = comptime![32 * MOST_BLOCKS];
         gpu_asm!(".reg .f32 wide<{count}>;", options(explicit_mem));
-        WideSum { shape }
+        WideSum {}
     }
 
-    /// Starts the product of the tile `left` and the tiles from `right` on. It is added to the sum if
-    /// `accumulate` is set, and otherwise replaces it.
-    pub fn start(&self, space: &Space, left: u32, right: u32, accumulate: bool) {
-        let instructions = comptime![self.shape.instructions()];
-        // A descriptor's second field is the distance from one tile of columns to the next.
-        let right = (space.shared(right) >> 4) | comptime![(TILE >> 4) << 16];
+    /// Zeroes the first `blocks` tiles of the sum.
+    pub fn clear(&self, #[comptime] blocks: u32) {
+        let moves = comptime![zeros_for(blocks)];
+        gpu_asm!("{moves}", options(explicit_mem));
+    }
+
+    /// Starts to add the product of the tile `left` and `blocks` tiles from `right` on.
+    pub fn start(
+        &self,
+        space: &Space,
+        left: u32,
+        right: u32,
+        #[comptime] blocks: u32,
+        #[comptime] shape: WideShape,
+    ) {
+        let instructions = comptime![shape.instructions(blocks)];
         gpu_asm!(
-            "{{ /* {left} {right} {keep} */ {instructions} }}",
-            left = in(_) read::<u32>(ptx::descriptor(space.shared(left))), right = in(_) read::<u32>(right),
-            keep = in(_) read::<u32>(u32::cast_from(accumulate)),
+            "{{ /* {left} {right} */ {instructions} }}",
+            left = in(_) read::<u32>(descriptor(space, left)), right = in(_) read::<u32>(descriptor(space, right)),
             options(explicit_mem, reads_address_space shared),
         );
     }

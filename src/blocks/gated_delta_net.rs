@@ -2,21 +2,17 @@ use burn::{
     config::Config,
     module::{Module, Param},
     nn::Linear,
-    tensor::{
-        Tensor,
-        activation::{sigmoid, silu},
-    },
+    tensor::Tensor,
 };
 
 use super::{
     Precision, State,
-    activation::softplus,
     conv::ShortConv,
     init::{Fill, Init},
     limits::Limits,
     methods::{block_methods, init_methods},
     norm::Norm,
-    pass::{Pass, Setup, join_heads, split_channels, split_heads},
+    pass::{Pass, Setup, join_heads},
 };
 use crate::{
     Documents, Error,
@@ -84,7 +80,7 @@ impl GatedDeltaNetConfig {
 
     pub(crate) fn build(&self, init: &mut Init) -> GatedDeltaNet {
         let (width, (_, heads), fill) = (self.width, self.heads(), Fill::Normal(0.02));
-        let [queries, keys, values] = self.qkv_widths();
+        let [queries, keys, values] = self.qkv_parts().map(|(heads, size)| heads * size);
         GatedDeltaNet {
             qkv: init.linear(width, queries + keys + values, fill),
             conv: ShortConv::new(init, queries + keys + values, self.conv_width, false, fill),
@@ -105,9 +101,10 @@ impl GatedDeltaNetConfig {
         (self.key_heads.unwrap_or(value_heads), value_heads)
     }
 
-    fn qkv_widths(&self) -> [usize; 3] {
+    /// The heads and the head size of `q`, `k` and `v`.
+    fn qkv_parts(&self) -> [(usize, usize); 3] {
         let (key_heads, value_heads) = self.heads();
-        [key_heads * self.key_size, key_heads * self.key_size, value_heads * self.value_size]
+        [(key_heads, self.key_size), (key_heads, self.key_size), (value_heads, self.value_size)]
     }
 }
 
@@ -118,6 +115,17 @@ impl GatedDeltaNetConfig {
 /// g = −exp(log_decay_rate) softplus(step(x) + step_bias)
 /// o = gated_delta(q / ‖q‖, k / ‖k‖, v, g, σ(beta(x)))
 /// y = output(norm(o) silu(gate(x)))
+/// ```
+///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use burn_recurrent::blocks::GatedDeltaNetConfig;
+///
+/// let device = Device::flex();
+/// let block = GatedDeltaNetConfig::new(128).with_key_size(32).with_value_size(64).init(&device);
+/// let (y, state) = block.forward(Tensor::ones([2, 5, 128], &device), None);
+/// assert_eq!(y.dims(), [2, 5, 128]);
+/// assert_eq!(state.recurrent().unwrap().dims(), [2, 2, 32, 64]);
 /// ```
 ///
 /// # Shapes
@@ -158,17 +166,15 @@ impl GatedDeltaNet {
         let state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
         self.plan_pass(&pass)?;
 
-        let x = pass.for_products(pass.zero_padding(x));
-        let project = |layer| pass.project(x.clone(), layer);
-        let (qkv, history) = self.conv.forward(&pass, project(&self.qkv), state.history)?;
-        let [q, k, v] = split_channels(qkv, self.config.qkv_widths());
-        let (q, k, v) = (split_heads(q, key_size), split_heads(k, key_size), split_heads(v, value_size));
-        let (g, beta) = self.gates(&pass, project(&self.step), project(&self.beta));
+        let layers = [&self.qkv, &self.gate, &self.step, &self.beta];
+        let [qkv, gate, step, beta] = pass.project_each(pass.zero_padding(x), layers);
+        let ([q, k, v], history) = self.conv.forward(&pass, qkv, state.history, self.config.qkv_parts())?;
+        let [g, beta] = self.gates(&pass, step, beta);
         let call = gated_delta(GatedDeltaInputs { q, k, v, g, beta }).with_l2_norm(L2_NORM_EPSILON);
         let call = pass.recurrence(call.with_head_mapping(self.config.head_mapping));
         let (o, recurrent) = call.with_state(state.recurrent).run()?;
-        let y = pass.project(self.norm_then_gate(&pass, o, project(&self.gate)), &self.output);
-        Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
+        let y = pass.project(self.norm_then_gate(&pass, o, gate), &self.output);
+        Ok((pass.output(y), State::default().with_recurrent(recurrent).with_history(history)))
     }
 
     /// Says which path the recurrence would take for this input, and why no faster one.
@@ -194,14 +200,18 @@ impl GatedDeltaNet {
     }
 
     /// Returns the log-decay and the strength of the write.
-    fn gates(&self, pass: &Pass, step: Tensor<3>, beta: Tensor<3>) -> (Tensor<3>, Tensor<3>) {
-        let rate = pass.per_token(-pass.wide(self.log_decay_rate.val()).exp());
-        let bias = pass.per_token(self.step_bias.val());
-        let (g, beta) = (softplus(pass.wide(step) + bias) * rate, sigmoid(pass.wide(beta)));
-        (g, if self.config.negative_eigenvalues { beta * 2.0 } else { beta })
+    fn gates(&self, pass: &Pass, step: Tensor<3>, beta: Tensor<3>) -> [Tensor<3>; 2] {
+        let formula = pass.formula();
+        let step_size = (formula.tokens(step) + formula.weights(self.step_bias.val())).softplus();
+        let g = step_size * -formula.weights(self.log_decay_rate.val()).exp();
+        let beta = formula.tokens(beta).sigmoid() * if self.config.negative_eigenvalues { 2.0 } else { 1.0 };
+        formula.run([g, beta].map(|gate| gate.stored(pass.wide_dtype)))
     }
 
     fn norm_then_gate(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Tensor<3> {
-        self.norm.forward(pass, join_heads(o)) * silu(pass.wide(gate))
+        let formula = self.norm.formula(pass);
+        let gated = self.norm.of(&formula, formula.tokens(join_heads(o))) * formula.tokens(gate).silu();
+        let [gated] = formula.run([gated.stored(pass.product_dtype)]);
+        gated
     }
 }

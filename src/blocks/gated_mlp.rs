@@ -1,9 +1,4 @@
-use burn::{
-    config::Config,
-    module::Module,
-    nn::Linear,
-    tensor::{Tensor, activation::silu},
-};
+use burn::{config::Config, module::Module, nn::Linear, tensor::Tensor};
 
 use super::{
     Precision,
@@ -12,7 +7,7 @@ use super::{
     methods::{init_methods, or_panic},
     pass::{Pass, Setup},
 };
-use crate::Error;
+use crate::{Documents, Error};
 
 /// Configures a [`GatedMlp`].
 #[derive(Config, Debug, PartialEq)]
@@ -59,6 +54,19 @@ impl GatedMlpConfig {
 
 /// The [SwiGLU](https://arxiv.org/abs/2002.05202) feed-forward layer, `down(silu(gate(x)) up(x))`.
 /// It treats each token alone, so it has no state.
+///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use burn_recurrent::blocks::GatedMlpConfig;
+///
+/// let device = Device::flex();
+/// let block = GatedMlpConfig::new(128).init(&device);
+/// assert_eq!(block.forward(Tensor::ones([2, 5, 128], &device)).dims(), [2, 5, 128]);
+/// ```
+///
+/// # Shapes
+///
+/// - `x`, `y`: `[batch, time, width]`
 #[derive(Module, Debug)]
 pub struct GatedMlp {
     gate: Linear,
@@ -81,19 +89,33 @@ impl GatedMlp {
 
     /// As [`forward`](Self::forward), but returns an error for an input that does not fit.
     pub fn try_forward(&self, x: Tensor<3>) -> Result<Tensor<3>, Error> {
-        let pass = self.begin(&x)?;
-        let x = pass.for_products(x);
-        let (gate, up) = (pass.project(x.clone(), &self.gate), pass.project(x, &self.up));
-        Ok(pass.output(pass.project(silu(pass.wide(gate)) * pass.wide(up), &self.down)))
+        let pass = self.begin(&x, None)?;
+        let swiglu = |pass: &Pass, projections: [Tensor<3>; 2]| {
+            let formula = pass.formula();
+            let [gate, up] = projections.map(|x| formula.tokens(x));
+            formula.run([(gate.silu() * up).stored(pass.product_dtype)])
+        };
+        let projections = pass.project_each(x, [&self.gate, &self.up]);
+        let plain = projections.clone().map(Tensor::without_autodiff);
+        let [hidden] = pass.recomputed(swiglu(&pass, projections), move |pass| swiglu(pass, plain));
+        Ok(pass.output(pass.project(hidden, &self.down)))
     }
 
     /// Checks the input, and that the device can run all of the pass.
-    pub(crate) fn begin(&self, x: &Tensor<3>) -> Result<Pass<'static>, Error> {
+    pub(crate) fn begin<'a>(
+        &self,
+        x: &Tensor<3>,
+        documents: Option<&'a Documents>,
+    ) -> Result<Pass<'a>, Error> {
         let GatedMlpConfig { width, precision, .. } = self.config;
         let setup = Setup { name: "GatedMlp", width, device: self.up.weight.device(), precision, path: None };
-        let pass = setup.begin(x, None)?;
+        let pass = setup.begin(x, documents)?;
         pass.check_products([self.up.weight.dims()])?;
         Ok(pass)
+    }
+
+    pub(crate) fn precision(&self) -> Precision {
+        self.config.precision
     }
 
     /// Changes the precision that the configuration set.

@@ -9,6 +9,11 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rand_distr::{Open01, StandardNormal};
 use rayon::prelude::*;
 
+use crate::kernels::cpu::train::orthogonal_rows;
+
+/// The random values that one task draws.
+const RUN: usize = 1 << 15;
+
 /// How a tensor is filled.
 #[derive(Clone, Copy)]
 pub(crate) enum Fill {
@@ -50,7 +55,7 @@ impl Init {
             match fill {
                 Fill::Constant(value) => vec![value as f32; count],
                 Fill::Normal(deviation) => normal(rng, count, deviation),
-                Fill::Uniform(bound) => (0..count).map(|_| rng.random_range(-bound..bound) as f32).collect(),
+                Fill::Uniform(bound) => draws(rng, count, |rng| rng.random_range(-bound..bound)),
                 Fill::Orthogonal(gain) => orthogonal(rng, dims[0], count / dims[0], gain),
             }
         })
@@ -101,32 +106,25 @@ pub(crate) fn draw_seed(device: &Device) -> u64 {
     draws.iter::<f32>().fold(0, |seed, draw| seed << 16 ^ (draw * 65536.0) as u64)
 }
 
+/// Each run of values has its own generator, so the number of threads changes nothing.
+fn draws(rng: &mut StdRng, count: usize, draw: impl Fn(&mut StdRng) -> f64 + Sync) -> Vec<f32> {
+    let mut values = vec![0.0; count];
+    let runs: Vec<_> = values.chunks_mut(RUN).map(|run| (run, StdRng::from_rng(rng))).collect();
+    runs.into_par_iter().for_each(|(run, mut rng)| run.fill_with(|| draw(&mut rng) as f32));
+    values
+}
+
 fn normal(rng: &mut StdRng, count: usize, deviation: f64) -> Vec<f32> {
-    (0..count).map(|_| (deviation * rng.sample::<f64, _>(StandardNormal)) as f32).collect()
+    draws(rng, count, |rng| deviation * rng.sample::<f64, _>(StandardNormal))
 }
 
-/// Gram-Schmidt on normal vectors, which favours no orthogonal matrix over another.
 fn orthogonal(rng: &mut StdRng, rows: usize, columns: usize, gain: f64) -> Vec<f32> {
-    let length = rows.max(columns);
-    let mut vectors = normal(rng, rows * columns, 1.0);
-    for start in (0..vectors.len()).step_by(length) {
-        let (unit, later) = vectors[start..].split_at_mut(length);
-        let norm = dot(unit, unit).sqrt();
-        unit.iter_mut().for_each(|value| *value /= norm);
-        later.par_chunks_mut(length).with_min_len(1 + (1 << 16) / length).for_each(|vector| {
-            let overlap = dot(vector, unit);
-            vector.iter_mut().zip(&*unit).for_each(|(value, unit)| *value -= overlap * unit);
-        });
+    let vectors = orthogonal_rows(normal(rng, rows * columns, 1.0), rows.max(columns), gain as f32);
+    if rows <= columns {
+        return vectors;
     }
-    let source = |index| if rows <= columns { index } else { index % columns * length + index / columns };
-    (0..rows * columns).map(|index| gain as f32 * vectors[source(index)]).collect()
-}
-
-/// Sums in separate lanes, so that it vectorises.
-fn dot(left: &[f32], right: &[f32]) -> f32 {
-    let mut lanes = [0.0; 32];
-    for (left, right) in left.chunks(lanes.len()).zip(right.chunks(lanes.len())) {
-        lanes.iter_mut().zip(left).zip(right).for_each(|((lane, left), right)| *lane += left * right);
-    }
-    lanes.iter().sum()
+    (0..rows * columns)
+        .into_par_iter()
+        .map(|index| vectors[index % columns * rows + index / columns])
+        .collect()
 }

@@ -2,18 +2,17 @@ use burn::{
     config::Config,
     module::{Module, Param},
     nn::Linear,
-    tensor::{Tensor, activation::silu},
+    tensor::Tensor,
 };
 
 use super::{
     Precision, State,
-    activation::softplus,
     conv::ShortConv,
     init::{Fill, Init},
     limits::Limits,
     methods::{block_methods, init_methods},
     norm::Norm,
-    pass::{Pass, Setup, join_heads, split_channels, split_heads},
+    pass::{Pass, Setup, join_heads},
 };
 use crate::{
     Documents, Error,
@@ -85,7 +84,7 @@ impl Mamba2Config {
 
     pub(crate) fn build(&self, init: &mut Init) -> Mamba2 {
         let (width, inner, heads) = (self.width, self.inner_width(), self.heads());
-        let channels = self.conv_widths().iter().sum();
+        let channels = self.conv_parts().iter().map(|(heads, size)| heads * size).sum();
         let mut linear = |inputs, outputs, shrink| Linear {
             weight: init.tensor([inputs, outputs], Fill::fan_in(inputs * shrink)),
             bias: self.bias.then(|| init.tensor([outputs], Fill::fan_in(inputs))),
@@ -117,8 +116,9 @@ impl Mamba2Config {
         self.inner_width() / self.head_size
     }
 
-    fn conv_widths(&self) -> [usize; 3] {
-        [self.inner_width(), self.groups * self.state_size, self.groups * self.state_size]
+    /// The heads and the head size of `x`, `b` and `c`.
+    fn conv_parts(&self) -> [(usize, usize); 3] {
+        [(self.heads(), self.head_size), (self.groups, self.state_size), (self.groups, self.state_size)]
     }
 }
 
@@ -129,6 +129,17 @@ impl Mamba2Config {
 /// v | B | C = silu(conv(u))
 /// o = ssd(v, softplus(step + step_bias), −exp(log_decay_rate), B, C, skip)
 /// y = output(norm(o silu(z)))
+/// ```
+///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use burn_recurrent::blocks::Mamba2Config;
+///
+/// let device = Device::flex();
+/// let block = Mamba2Config::new(128).init(&device);
+/// let (y, state) = block.forward(Tensor::ones([2, 5, 128], &device), None);
+/// assert_eq!(y.dims(), [2, 5, 128]);
+/// assert_eq!(state.recurrent().unwrap().dims(), [2, 4, 64, 128]);
 /// ```
 ///
 /// # Shapes
@@ -168,15 +179,13 @@ impl Mamba2 {
         self.plan_pass(&pass)?;
 
         let widths = [config.inner_width(), channels, config.heads()];
-        let [z, u, step] = split_channels(pass.project(pass.zero_padding(x), &self.input), widths);
-        let (u, history) = self.conv.forward(&pass, u, state.history)?;
-        let [x, b, c] = split_channels(u, config.conv_widths());
-        let (x, b, c) = (split_heads(x, head_size), split_heads(b, state_size), split_heads(c, state_size));
+        let [z, u, step] = pass.project_in_parts(pass.zero_padding(x), &self.input, widths);
+        let ([x, b, c], history) = self.conv.forward(&pass, u, state.history, config.conv_parts())?;
         let (dt, a) = (self.step_size(&pass, step), -pass.wide(self.log_decay_rate.val()).exp());
         let call = pass.recurrence(ssd(SsdInputs { x, dt, a, b, c }).with_skip(pass.wide(self.skip.val())));
         let (o, recurrent) = call.with_state(state.recurrent).run()?;
-        let y = pass.project_wide(self.gate_then_norm(&pass, o, z), &self.output);
-        Ok((pass.output(y), State { recurrent: Some(recurrent), history: Some(history) }))
+        let y = pass.project_to(self.gate_then_norm(&pass, o, z), &self.output, pass.input_dtype);
+        Ok((y, State::default().with_recurrent(recurrent).with_history(history)))
     }
 
     /// Says which path the recurrence would take for this input, and why no faster one.
@@ -201,12 +210,22 @@ impl Mamba2 {
     }
 
     fn step_size(&self, pass: &Pass, step: Tensor<3>) -> Tensor<3> {
-        let bias = pass.per_token(self.step_bias.val());
-        let size = softplus(pass.wide(step) + bias);
-        self.config.step_limits.into_iter().fold(size, |size, [least, most]| size.clamp(least, most))
+        let formula = pass.formula();
+        let size = (formula.tokens(step) + formula.weights(self.step_bias.val())).softplus();
+        let size = self.config.step_limits.map_or(size, |[least, most]| size.at_least(least).at_most(most));
+        let [size] = formula.run([size.stored(pass.wide_dtype)]);
+        size
     }
 
     fn gate_then_norm(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Tensor<3> {
-        self.norm.forward(pass, pass.wide(join_heads(o)) * silu(pass.wide(gate)))
+        let run = |norm: &Norm, pass: &Pass, inputs: [Tensor<3>; 2]| {
+            let formula = norm.formula(pass);
+            let [o, gate] = inputs.map(|x| formula.tokens(x));
+            formula.run([norm.of(&formula, o * gate.silu()).stored(pass.product_dtype)])
+        };
+        let inputs = [join_heads(o), gate];
+        let (norm, plain) = (self.norm.valid(), inputs.clone().map(Tensor::without_autodiff));
+        let [normal] = pass.recomputed(run(&self.norm, pass, inputs), move |pass| run(&norm, pass, plain));
+        normal
     }
 }

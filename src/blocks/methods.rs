@@ -74,6 +74,10 @@ macro_rules! block_methods {
     () => {
         $crate::blocks::methods::forward_methods!(x: Tensor<3>, $crate::blocks::State);
 
+        pub(crate) fn precision(&self) -> $crate::blocks::Precision {
+            self.config.precision
+        }
+
         /// Changes the precision that the configuration set.
         pub fn with_precision(mut self, precision: $crate::blocks::Precision) -> Self {
             self.config.precision = precision;
@@ -81,7 +85,8 @@ macro_rules! block_methods {
         }
 
         /// Insists on one path for the recurrence: a call fails where that path cannot run it.
-        /// The convolution or token shift follows, on the portable path beside tensor cores.
+        /// Any convolution follows, on the portable path beside tensor cores. Any norms, gates and token
+        /// shift follow to the reference, and otherwise take the device's own kernels.
         pub fn with_path(mut self, path: impl Into<Option<$crate::ops::Path>>) -> Self {
             self.path = path.into();
             self

@@ -18,12 +18,18 @@
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
 
-mod activation;
+mod bidirectional;
+mod block;
+mod cell;
 mod conv;
+mod gated_attention;
 mod gated_delta_net;
 mod gated_mlp;
 pub(crate) mod init;
+mod join;
+mod learned_start;
 pub(crate) mod limits;
+pub(crate) mod lora;
 mod mamba2;
 pub(crate) mod methods;
 pub(crate) mod norm;
@@ -32,8 +38,13 @@ mod precision;
 mod rwkv7;
 mod state;
 
+pub use bidirectional::Bidirectional;
+pub use block::Block;
+pub use cell::{Gru, GruConfig, Nonlinearity, Rnn, RnnConfig};
+pub use gated_attention::{GatedAttention, GatedAttentionConfig};
 pub use gated_delta_net::{GatedDeltaNet, GatedDeltaNetConfig};
 pub use gated_mlp::{GatedMlp, GatedMlpConfig};
+pub use learned_start::LearnedStart;
 pub use mamba2::{Mamba2, Mamba2Config};
 pub use precision::Precision;
 pub use rwkv7::{Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig};

@@ -1,12 +1,14 @@
 use burn::{
     module::{Module, Param},
-    tensor::Tensor,
+    tensor::{DType, Tensor},
 };
 
 use super::{
+    Precision,
     init::{Fill, Init},
-    pass::{Pass, join_heads, split_heads},
+    pass::Pass,
 };
+use crate::ops::{Formula, Value};
 
 /// An RMS norm or, with a bias, a layer norm, of each group of channels.
 ///
@@ -30,29 +32,47 @@ impl Norm {
         Self { weight, bias: Some(bias), group_size, epsilon }
     }
 
-    /// The result has the wide dtype.
-    pub fn forward(&self, pass: &Pass, x: Tensor<3>) -> Tensor<3> {
-        let [_, _, channels] = x.dims();
-        let mut weight = self.weight.val();
-        if weight.dims() != [channels] {
-            weight = weight.expand([channels / self.group_size, self.group_size]).reshape([channels]);
-        }
-        let weight = pass.per_token(weight);
-        let bias = self.bias.as_ref().map(|bias| pass.per_token(bias.val()));
-
-        let normal = if channels == self.group_size {
-            self.normalise(pass.wide(x))
-        } else {
-            join_heads(self.normalise(pass.wide(split_heads(x, self.group_size))))
-        };
-        bias.into_iter().fold(normal * weight, Tensor::add)
+    /// Starts a formula whose sums cover this norm's groups.
+    pub fn formula(&self, pass: &Pass) -> Formula {
+        pass.formula().in_groups(self.group_size)
     }
 
-    fn normalise<const D: usize>(&self, mut x: Tensor<D>) -> Tensor<D> {
-        let size = self.group_size as f64;
-        if self.bias.is_some() {
-            x = x.clone() + x.sum_dim(D - 1) / -size;
-        }
-        x.clone() * (x.square().sum_dim(D - 1) / size + self.epsilon).powf_scalar(-0.5)
+    /// The norm of `x`, within a formula that [`formula`](Self::formula) started.
+    pub fn of<'f>(&self, formula: &'f Formula, x: Value<'f>) -> Value<'f> {
+        let mean = |x: Value<'f>| x.sum() * (self.group_size as f64).recip();
+        let x = if self.bias.is_some() { x - mean(x) } else { x };
+        let scaled =
+            x * (mean(x.square()) + self.epsilon).inverse_root() * formula.weights(self.weight.val());
+        self.bias.iter().fold(scaled, |scaled, bias| scaled + formula.weights(bias.val()))
+    }
+
+    /// The result has the wide dtype.
+    pub fn forward(&self, pass: &Pass, x: Tensor<3>) -> Tensor<3> {
+        self.after_adding(pass, x, None, Precision::Input).1
+    }
+
+    /// Has the backward compute `normal`, which is the norm of `x`, again.
+    pub fn recomputed(&self, pass: &Pass, x: &Tensor<3>, normal: Tensor<3>) -> Tensor<3> {
+        let (norm, x, dtype) = (self.valid(), x.clone().without_autodiff(), normal.dtype());
+        let [normal] = pass.recomputed([normal], move |pass| {
+            let formula = norm.formula(pass);
+            formula.run([norm.of(&formula, formula.tokens(x)).stored(dtype)])
+        });
+        normal
+    }
+
+    /// Adds a block's output to the residual stream. Returns the sum, and its norm for a reader of
+    /// this precision.
+    pub fn after_adding(
+        &self,
+        pass: &Pass,
+        stream: Tensor<3>,
+        addend: Option<Tensor<3>>,
+        precision: Precision,
+    ) -> (Tensor<3>, Tensor<3>) {
+        let formula = self.formula(pass);
+        let sum = addend.into_iter().fold(formula.tokens(stream), |sum, addend| sum + formula.tokens(addend));
+        let dtype = if precision == Precision::Bf16 { DType::BF16 } else { pass.wide_dtype };
+        formula.run([sum.stored(pass.wide_dtype).kept(), self.of(&formula, sum).stored(dtype)]).into()
     }
 }

@@ -3,16 +3,18 @@ use burn::{
     tensor::{Bool, DType, Device, Tensor, TensorData},
 };
 
-use super::{Precision, State};
+use super::{Precision, State, lora};
 use crate::{
     Documents, Error,
-    ops::{self, Call, HeadMapping, Operation, Path, Plan, Problem, Sequences},
+    kernels::attention::Spans,
+    ops::{
+        self, Call, Formula, HeadMapping, KeyValueCache, Mark, Operation, Path, Plan, Plannable, Problem,
+        Sequences, Value,
+    },
 };
 
-/// The most rows that one GPU thread is left to add up.
-const SERIAL_ROWS: usize = 256;
-
 /// What a module's configuration and weights fix for all of its calls.
+#[derive(Clone)]
 pub(crate) struct Setup {
     pub name: &'static str,
     pub width: usize,
@@ -27,7 +29,7 @@ pub(crate) struct Pass<'a> {
     documents: Option<&'a Documents>,
     pub batch: usize,
     pub time: usize,
-    input_dtype: DType,
+    pub input_dtype: DType,
     /// Of matrix products and of a recurrence's activations.
     pub product_dtype: DType,
     /// Of all other arithmetic.
@@ -100,16 +102,41 @@ impl Pass<'_> {
         history: Option<[usize; 2]>,
     ) -> Result<State, Error> {
         let state = state.unwrap_or_default();
+        if state.cache.is_some() {
+            let needed = "to come from a block of this kind";
+            return Err(Error::invalid(self.setup.name, "state", "holds attention's cache", needed));
+        }
         let rows = self.documents.map_or(self.batch, Documents::count);
         let recurrent = recurrent.map(|[heads, height, width]| [rows, heads, height, width]);
         let history = history.map(|[tokens, channels]| [rows, tokens, channels]);
         Ok(State {
-            recurrent: self.argument("state.recurrent", state.recurrent, recurrent)?,
-            history: self.argument("state.history", state.history, history)?,
+            recurrent: self.argument("state.recurrent", state.recurrent, recurrent)?.map(|x| self.wide(x)),
+            history: self.argument("state.history", state.history, history)?.map(|x| self.wide(x)),
+            hidden: self.argument("state.hidden", state.hidden, None)?,
+            cache: None,
         })
     }
 
-    /// Checks an optional argument, which must be absent if `dims` is, and widens it.
+    /// Checks a state that is only a cache of `[key_heads, size]`. Returns that, and where this pass's
+    /// tokens will lie in it.
+    pub fn cache(
+        &self,
+        state: Option<State>,
+        heads: [usize; 2],
+    ) -> Result<(Option<KeyValueCache>, Spans), Error> {
+        let (mut state, tokens) = (state.unwrap_or_default(), self.sequences());
+        let cache = state.cache.take();
+        self.state(Some(state), None, None)?;
+        let spans = match &cache {
+            Some(cache) => {
+                cache.admit(self.setup.name, &tokens, (heads, self.product_dtype), &self.setup.device)?
+            }
+            None => Spans::fresh(&tokens),
+        };
+        Ok((cache, spans))
+    }
+
+    /// Checks an optional argument, which must be absent if `dims` is.
     pub fn argument<const D: usize>(
         &self,
         name: &'static str,
@@ -128,7 +155,7 @@ impl Pass<'_> {
             return invalid(format!("is {}", tensor.dtype().name()), needed);
         }
         self.setup.check_device(name, &tensor.device())?;
-        Ok(Some(self.wide(tensor)))
+        Ok(Some(tensor))
     }
 
     /// Where the tokens belong to no document, if any do: `[batch, time]`.
@@ -158,38 +185,86 @@ impl Pass<'_> {
         cast(x, self.input_dtype)
     }
 
-    /// Applies a linear layer. The result has the products' dtype.
+    /// Applies a linear layer's weight, and leaves its bias to the formula that follows. The result has
+    /// the products' dtype.
     pub fn project(&self, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
-        match layer.bias {
-            Some(_) => self.for_products(self.project_wide(x, layer)),
-            None => self.product(x, layer.weight.val()),
-        }
+        lora::project(self, x, layer)
     }
 
-    /// Applies a linear layer without rounding its bias. The result has the wide dtype.
-    pub fn project_wide(&self, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
-        let product = self.product(x, layer.weight.val());
-        let bias = layer.bias.as_ref().map(|bias| self.per_token(bias.val()));
-        bias.into_iter().fold(self.wide(product), Tensor::add)
+    /// As [`project`](Self::project), for layers that share their input.
+    pub fn project_each<const N: usize>(&self, x: Tensor<3>, layers: [&Linear; N]) -> [Tensor<3>; N] {
+        let x = self.for_products(x);
+        if layers.into_iter().any(lora::is_adapted) {
+            return layers.map(|layer| self.project(x.clone(), layer));
+        }
+        ops::linears(x, layers.map(|layer| self.wide(layer.weight.val())))
+    }
+
+    /// Applies a linear layer with its bias, if it has one, for a reader of this dtype.
+    pub fn project_to(&self, x: Tensor<3>, layer: &Linear, dtype: DType) -> Tensor<3> {
+        let product = self.project(x, layer);
+        if layer.bias.is_none() {
+            return cast(product, dtype);
+        }
+        let formula = self.formula();
+        let [y] = formula.run([with_bias(&formula, product, layer).stored(dtype)]);
+        y
+    }
+
+    /// Applies a linear layer with its bias, if it has one, and cuts the result into parts of these widths.
+    pub fn project_in_parts<const N: usize>(
+        &self,
+        x: Tensor<3>,
+        layer: &Linear,
+        widths: [usize; N],
+    ) -> [Tensor<3>; N] {
+        match layer.bias.is_some() || lora::is_adapted(layer) {
+            true => ops::split_channels(self.project_to(x, layer, self.product_dtype), widths),
+            false => ops::linear_in_parts(self.for_products(x), self.wide(layer.weight.val()), widths),
+        }
     }
 
     pub fn product(&self, x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
         ops::linear(self.for_products(x), self.wide(weight))
     }
 
-    /// Spreads a `[channels]` weight to `[1, time, channels]`, in the wide dtype.
-    ///
-    /// A plain broadcast would do, but Burn's GPU sums give each result one thread, which would
-    /// then walk every token for the weight's gradient. Each expansion here is a shorter stage.
-    pub fn per_token(&self, weight: Tensor<1>) -> Tensor<3> {
-        let [channels] = weight.dims();
-        let rows = self.wide(weight).expand([1, self.time.min(SERIAL_ROWS), channels]);
-        if self.time <= SERIAL_ROWS {
-            return rows;
+    /// Starts a stretch of arithmetic on this pass's tokens.
+    pub fn formula(&self) -> Formula {
+        Formula::new(self.setup.name, self.sequences(), self.wide_dtype, self.setup.path)
+    }
+
+    /// The same values. A GPU does not keep them for the backward, which calls `again` in their place.
+    /// That must use no autodiff, and should hold only tensors that the backward keeps anyway.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU is short of memory"))]
+    pub fn recomputed<const D: usize, const N: usize>(
+        &self,
+        values: [Tensor<D>; N],
+        again: impl FnOnce(&Pass) -> [Tensor<D>; N] + Send + 'static,
+    ) -> [Tensor<D>; N] {
+        #[cfg(feature = "gpu")]
+        if values.iter().all(Tensor::is_tracked)
+            && let burn::backend::DispatchDevice::Cube(_) =
+                self.setup.device.clone().without_autodiff().as_dispatch()
+        {
+            let (pass, documents) =
+                (Pass { setup: self.setup.clone(), documents: None, ..*self }, self.documents.cloned());
+            let again = move || {
+                again(&Pass { documents: documents.as_ref(), ..pass }).map(Tensor::into_dispatch).into()
+            };
+            let mut values =
+                ops::backend::recomputed(values.map(Tensor::into_dispatch).into(), again).into_iter();
+            return std::array::from_fn(|_| {
+                Tensor::from_dispatch(values.next().expect("each value comes back"))
+            });
         }
-        let runs = self.time.div_ceil(SERIAL_ROWS);
-        let rows = rows.expand([runs, SERIAL_ROWS, channels]).reshape([1, runs * SERIAL_ROWS, channels]);
-        if self.time.is_multiple_of(SERIAL_ROWS) { rows } else { rows.narrow(1, 0, self.time) }
+        values
+    }
+
+    pub fn sequences(&self) -> Sequences {
+        match self.documents {
+            Some(documents) => documents.sequences().clone(),
+            None => Sequences::rows(self.batch, self.time),
+        }
     }
 
     /// Gives a recurrence this pass's documents and path.
@@ -220,11 +295,19 @@ impl Pass<'_> {
         weights.into_iter().try_for_each(check).map_err(|reason| Error::unsupported(self.setup.name, reason))
     }
 
-    /// Checks a convolution of activations in `dtype`, with a `[channels, width]` weight.
-    pub fn check_conv(&self, [channels, width]: [usize; 2], silu: bool, dtype: DType) -> Result<(), Error> {
-        let problem = self.problem(Operation::CausalConv { width, silu }, [1, 1], [1, channels]);
-        ops::plan_ahead(self.setup.name, &Problem { dtype, ..problem }, &self.setup.device, self.conv_path())
-            .map(drop)
+    /// Checks a convolution with a `[channels, width]` weight.
+    pub fn check_conv(&self, [channels, width]: [usize; 2]) -> Result<(), Error> {
+        let problem = self.problem(Operation::CausalConv { width, silu: true }, [1, 1], [1, channels]);
+        ops::plan_ahead(self.setup.name, &problem, &self.setup.device, self.conv_path()).map(drop)
+    }
+
+    /// Checks a token shift, whose tensors are as large as those of the narrowest convolution.
+    pub fn check_shift(&self, channels: usize) -> Result<(), Error> {
+        if self.sequences().count() > Mark::MAX_SEQUENCES {
+            let reason = format!("a token shift takes at most {} sequences", Mark::MAX_SEQUENCES);
+            return Err(Error::unsupported(self.setup.name, reason));
+        }
+        self.check_conv([channels, 2])
     }
 
     /// A recurrence over this pass's tokens. Each pair is that of the keys, then that of the values.
@@ -234,22 +317,23 @@ impl Pass<'_> {
         [key_heads, value_heads]: [usize; 2],
         [key_size, value_size]: [usize; 2],
     ) -> Problem {
-        let sequences = match self.documents {
-            Some(documents) => documents.sequences().clone(),
-            None => Sequences::rows(self.batch, self.time),
-        };
-        let (head_mapping, dtype) = (HeadMapping::default(), self.product_dtype);
+        let (sequences, head_mapping, dtype) = (self.sequences(), HeadMapping::default(), self.product_dtype);
         Problem { operation, sequences, key_heads, value_heads, head_mapping, key_size, value_size, dtype }
     }
 
-    pub fn plan(&self, recurrence: &Problem) -> Result<Plan, Error> {
-        ops::plan_ahead(self.setup.name, recurrence, &self.setup.device, self.setup.path)
+    pub fn plan(&self, problem: &impl Plannable) -> Result<Plan, Error> {
+        ops::plan_ahead(self.setup.name, problem, &self.setup.device, self.setup.path)
     }
 
     /// A tensor for planning a call that is never run. It takes the memory of one element.
     pub fn stand_in<const D: usize>(&self, dims: [usize; D], dtype: DType) -> Tensor<D> {
         Tensor::<D>::empty([1; D], (&self.setup.device, dtype)).expand(dims)
     }
+}
+
+/// A layer's product, as [`Pass::project`] gives it, plus the layer's bias if it has one.
+pub(super) fn with_bias<'f>(formula: &'f Formula, product: Tensor<3>, layer: &Linear) -> Value<'f> {
+    layer.bias.iter().fold(formula.tokens(product), |sum, bias| sum + formula.weights(bias.val()))
 }
 
 fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
@@ -265,13 +349,4 @@ pub(super) fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
 /// `[batch, time, heads, size]` to `[batch, time, heads × size]`.
 pub(super) fn join_heads(x: Tensor<4>) -> Tensor<3> {
     x.flatten(2, 3)
-}
-
-/// Cuts the channels into consecutive parts of these widths.
-pub(super) fn split_channels<const N: usize>(x: Tensor<3>, widths: [usize; N]) -> [Tensor<3>; N] {
-    let mut end = 0;
-    widths.map(|width| {
-        end += width;
-        x.clone().narrow(2, end - width, width)
-    })
 }

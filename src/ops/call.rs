@@ -59,6 +59,8 @@ impl<O, const D: usize> Call<O, D> {
         let Checked { op, problem, device, tensors } = (self.check)(&self)?;
         let (plan, kernel) = plan::choose(op, &problem, &device, self.path)?;
         warn_of_fallback(op, &plan);
+        // A kernel may then be the only holder of the state, and change it in place.
+        drop(self);
 
         let inputs = tensors.into_iter().enumerate().map(|(index, tensor)| {
             let is_wide = kernel.is_none() || problem.operation.is_wide(index);

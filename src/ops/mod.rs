@@ -1,4 +1,4 @@
-//! The recurrences as functions of tensors.
+//! The recurrences and attention as functions of tensors.
 //!
 //! Each function starts a [`Call`], which takes a start state, packed [`Documents`](crate::Documents)
 //! and the op's options. Running it returns the output and the final state, both differentiable.
@@ -25,26 +25,38 @@
 //! f64 activations.
 
 mod arguments;
+mod attention;
 pub(crate) mod backend;
 mod call;
 mod causal_conv;
+mod formula;
 mod gated_delta;
 mod linear;
 mod plan;
 mod reference;
+mod rnn;
+mod split;
 mod ssd;
 mod wkv7;
 
 pub(crate) use arguments::{MAX_KEY_SIZE, MAX_VALUE_SIZE};
+pub(crate) use attention::rotate;
+pub use attention::{Attention, AttentionInputs, KeyValueCache, attention};
 pub use call::Call;
 pub(crate) use causal_conv::MAX_WIDTH as MAX_CONV_WIDTH;
 pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
+pub(crate) use formula::Formula;
 pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
-pub(crate) use linear::{check_linear, linear};
-pub(crate) use plan::plan_ahead;
+pub(crate) use linear::{check_linear, linear, linear_in_parts, linears};
 pub use plan::{Path, Plan};
+pub(crate) use plan::{Plannable, plan_ahead};
+pub use rnn::{Rnn, RnnInputs, rnn};
+pub(crate) use split::split_channels;
 pub use ssd::{Ssd, SsdInputs, ssd};
 pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};
 
-pub use crate::kernels::HeadMapping;
-pub(crate) use crate::kernels::{Operation, Problem, Sequences};
+pub use crate::kernels::{Cell, HeadMapping};
+pub(crate) use crate::kernels::{
+    Operation, Problem, Sequences,
+    formula::{Mark, Value},
+};

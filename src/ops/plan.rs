@@ -3,14 +3,18 @@
 use std::fmt;
 
 use burn::{
-    backend::DispatchDevice,
+    backend::{DispatchDevice, flex::FlexTensor},
     tensor::{DType, Device},
 };
+#[cfg(feature = "gpu")]
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use super::backend::AnyKernel;
+#[cfg(feature = "gpu")]
+use crate::kernels::cell::gpu::Multiplier;
 use crate::{
     Error,
-    kernels::{self, Operation, Problem},
+    kernels::{self, Operation, Planned, Problem},
 };
 
 /// A way to compute an op. All of them compute the same function.
@@ -25,7 +29,7 @@ pub enum Path {
     Portable,
     /// CubeCL kernels that turn chunks of tokens into tensor-core products, for bf16 and f16 on CUDA.
     TensorCore,
-    /// The [`TensorCore`](Self::TensorCore) kernels in f32, with plain loops for their products.
+    /// The [`TensorCore`](Self::TensorCore) kernels on f32 tensors, with plain loops for their products.
     /// It checks them without the hardware, and is only taken on request.
     #[doc(hidden)]
     EmulatedTensorCore,
@@ -69,10 +73,58 @@ impl fmt::Display for Plan {
     }
 }
 
+/// A checked call's sizes, from which each path makes a kernel or says why it cannot.
+pub(crate) trait Plannable {
+    /// Of the activations.
+    fn dtype(&self) -> DType;
+
+    /// Whether tensor cores are the fastest path for half precision.
+    fn suits_tensor_cores(&self) -> bool;
+
+    fn cpu(&self) -> Planned<FlexTensor>;
+
+    #[cfg(feature = "gpu")]
+    fn portable(&self, device: &CubeDevice) -> Planned<CubeTensor>;
+
+    #[cfg(feature = "gpu")]
+    fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor>;
+}
+
+impl Plannable for Problem {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn suits_tensor_cores(&self) -> bool {
+        !matches!(self.operation, Operation::CausalConv { .. })
+    }
+
+    fn cpu(&self) -> Planned<FlexTensor> {
+        kernels::cpu::plan(self)
+    }
+
+    #[cfg(feature = "gpu")]
+    fn portable(&self, device: &CubeDevice) -> Planned<CubeTensor> {
+        match self.operation {
+            Operation::Rnn(cell) => kernels::cell::gpu::plan(self, cell, Multiplier::Units, device),
+            _ => kernels::portable::plan(self, device),
+        }
+    }
+
+    #[cfg(feature = "gpu")]
+    fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor> {
+        let multiplier = if emulate { Multiplier::Emulated } else { Multiplier::TensorCores };
+        match self.operation {
+            Operation::Rnn(cell) => kernels::cell::gpu::plan(self, cell, multiplier, device),
+            _ => kernels::chunked::plan(self, device, emulate),
+        }
+    }
+}
+
 /// Plans a call whose tensors do not exist yet. The problem's sizes must be ones that the op accepts.
 pub(crate) fn plan_ahead(
     context: &'static str,
-    problem: &Problem,
+    problem: &impl Plannable,
     device: &Device,
     forced: Option<Path>,
 ) -> Result<Plan, Error> {
@@ -82,7 +134,7 @@ pub(crate) fn plan_ahead(
 /// Returns the plan and its kernel. The reference has none.
 pub(super) fn choose(
     context: &'static str,
-    problem: &Problem,
+    problem: &impl Plannable,
     device: &Device,
     forced: Option<Path>,
 ) -> Result<(Plan, Option<AnyKernel>), Error> {
@@ -104,14 +156,15 @@ pub(super) fn choose(
 
 /// The paths to try, fastest first. A size past a kernel's limits is an error, since the reference
 /// would need far more memory still.
-fn candidates(problem: &Problem, device: &DispatchDevice) -> (Vec<Path>, Option<String>) {
+fn candidates(problem: &impl Plannable, device: &DispatchDevice) -> (Vec<Path>, Option<String>) {
     let reference = |reason: &str| (vec![Path::Reference], Some(reason.to_owned()));
-    let is_conv = matches!(problem.operation, Operation::CausalConv { .. });
-    match (device, problem.dtype) {
+    match (device, problem.dtype()) {
         (DispatchDevice::Flex(_), _) => (vec![Path::Cpu], None),
         _ if !is_cube(device) => reference("this build has no kernels for this backend"),
         (_, DType::F64) => reference("the GPU kernels do not compute in f64"),
-        (_, DType::BF16 | DType::F16) if !is_conv => (vec![Path::TensorCore, Path::Portable], None),
+        (_, DType::BF16 | DType::F16) if problem.suits_tensor_cores() => {
+            (vec![Path::TensorCore, Path::Portable], None)
+        }
         _ => (vec![Path::Portable], None),
     }
 }
@@ -124,18 +177,20 @@ fn is_cube(device: &DispatchDevice) -> bool {
     }
 }
 
-fn kernel(path: Path, problem: &Problem, device: &DispatchDevice) -> Result<Option<AnyKernel>, String> {
+fn kernel(
+    path: Path,
+    problem: &impl Plannable,
+    device: &DispatchDevice,
+) -> Result<Option<AnyKernel>, String> {
     let kernel = match (path, device) {
         (Path::Reference, _) => return Ok(None),
-        (Path::Cpu, DispatchDevice::Flex(_)) => AnyKernel::Flex(kernels::cpu::plan(problem)?),
+        (Path::Cpu, DispatchDevice::Flex(_)) => AnyKernel::Flex(problem.cpu()?),
         (Path::Cpu, _) => return Err("it needs the Flex device".into()),
         #[cfg(feature = "gpu")]
-        (Path::Portable, DispatchDevice::Cube(device)) => {
-            AnyKernel::Cube(kernels::portable::plan(problem, device)?)
-        }
+        (Path::Portable, DispatchDevice::Cube(device)) => AnyKernel::Cube(problem.portable(device)?),
         #[cfg(feature = "gpu")]
         (Path::TensorCore | Path::EmulatedTensorCore, DispatchDevice::Cube(device)) => {
-            AnyKernel::Cube(kernels::chunked::plan(problem, device, path == Path::EmulatedTensorCore)?)
+            AnyKernel::Cube(problem.chunked(device, path == Path::EmulatedTensorCore)?)
         }
         _ => return Err("it needs a GPU device, and the `wgpu` or `cuda` feature".into()),
     };

@@ -1,28 +1,59 @@
-//! The loss and the optimizer of a training step. Neither reads anything back from the device, and
-//! both add up in a fixed order.
+//! Training steps. In one process none reads back from the device, and every sum has a fixed order.
 //!
 //! ```
 //! use burn::tensor::{Device, Tensor};
 //! use burn_recurrent::{
 //!     models::{Architecture, LanguageModelConfig},
-//!     train::{CrossEntropy, ClippedAdamWConfig},
+//!     train::{Batch, TrainerConfig},
 //! };
 //!
 //! let device = Device::flex().autodiff();
-//! let mut model = LanguageModelConfig::preset(Architecture::Rwkv7, 256, 64, 1).init(&device);
-//! let mut optimizer = ClippedAdamWConfig::recipe(Architecture::Rwkv7).init()?;
+//! let model = LanguageModelConfig::preset(Architecture::Rwkv7, 256, 64, 1).init(&device);
+//! let mut trainer = TrainerConfig::recipe(Architecture::Rwkv7).init(model)?;
 //!
-//! for _ in 0..3 {
-//!     let (logits, _) = model.forward(Tensor::from_data([[1, 2, 3]], &device), None);
-//!     let loss = CrossEntropy::new().mean(logits, Tensor::from_data([[2, 3, 4]], &device))?;
-//!     optimizer.step(1e-3, &mut model, loss.backward())?;
-//! }
+//! let batch = Batch::new(Tensor::from_data([[1, 2, 3]], &device), Tensor::from_data([[2, 3, 4]], &device));
+//! let first: f32 = trainer.step(1e-3, batch.clone())?.loss.into_scalar();
+//! let second: f32 = trainer.step(1e-3, batch)?.loss.into_scalar();
+//! assert!(second < first);
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
+//!
+//! [`CrossEntropy`] and [`ClippedAdamW`] also work alone, with any module.
 
+mod average;
+mod batch;
+mod carried;
+mod evaluation;
+mod exchange;
+mod gradients;
 mod loss;
+mod muon;
 mod optimizer;
+mod pattern;
+mod ranks;
+mod reading;
+#[cfg(feature = "gpu")]
+mod replay;
+mod schedule;
+mod stored;
 mod total;
+mod trainer;
+mod tuning;
+mod update;
+mod validation;
+mod weights;
 
+pub use batch::Batch;
+pub use evaluation::EvaluationConfig;
 pub use loss::CrossEntropy;
+pub use muon::MuonConfig;
 pub use optimizer::{ClippedAdamW, ClippedAdamWConfig};
+pub use ranks::Ranks;
+pub(crate) use reading::{Figures, Reading};
+pub use schedule::{Decay, Schedule};
+pub(crate) use stored::{Array, Stored};
+pub(crate) use trainer::restore_adapters;
+pub use trainer::{Step, Trainer, TrainerConfig};
+pub(crate) use tuning::Method;
+pub use tuning::Tuning;
+pub use validation::{Validation, validate};

@@ -1,25 +1,28 @@
-use std::{collections::VecDeque, fmt};
+use std::{fmt, iter::zip};
 
 use burn::{
     config::Config,
-    module::{Module, Param, ParamId},
-    optim::{AdamW, AdamWConfig, AdamWState, Optimizer as _},
+    module::{Module, ParamId},
     tensor::{Gradients, Tensor},
 };
 
-use super::total::total;
+use super::{
+    stored::{Array, Stored, take},
+    update::Updater,
+    weights::{self, AnyRank, Trainable},
+};
 use crate::{
     Error,
     blocks::limits::Limits,
-    models::{
-        Architecture,
-        names::{NamedMapper, map_named},
-    },
+    kernels::train::{AdamW, Member, Tensors},
+    models::Architecture,
 };
 
 const NAME: &str = "ClippedAdamW";
-/// The most values in a bucket of several gradients: a quarter of the buffer that WebGPU guarantees.
-const BUCKET_VALUES: usize = 1 << 23;
+const PREPARED: &str = "the optimizer has been prepared";
+/// The names of what is stored.
+const CORRECTIONS: &str = "adamw.corrections";
+const MOMENTS: [&str; 2] = ["adamw.mean", "adamw.square"];
 
 /// Configures a [`ClippedAdamW`].
 #[derive(Config, Debug, PartialEq)]
@@ -61,148 +64,193 @@ impl ClippedAdamWConfig {
         limits.positive("epsilon", self.epsilon.into())?;
         limits.not_negative("weight_decay", self.weight_decay)?;
         self.max_gradient_norm.map_or(Ok(()), |norm| limits.positive("max_gradient_norm", norm))?;
-        let adam = AdamWConfig::new().with_beta_1(self.beta_1).with_beta_2(self.beta_2);
-        let adam = adam.with_epsilon(self.epsilon).with_weight_decay(0.0).build();
-        Ok(ClippedAdamW { config: self.clone(), adam, moments: Vec::new(), trained: Vec::new() })
+        Ok(ClippedAdamW { config: self.clone(), memory: None })
+    }
+
+    /// The parameter groups.
+    fn member(&self, Trainable { name, leaf, .. }: &Trainable) -> Member {
+        let decays = leaf.shape().num_dims() > 1 && !name.contains("_low_rank.");
+        Member {
+            length: leaf.shape().num_elements(),
+            rate_factor: if name.ends_with("decay_low_rank.up.bias") { 2.0 } else { 1.0 },
+            weight_decay: if decays { self.weight_decay as f32 } else { 0.0 },
+        }
     }
 }
 
 /// AdamW with clipping by the global norm, for any module. The bias of RWKV-7's decay learns at
 /// twice the rate, and frozen parameters stay as they are.
 ///
-/// Gradients are joined into buckets of up to 32 MiB, so the norm and the moments take a few
-/// launches for each bucket, however many parameters it holds.
+/// Weights and moments change in place, unless a clone shares them. On CUDA, every 32 parameters
+/// take two launches.
 #[derive(Clone)]
 pub struct ClippedAdamW {
     config: ClippedAdamWConfig,
-    adam: AdamW,
-    /// For each bucket.
-    moments: Vec<Option<AdamWState<1>>>,
+    memory: Option<Memory>,
+}
+
+/// What the first step sets up.
+#[derive(Clone)]
+struct Memory {
     /// The parameters that the moments belong to, in order.
     trained: Vec<ParamId>,
+    updater: Updater,
+    adam: AdamW,
+    corrections: Tensor<1>,
+    moments: Vec<[Tensor<1>; 2]>,
 }
 
 impl ClippedAdamW {
-    /// Updates the module once. Every step must train the same parameters.
+    /// Updates the module once, and returns the gradients' norm before clipping, as `[1]`. Every
+    /// step must train the same parameters. A step whose norm is not finite changes nothing.
     ///
     /// After an error, the module and the optimizer are as they were.
     pub fn step<M: Module>(
         &mut self,
         learning_rate: f64,
         module: &mut M,
-        gradients: Gradients,
-    ) -> Result<(), Error> {
-        Limits(NAME).not_negative("learning_rate", learning_rate)?;
-        let mut gather = Gather { gradients, ids: Vec::new(), pieces: Vec::new(), reached: false };
-        let gathered = map_named(module.clone(), &mut gather);
-        if !gather.reached {
+        mut gradients: Gradients,
+    ) -> Result<Tensor<1>, Error> {
+        let trainable = weights::trainable(module);
+        let found: Vec<_> = trainable.iter().map(|weight| weight.leaf.grad_remove(&mut gradients)).collect();
+        if found.iter().all(Option::is_none) {
             let needed = "to come from a loss of this module, after its last update";
             return Err(Error::invalid(NAME, "gradients", "reach no trainable parameter", needed));
         }
-        if !self.trained.is_empty() && gather.ids != self.trained {
-            let found = "has other trainable parameters than at the first step";
-            return Err(Error::invalid(NAME, "module", found, "the same, or a new optimizer"));
-        }
+        self.apply(learning_rate, module, trainable, found, false)
+    }
 
-        let (buckets, lengths): (Vec<_>, Vec<_>) = bucketed(gather.pieces).into_iter().map(join).unzip();
-        let buckets = self.clipped(buckets);
-        self.moments.resize(buckets.len(), None);
-        self.trained = gather.ids;
-        let mut changes = VecDeque::new();
-        for ((gradient, lengths), moments) in buckets.into_iter().zip(lengths).zip(&mut self.moments) {
-            let change;
-            (change, *moments) =
-                self.adam.step(learning_rate, gradient.zeros_like(), gradient, moments.take());
-            changes.extend(change.split_with_sizes(lengths, 0));
+    pub(super) fn check_rate(learning_rate: f64) -> Result<(), Error> {
+        Limits(NAME).not_negative("learning_rate", learning_rate)
+    }
+
+    /// A step with the gradient of each of the module's `trainable` weights, where it has one. If the
+    /// caller `owns_weights`, so that no clone can see them, they stay at their addresses on a GPU.
+    pub(super) fn apply<M: Module>(
+        &mut self,
+        learning_rate: f64,
+        module: &mut M,
+        trainable: Vec<Trainable>,
+        gradients: Vec<Option<AnyRank>>,
+        owns_weights: bool,
+    ) -> Result<Tensor<1>, Error> {
+        Self::check_rate(learning_rate)?;
+        self.prepare(&trainable)?;
+        let gradients = weights::or_zeros(gradients, &trainable);
+        Ok(weights::update(module, trainable, |weights| {
+            self.run(learning_rate, weights, gradients, owns_weights)
+        }))
+    }
+
+    pub(super) fn config(&self) -> &ClippedAdamWConfig {
+        &self.config
+    }
+
+    /// Makes moments for these weights, or checks that those that exist are theirs.
+    pub(super) fn prepare(&mut self, trainable: &[Trainable]) -> Result<(), Error> {
+        let updater = Updater::for_weights(NAME, trainable)?;
+        let fits = |memory: &Memory| {
+            memory.updater == updater
+                && memory.trained.iter().eq(trainable.iter().map(|weight| &weight.id))
+                && zip(&*memory.adam.members, trainable)
+                    .all(|(member, weight)| *member == self.config.member(weight))
+        };
+        if !self.memory.iter().all(fits) {
+            let found = "has other trainable parameters than at the first step";
+            return Err(Error::invalid(
+                NAME,
+                "module",
+                found,
+                "the same on the same device, or a new optimizer",
+            ));
         }
-        let decay = learning_rate * self.config.weight_decay;
-        *module = map_named(gathered, &mut Apply { changes, decay });
+        if self.memory.is_none() {
+            self.memory = Some(self.first_memory(updater, trainable));
+        }
         Ok(())
     }
 
-    fn clipped(&self, buckets: Vec<Tensor<1>>) -> Vec<Tensor<1>> {
-        let Some(most) = self.config.max_gradient_norm else { return buckets };
-        let squares = buckets.iter().map(|bucket| total(bucket.clone().square())).reduce(Tensor::add);
-        let excess = (squares.expect("some parameter has a gradient").sqrt() / most).clamp_min(1.0);
-        buckets.into_iter().map(|bucket| bucket / excess.clone()).collect()
+    /// Returns the new weights and the gradients' norm.
+    pub(super) fn run(
+        &mut self,
+        learning_rate: f64,
+        weights: Vec<AnyRank>,
+        gradients: Vec<AnyRank>,
+        owns_weights: bool,
+    ) -> (Vec<AnyRank>, Tensor<1>) {
+        let Memory { trained, updater, adam, corrections, moments } = self.memory.take().expect(PREPARED);
+        let adam = AdamW { learning_rate: learning_rate as f32, ..adam };
+        let (Tensors { corrections, weights, moments }, norm) =
+            updater.run(&adam, Tensors { corrections, weights, moments }, gradients, owns_weights);
+        self.memory = Some(Memory { trained, updater, adam, corrections, moments });
+        (weights, norm)
     }
-}
 
-/// Groups neighbours. A piece that is larger than a bucket stays alone.
-fn bucketed(pieces: Vec<Tensor<1>>) -> Vec<Vec<Tensor<1>>> {
-    let (mut buckets, mut filled) = (Vec::<Vec<_>>::new(), 0);
-    for piece in pieces {
-        let [length] = piece.dims();
-        filled += length;
-        match buckets.last_mut() {
-            Some(bucket) if filled <= BUCKET_VALUES => bucket.push(piece),
-            _ => {
-                buckets.push(vec![piece]);
-                filled = length;
+    /// The moments of the prepared weights, each in its weight's shape whatever the device's buckets.
+    pub(super) fn store(&self, trainable: &[Trainable]) -> Result<Stored, Error> {
+        let Memory { adam, corrections, moments, .. } = self.memory.as_ref().expect(PREPARED);
+        let mut stored = Stored::from([(CORRECTIONS.into(), Array::download(corrections.clone())?)]);
+        for (bucket, pair) in zip(&*adam.buckets, moments) {
+            for (kind, moment) in zip(MOMENTS, pair) {
+                let mut values = Array::download(moment.clone())?.values.into_iter();
+                for Trainable { name, leaf, .. } in &trainable[bucket.clone()] {
+                    let values = values.by_ref().take(leaf.shape().num_elements()).collect();
+                    stored.insert(format!("{kind}.{name}"), Array { shape: leaf.shape().to_vec(), values });
+                }
             }
         }
+        Ok(stored)
     }
-    buckets
-}
 
-/// Returns the pieces end to end, and their lengths.
-fn join(pieces: Vec<Tensor<1>>) -> (Tensor<1>, Vec<usize>) {
-    let lengths = pieces.iter().map(|piece| piece.dims()[0]).collect();
-    (Tensor::cat(pieces, 0), lengths)
+    /// Takes what [`store`](Self::store) gave for the prepared weights.
+    pub(super) fn restore(&mut self, trainable: &[Trainable], stored: &mut Stored) -> Result<(), String> {
+        let Memory { adam, corrections, moments, .. } = self.memory.as_mut().expect(PREPARED);
+        let device = corrections.device();
+        let upload = |values: Vec<f32>| -> Tensor<1> {
+            let array = Array { shape: vec![values.len()], values };
+            device.memory_persistent_allocations(array, |array| array.upload(&device))
+        };
+        *corrections = upload(take(stored, CORRECTIONS, &[2])?.values);
+        // The zeros go first, so that both are never on the device together.
+        moments.clear();
+        for bucket in &*adam.buckets {
+            let [means, squares] = MOMENTS.map(|kind| {
+                let mut values = Vec::new();
+                for Trainable { name, leaf, .. } in &trainable[bucket.clone()] {
+                    values.extend(take(stored, &format!("{kind}.{name}"), &leaf.shape())?.values);
+                }
+                Ok::<_, String>(upload(values))
+            });
+            moments.push([means?, squares?]);
+        }
+        Ok(())
+    }
+
+    fn first_memory(&self, updater: Updater, trainable: &[Trainable]) -> Memory {
+        let ClippedAdamWConfig { beta_1, beta_2, epsilon, max_gradient_norm, .. } = self.config;
+        let members: Vec<_> = trainable.iter().map(|weight| self.config.member(weight)).collect();
+        let buckets = updater.buckets(&members);
+        let lengths =
+            buckets.iter().map(|bucket| members[bucket.clone()].iter().map(|member| member.length).sum());
+        Memory {
+            trained: trainable.iter().map(|weight| weight.id).collect(),
+            corrections: updater.zeros(2),
+            moments: lengths.map(|length| [updater.zeros(length), updater.zeros(length)]).collect(),
+            adam: AdamW {
+                learning_rate: 0.0,
+                betas: [beta_1, beta_2],
+                epsilon,
+                max_norm: max_gradient_norm.map(|norm| norm as f32),
+                members: members.into(),
+                buckets: buckets.into(),
+            },
+            updater,
+        }
+    }
 }
 
 impl fmt::Debug for ClippedAdamW {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ClippedAdamW").field("config", &self.config).finish_non_exhaustive()
-    }
-}
-
-struct Gather {
-    gradients: Gradients,
-    ids: Vec<ParamId>,
-    pieces: Vec<Tensor<1>>,
-    reached: bool,
-}
-
-impl NamedMapper for Gather {
-    fn map<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        if param.is_require_grad() {
-            let gradient = param.grad_remove(&mut self.gradients);
-            self.reached |= gradient.is_some();
-            let gradient = gradient.unwrap_or_else(|| param.val().inner().zeros_like());
-            self.pieces.push(gradient.reshape([param.shape().num_elements()]));
-            self.ids.push(param.id);
-        }
-        param
-    }
-}
-
-struct Apply {
-    /// For the trainable parameters that are still to come.
-    changes: VecDeque<Tensor<1>>,
-    decay: f64,
-}
-
-impl NamedMapper for Apply {
-    fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        if !param.is_require_grad() {
-            return param;
-        }
-        param.map(|weight| {
-            let (shape, checkpointing) = (weight.shape(), weight.gradient_checkpointing_strategy());
-            let mut change = self.changes.pop_front().expect("each trainable parameter has a change");
-            if name.ends_with("decay_low_rank.up.bias") {
-                change = change * 2.0;
-            }
-            let mut weight = weight.inner();
-            if D > 1 && !name.contains("_low_rank.") {
-                weight = weight * (1.0 - self.decay);
-            }
-            let weight = (weight + change.reshape(shape)).autodiff();
-            checkpointing
-                .into_iter()
-                .fold(weight, Tensor::with_gradient_checkpointing_strategy)
-                .require_grad()
-        })
     }
 }

@@ -18,3 +18,8 @@ pub(super) fn total(mut values: Tensor<1>) -> Tensor<1> {
     }
     values.sum_dim(0)
 }
+
+/// The [`total`] of the squares of all a tensor's values.
+pub(super) fn squares<const D: usize>(tensor: &Tensor<D>) -> Tensor<1> {
+    total(tensor.clone().square().reshape([-1]))
+}

@@ -53,3 +53,34 @@ fn missing_drivers_are_errors() {
         },
     );
 }
+
+#[test]
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+fn cuda_keeps_its_kernels_where_it_can() {
+    use crate::support::{Logs, in_fresh_process_with};
+
+    if !std::env::var("TEST_DEVICES").map_or(true, |names| names.contains("cuda")) {
+        return;
+    }
+    // What opening the device does for its test kernel.
+    let open_with = |cache: &std::path::Path| {
+        let test = concat!(module_path!(), "::cuda_keeps_its_kernels_where_it_can");
+        in_fresh_process_with(test, &[("XDG_CACHE_HOME", cache.to_str().unwrap())], || {
+            let logs = Logs::capture();
+            open(DeviceChoice::Cuda).unwrap();
+            logs.take_compilations().concat()
+        })
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let Some(first) = open_with(folder.path()) else { return };
+    assert_eq!(first, "Compiling kernel");
+    assert_eq!(open_with(folder.path()).unwrap(), "Using PTX cache");
+
+    let shared = folder.path().join("shared");
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| open_with(&shared)))));
+    assert_eq!(open_with(&shared).unwrap(), "Using PTX cache");
+
+    let file = folder.path().join("file");
+    std::fs::write(&file, "").unwrap();
+    assert_eq!(open_with(&file).unwrap(), "Compiling kernel");
+}

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    blocks, ops,
+    blocks, checkpoints, ops,
     support::{Fixture, Report},
 };
 
@@ -39,6 +39,10 @@ fn fixtures() {
             "rwkv7_time_mix" | "rwkv7_channel_mix" | "gated_delta_net" | "mamba2" => {
                 blocks::check_fixture(&fixture, &mut report, &mut counts);
             }
+            "gru" | "rnn" => crate::cells::check_fixture(&fixture, &mut report, &mut counts),
+            kind if kind.ends_with("_lm") || kind.ends_with("_adamw") => {
+                checkpoints::check_fixture(&file, &fixture, &mut report, &mut counts);
+            }
             kind => report.fail(file.display(), "reading", format!("the kind `{kind}` is unknown")),
         }
     }
@@ -50,14 +54,18 @@ fn fixtures() {
     }
 }
 
-/// The `.safetensors` files at any depth, in order.
+/// The `.safetensors` files at any depth, in order, but for a checkpoint's weights.
 fn cases_under(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
+    let is_weights = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.starts_with("model.") || name.starts_with("model-")
+    };
     let mut files = Vec::new();
     for path in entries.map(|entry| entry.expect("a folder's entries can be listed").path()) {
         if path.is_dir() {
             files.extend(cases_under(&path));
-        } else if path.extension().is_some_and(|extension| extension == "safetensors") {
+        } else if path.extension().is_some_and(|extension| extension == "safetensors") && !is_weights(&path) {
             files.push(path);
         }
     }

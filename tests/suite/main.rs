@@ -1,10 +1,18 @@
 //! Every test of the crate, in one binary because each binary links all of Burn.
 //! `docs/testing.md` says what is proved and which variables narrow a run.
+#![allow(clippy::duplicate_mod, reason = "the examples are modules here, and they share files")]
 
+mod attention;
 mod blocks;
+mod cells;
+mod checkpoints;
+mod composition;
+mod data;
 mod device;
 mod fixtures;
+mod generation;
 mod models;
 mod ops;
 mod products;
+mod run;
 mod support;

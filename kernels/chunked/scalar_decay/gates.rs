@@ -165,8 +165,8 @@ pub fn gather(
     item.write_vector(gates, first + COARSE, coarse);
     item.write_vector(gates, first + FINE, space.exp2_rows(fine));
     if comptime![!delta] {
-        let coarse_left = Rows::new(space.shuffle(coarse.extract(1usize), 31u32)) - coarse;
-        let fine_left = Rows::new(space.shuffle(fine.extract(1usize), 31u32)) - fine;
+        let coarse_left = Rows::new(space.shuffle(coarse, 31u32).extract(1usize)) - coarse;
+        let fine_left = Rows::new(space.shuffle(fine, 31u32).extract(1usize)) - fine;
         item.write_vector(gates, first + READ, space.exp2_rows(coarse + fine));
         item.write_vector(gates, first + UNTIL_END, space.exp2_rows(coarse_left + fine_left));
     }

@@ -33,8 +33,15 @@ impl ScalarDecay {
             }
             _ => (false, 1.0, 0.0),
         };
-        let key_blocks = plan.key_blocks as u32;
-        let layout = |stages| Layout { delta, key_blocks, stages, backwards: false, is_summary: false };
+        let (key_blocks, stretch_chunks) = (plan.key_blocks as u32, plan.schedule.stretch_chunks as u32);
+        let layout = |stages| Layout {
+            delta,
+            key_blocks,
+            stages,
+            stretch_chunks,
+            backwards: false,
+            is_summary: false,
+        };
         let layout = layout(plan.stages(|stages| layout(stages).bytes()));
         plan.check_scan_space(layout.bytes())?;
         let gates = Spec::new([plan.problem.sequences.tokens(), plan.problem.value_heads], DType::F32);
@@ -92,6 +99,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
         on.scan(
             Direction::Forward,
             layout.bytes(),
+            1,
             [start.as_ref(), Some(&end)],
             &pass.transitions,
             |scan| {

@@ -97,7 +97,7 @@ impl Pass<'_> {
     pub fn scan_backward(&self, grads: &EndGrads) -> CubeTensor {
         let state_grads = self.on.empty(&self.settings.plan.states());
         let (bytes, ends) = (self.settings.layout.bytes(), [grads.end.as_ref(), grads.start.as_ref()]);
-        self.on.scan(Direction::Backward, bytes, ends, &self.transitions, |scan| {
+        self.on.scan(Direction::Backward, bytes, 1, ends, &self.transitions, |scan| {
             self.launch_backward(scan, grads, &state_grads);
         });
         state_grads

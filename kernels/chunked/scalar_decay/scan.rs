@@ -10,7 +10,6 @@ use super::{
 use crate::kernels::{
     chunked::{
         geometry::{Geometry, Walk},
-        plan::LINEAR_STRETCH,
         state::{self, Ends},
     },
     tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, VECTOR, Words, plain, transposed},
@@ -23,6 +22,8 @@ pub struct Layout {
     pub delta: bool,
     pub key_blocks: u32,
     pub stages: u32,
+    /// The chunks from one saved state to the next.
+    pub stretch_chunks: u32,
     pub backwards: bool,
     /// Whether the scan only finds what each piece does to a state.
     pub is_summary: bool,
@@ -70,10 +71,6 @@ impl Layout {
 
     pub fn bytes(self) -> u32 {
         self.gates() + self.stages * self.gate_bytes()
-    }
-
-    fn stretch_chunks(self) -> u32 {
-        if self.delta { 1 } else { LINEAR_STRETCH }
     }
 }
 
@@ -220,10 +217,10 @@ pub fn forward(
     #[comptime] layout: Layout,
 ) {
     let (delta, has_output) = (comptime![layout.delta], comptime![!layout.is_summary]);
-    let stretch_chunks = comptime![layout.stretch_chunks()];
+    let stretch_chunks = comptime![layout.stretch_chunks];
     let space = Space::open(launch, comptime![layout.bytes()]);
     let staging = comptime![layout.staging()].runtime();
-    let walk = geometry.walk(false);
+    let walk = geometry.walk(0u32, false);
     let mut state = inputs.open(&space, &geometry, &ends, walk, layout);
     let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
     let mut walk_decay = 1.0f32;
@@ -322,10 +319,10 @@ pub fn backward(
     mut state_grads: Matrix,
     #[comptime] layout: Layout,
 ) {
-    let (has_output, stretch_chunks) = (comptime![!layout.is_summary], comptime![layout.stretch_chunks()]);
+    let (has_output, stretch_chunks) = (comptime![!layout.is_summary], comptime![layout.stretch_chunks]);
     let space = Space::open(launch, comptime![layout.bytes()]);
     let staging = comptime![layout.staging()].runtime();
-    let walk = geometry.walk(true);
+    let walk = geometry.walk(0u32, true);
     let mut state = inputs.open(&space, &geometry, &ends, walk, layout);
     let (skip, first_stretch) = (inputs.skip(walk.head), walk.first_stretch(&geometry));
 

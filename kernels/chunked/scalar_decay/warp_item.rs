@@ -104,26 +104,24 @@ pub fn sum_vectors(vectors: &[f32], first: u32, step: u32, count: u32) -> Rows {
 /// The inclusive running sum of a warp's 64 values, from the first or from the last.
 #[cube]
 pub fn running_sum(space: &Space, values: Rows, #[comptime] from_last: bool) -> Rows {
-    let mut first = values.extract(0usize);
-    let mut second = values.extract(1usize);
+    let mut sums = values;
     #[unroll]
     for step in 0..5u32 {
         let distance = comptime![1u32 << step];
         let source = if from_last { lane() + distance } else { lane() - distance };
-        first += select(source < 32, space.shuffle(first, source % 32), 0.0f32);
-        second += select(source < 32, space.shuffle(second, source % 32), 0.0f32);
+        sums += select(source < 32, space.shuffle(sums, source % 32), Rows::new(0.0f32));
     }
     if from_last {
-        first += space.shuffle(second, 0u32);
+        sums += pair(space.shuffle(sums, 0u32).extract(1usize), 0.0f32);
     } else {
-        second += space.shuffle(first, 31u32);
+        sums += pair(0.0f32, space.shuffle(sums, 31u32).extract(0usize));
     }
-    pair(first, second)
+    sums
 }
 
 #[cube]
 pub fn total(space: &Space, values: Rows) -> f32 {
-    space.sum_lanes(values.extract(0usize) + values.extract(1usize), 32u32)
+    space.sum_lanes(Rows::new(values.extract(0usize) + values.extract(1usize)), 32u32).extract(0usize)
 }
 
 /// The terms of a chunk's log-decays' gradients. Each is added only to the tokens that it belongs
@@ -142,9 +140,8 @@ pub struct DecayTerms {
 #[cube]
 impl DecayTerms {
     pub fn sum(&self, space: &Space) -> Rows {
-        let previous = (lane() + 31) % 32;
-        let first = space.shuffle(self.after.extract(0usize), previous);
-        let second = space.shuffle(self.after.extract(1usize), previous);
+        let previous = space.shuffle(self.after, (lane() + 31) % 32);
+        let (first, second) = (previous.extract(0usize), previous.extract(1usize));
         let shifted = pair(select(lane() == 0, 0.0f32, first), select(lane() == 0, first, second));
         running_sum(space, self.up_to, true)
             + running_sum(space, shifted, false)

@@ -39,7 +39,7 @@ impl Backward<'_> {
 
     fn walk(&self, bytes: u32, launch: impl FnMut(Scan)) {
         let ends = [self.end_grad.as_ref(), self.start_grad.as_ref()];
-        self.on.scan(Direction::Backward, bytes, ends, &self.transitions, launch);
+        self.on.scan(Direction::Backward, bytes, 1, ends, &self.transitions, launch);
     }
 
     fn fused(&self, prepared: &Prepared) -> Grads {
@@ -48,18 +48,20 @@ impl Backward<'_> {
         let value_grad = on.grad_of(&self.values);
         self.walk(fused::BYTES, |scan| {
             let Scan { grid: Grid { count, dim, launch }, geometry, ends, .. } = scan;
-            let inputs = fused::InputsLaunch::new(
+            let inputs = fused::backward::InputsLaunch::new(
                 vectors(&self.vectors),
                 matrix(&self.values),
                 matrix(&self.output_grad),
-                tiles(&prepared.inverses),
+                fused::SavedLaunch::new(
+                    tiles(&prepared.inverses),
+                    tiles(&self.states),
+                    tiles(&self.corrections),
+                ),
                 buffer(&prepared.decays),
-                tiles(&self.states),
-                tiles(&self.corrections),
             );
             // SAFETY: as in the forward.
             unsafe {
-                fused::fused_backward::launch_unchecked(
+                fused::backward::fused_backward::launch_unchecked(
                     on.client(),
                     count,
                     dim,

@@ -19,12 +19,12 @@ use self::{
 };
 use super::{
     launcher::{Direction, Grid, Launcher, Scan, buffer, floats, matrix, readable, tiles},
-    plan::{GRANULE, Plan},
+    plan::Plan,
 };
 use crate::kernels::{
     Kernel, Spec,
     cube::{required, unpack},
-    tile::SIDE,
+    tile::{GRANULE, SIDE},
 };
 
 #[derive(Debug)]
@@ -33,7 +33,7 @@ pub struct VectorDecay {
     layout: scan::Layout,
     /// Whether no declared bound rules out [`steep`] chunks.
     may_be_steep: bool,
-    /// Whether the backward is [`fused`], and so needs no scaled vectors saved.
+    /// Whether both passes are [`fused`], and so need no scaled vectors in memory.
     is_fused: bool,
 }
 
@@ -82,8 +82,8 @@ fn vectors([r, w, k, a, b]: &[CubeTensor; 5]) -> VectorsLaunch {
     VectorsLaunch::new(matrix(r), floats(w), matrix(k), matrix(a), matrix(b))
 }
 
-/// Whether a fused cube for each row and head keeps four fifths of the device busy. With less, gradients
-/// that run in parallel over time beat fused ones. Lengths play no part, so a new one compiles nothing.
+/// Whether a fused cube for each row and head keeps four fifths of the device busy. With less, stages
+/// that run in parallel over time beat it. Lengths play no part, so a new one compiles nothing.
 fn fills_device(plan: &Plan) -> bool {
     let cubes = plan.problem.sequences.batch * plan.problem.value_heads;
     let fit_in_pairs = plan.has_space(2 * fused::BYTES);
@@ -93,7 +93,7 @@ fn fills_device(plan: &Plan) -> bool {
 impl VectorDecay {
     pub fn new(plan: Plan, min_log_decay: Option<f64>) -> Result<Self, String> {
         let may_be_steep =
-            min_log_decay.is_none_or(|bound| bound * f64::from(SIDE) < steep::LEAST_SUM.into());
+            min_log_decay.is_none_or(|bound| bound * f64::from(SIDE) < f64::from(steep::LEAST_SUM));
         let layout = |stages| scan::Layout { key_blocks: plan.key_blocks as u32, stages };
         let layout = layout(plan.stages(|stages| layout(stages).bytes()));
         plan.check_scan_space(layout.bytes())?;
@@ -119,10 +119,11 @@ impl VectorDecay {
     fn prepared(&self) -> [Spec; PREPARED_TENSORS] {
         let plan = &self.plan;
         let if_steep = |spec: Spec| if self.may_be_steep { spec } else { placeholder(&spec) };
+        let if_staged = |spec: Spec| if self.is_fused { placeholder(&spec) } else { spec };
         [
-            plan.tiles(2 * plan.key_blocks),
-            plan.tiles(plan.key_blocks),
-            plan.tiles(plan.key_blocks),
+            if_staged(plan.tiles(2 * plan.key_blocks)),
+            if_staged(plan.tiles(plan.key_blocks)),
+            if_staged(plan.tiles(plan.key_blocks)),
             plan.tiles(1),
             plan.vectors(plan.key_blocks),
             if_steep(Spec::new([plan.items().max(1)], DType::F32)),
@@ -139,8 +140,7 @@ impl VectorDecay {
         SteepLaunch::new(self.may_be_steep.into(), buffer(flags), buffer(scores))
     }
 
-    fn prepare(&self, on: &Launcher, inputs: &[CubeTensor; 5]) -> Prepared {
-        let prepared = Prepared::new(self.prepared().iter().map(|spec| on.empty(spec)).collect());
+    fn prepare(&self, on: &Launcher, inputs: &[CubeTensor; 5], prepared: &Prepared) {
         let outputs = || {
             let steep = self.steep(&prepared.steep_flags, &prepared.steep_scores);
             prepare::OutputsLaunch::new(
@@ -180,7 +180,6 @@ impl VectorDecay {
                 );
             }
         }
-        prepared
     }
 
     fn scan_inputs(&self, prepared: &Prepared, values: &CubeTensor) -> scan::InputsLaunch {
@@ -199,12 +198,8 @@ impl Kernel<CubeTensor> for VectorDecay {
     /// The fields of [`Prepared`], each chunk's start state and corrections, and the pieces' transitions.
     fn saved(&self) -> Vec<Spec> {
         let plan = &self.plan;
-        let mut saved = Vec::from(self.prepared());
-        if self.is_fused {
-            saved[..SCALED_TENSORS].iter_mut().for_each(|spec| *spec = placeholder(spec));
-        }
-        saved.extend([plan.states(), plan.tiles(plan.value_blocks), plan.transitions()]);
-        saved
+        let scanned = [plan.states(), plan.tiles(plan.value_blocks), plan.transitions()];
+        self.prepared().into_iter().chain(scanned).collect()
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
@@ -212,7 +207,11 @@ impl Kernel<CubeTensor> for VectorDecay {
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
         let (w, start) = (into_contiguous(required(w)), start.map(into_contiguous));
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
-        let mut prepared = self.prepare(&on, &[r, w, k, a, b]);
+        let inputs = [r, w, k, a, b];
+        let prepared = Prepared::new(self.prepared().iter().map(|spec| on.empty(spec)).collect());
+        if !self.is_fused {
+            self.prepare(&on, &inputs, &prepared);
+        }
 
         let [states, corrections, transitions] = unpack(self.saved().split_off(PREPARED_TENSORS));
         let [states, corrections] =
@@ -220,31 +219,49 @@ impl Kernel<CubeTensor> for VectorDecay {
         let (output, end) = (on.per_token(&plan.problem.output()), on.empty(&plan.problem.state()));
         let transitions = on.empty(&transitions);
         let ends = [start.as_ref(), Some(&end)];
-        on.scan(Direction::Forward, self.layout.bytes(), ends, &transitions, |scan| {
+        let bytes = if self.is_fused { fused::forward::BYTES } else { self.layout.bytes() };
+        on.scan(Direction::Forward, bytes, 1, ends, &transitions, |scan| {
             let Scan { grid: Grid { count, dim, launch }, geometry, ends, is_summary } = scan;
-            let (inputs, save) = (self.scan_inputs(&prepared, &v), u32::from(save && !is_summary));
+            let save = u32::from(save && !is_summary);
             // SAFETY: as in `prepare`, and the saved buffers are only written when they are real.
             unsafe {
-                scan::forward::launch_unchecked(
-                    on.client(),
-                    count,
-                    dim,
-                    launch,
-                    geometry,
-                    ends,
-                    inputs,
-                    save,
-                    matrix(&output),
-                    tiles(&states),
-                    tiles(&corrections),
-                );
+                if self.is_fused {
+                    fused::forward::fused_forward::launch_unchecked(
+                        on.client(),
+                        count,
+                        dim,
+                        launch,
+                        geometry,
+                        ends,
+                        fused::forward::InputsLaunch::new(vectors(&inputs), matrix(&v)),
+                        save,
+                        matrix(&output),
+                        fused::SavedLaunch::new(
+                            tiles(&prepared.inverses),
+                            tiles(&states),
+                            tiles(&corrections),
+                        ),
+                        buffer(&prepared.decays),
+                    );
+                } else {
+                    scan::forward::launch_unchecked(
+                        on.client(),
+                        count,
+                        dim,
+                        launch,
+                        geometry,
+                        ends,
+                        self.scan_inputs(&prepared, &v),
+                        save,
+                        matrix(&output),
+                        tiles(&states),
+                        tiles(&corrections),
+                    );
+                }
             }
         });
         let mut results = vec![output, end];
         if save {
-            if self.is_fused {
-                prepared.scaled = std::array::from_fn(|_| on.empty(&placeholder(&plan.states())));
-            }
             results.extend(prepared.into_tensors().chain([states, corrections, transitions]));
         }
         results

@@ -228,7 +228,7 @@ pub fn forward(
     let blocks = comptime![layout.key_blocks];
     let space = Space::open(launch, comptime![layout.bytes()]);
     let state_tiles = comptime![layout.state()].runtime();
-    let walk = geometry.walk(false);
+    let walk = geometry.walk(0u32, false);
     let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;
@@ -301,7 +301,7 @@ pub fn backward(
     let blocks = comptime![layout.key_blocks];
     let space = Space::open(launch, comptime![layout.bytes()]);
     let state_tiles = comptime![layout.state()].runtime();
-    let walk = geometry.walk(true);
+    let walk = geometry.walk(0u32, true);
     let mut state = ends.begin(&space, &geometry, walk, blocks);
     inputs.fetch(&space, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use crate::kernels::cpu::float::{Float, add_product, add_scaled};
+use crate::kernels::cpu::float::{Float, add_product, add_scaled, sigmoid};
 
 /// The channels in a block. Those left over are blocks of one.
 pub const CHANNELS: usize = 32;
@@ -151,9 +151,4 @@ impl<F: Float> Blocks for Backward<'_, '_, F> {
             row_grad[first..][..N].copy_from_slice(&sums);
         }
     }
-}
-
-#[inline(always)]
-fn sigmoid<F: Float>(x: F) -> F {
-    (F::one() + (-x).exp_flushed()).recip()
 }

@@ -1,6 +1,7 @@
 //! The causal convolution, as one task for each piece of each sequence.
 
 mod block;
+mod step;
 
 use std::{iter::zip, marker::PhantomData, ops::Range};
 

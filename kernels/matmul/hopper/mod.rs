@@ -1,148 +1,322 @@
-//! The matrix product on Hopper, cut into tasks by its shapes and the number of SMs alone.
+//! Projections that share an input, as one product on Hopper.
+//!
+//! The weights are rounded into one matrix, each from the start of a block of columns, and the outputs
+//! are views of one result. Their gradients are read where they lie.
 
 mod kernel;
+mod tasks;
+mod weights;
 
 use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
-use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
-use self::kernel::{Sink, TASK_ROWS, TEAMS, TasksLaunch};
+use self::{
+    kernel::{Part, PartLaunch, WeightGradsLaunch},
+    tasks::{Crews, Cut, Deal, TEAMS},
+    weights::WeightLaunch,
+};
 use crate::kernels::{
-    Spec,
-    cube::{empty, grid},
-    portable::Matrices,
+    Kernel, Spec,
+    cube::{check_fits, empty, grid, required, zeros},
+    portable::{Rows, token_rows},
     tile::{
-        Engine, Floats, FloatsLaunch, Format, LaunchLaunch, Matrix, MatrixLaunch, SIDE, THREADS, WideShape,
-        hardware,
+        CLUSTER, Engine, Format, GRANULE, LaunchLaunch, OUTBOX_ROWS, SIDE, THREADS, hardware, is_in_granules,
     },
 };
 
-/// The copy engine needs rows that start at multiples of 16 bytes, as do the result's stores.
-const GRANULE: usize = 8;
-/// What a step costs in cycles, by the blocks of columns in its task. Narrow ones wait for their operands.
-const STEP_CYCLES: [(usize, usize); 3] = [(4, 1024), (2, 680), (1, 500)];
-/// What it costs a task to store each of its blocks.
-const BLOCK_CYCLES: usize = 500;
-/// The f32s of the pieces' results that all SMs together write, and then add, in a cycle.
-const SUMMED_PER_CYCLE: usize = 250;
+/// Each number of weights would be another compiled kernel, so a launch binds one or this many.
+const MOST_WEIGHTS: usize = 4;
+const BLOCK: usize = SIDE as usize;
 
-/// A single matrix as the copy engine reads it.
-struct Operand {
-    map: TensorMapArg<Tiled>,
-    transposed: bool,
+/// Where a weight lies among the joined columns.
+#[derive(Clone, Copy, Debug)]
+struct Span {
+    first: usize,
+    width: usize,
 }
 
-impl Operand {
-    fn new(Matrices { tensor, dims: [_, rows, columns], strides }: &Matrices) -> Option<Self> {
-        let (transposed, shape, pitch) = match *strides {
-            [_, pitch, 1] => (false, [*rows, *columns], pitch),
-            [_, 1, pitch] => (true, [*columns, *rows], pitch),
+impl Span {
+    fn end(self) -> usize {
+        self.first + self.width
+    }
+}
+
+/// `x weight` for each of some f32 weights, with `x` as `[batch, time, inputs]` in half precision.
+#[derive(Debug)]
+pub struct Linears {
+    dims: [usize; 3],
+    dtype: DType,
+    format: Format,
+    spans: Vec<Span>,
+    sms: usize,
+}
+
+impl Linears {
+    /// `None` if the card, the dtypes or the sizes rule this kernel out.
+    pub fn new(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Self> {
+        let format = match x.dtype {
+            DType::BF16 => Format::Bf16,
+            DType::F16 => Format::F16,
             _ => return None,
         };
-        let is_aligned =
-            tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16) && pitch.is_multiple_of(GRANULE);
-        (is_aligned && pitch >= shape[1]).then(|| {
-            let view = CubeTensor { meta: Box::new(Metadata::new(shape, [pitch, 1])), ..tensor.clone() };
-            let boxes = TiledArgs { tile_size: [SIDE as usize; 2].into() };
-            let map = TensorMapArg::new(boxes, view.into_tensor_arg(), dtype_to_storage_type(tensor.dtype));
-            Self { map: map.with_swizzle(TensorMapSwizzle::B128), transposed }
-        })
-    }
-}
-
-struct Plan {
-    rows: usize,
-    columns: usize,
-    steps: usize,
-    blocks: usize,
-    pieces: usize,
-}
-
-impl Plan {
-    /// The plan that the model above gives the fewest cycles.
-    fn new([rows, depth, columns]: [usize; 3], sms: usize, may_split: bool) -> Self {
-        let steps = depth.div_ceil(SIDE as usize);
-        // Equal pieces of whole steps, with none left empty.
-        let pieces =
-            (1..=if may_split { steps.min(sms) } else { 1 }).map(|most| steps.div_ceil(steps.div_ceil(most)));
-        let can_index = |&pieces: &usize| pieces == 1 || pieces * rows * columns <= i32::MAX as usize;
-        let plans = pieces.filter(can_index).flat_map(|pieces| {
-            STEP_CYCLES.map(|(blocks, step_cycles)| {
-                let plan = Self { rows, columns, steps, blocks, pieces };
-                let task_cycles = plan.piece_steps() * step_cycles + blocks * BLOCK_CYCLES;
-                let sum_cycles = if pieces > 1 { pieces * rows * columns / SUMMED_PER_CYCLE } else { 0 };
-                (plan.tasks().div_ceil(sms) * task_cycles + sum_cycles, plan)
-            })
+        let can_join = (1..=MOST_WEIGHTS).contains(&weights.len())
+            && weights.iter().all(|weight| weight.dtype == DType::F32 && weight.elements() > 0);
+        if !can_join || !matches!(hardware(device), Ok((Engine::Wgmma, _))) {
+            return None;
+        }
+        let spans = weights.iter().scan(0, |next, weight| {
+            let span = Span { first: *next, width: weight.shape[1] };
+            *next = span.end().next_multiple_of(BLOCK);
+            Some(span)
         });
-        plans.min_by_key(|(cycles, _)| *cycles).expect("one piece is always a plan").1
+        let sms = device.client().properties().hardware.num_streaming_multiprocessors? as usize;
+        let kernel = Self { dims: x.shape.dims(), dtype: x.dtype, format, spans: spans.collect(), sms };
+        let [batch, time, inputs] = kernel.dims;
+        let widest =
+            Spec::new([batch, time, kernel.columns(BLOCK).max(inputs.next_multiple_of(GRANULE))], x.dtype);
+        check_fits(device, "the joined rows", &widest, GRANULE).ok()?;
+        check_fits(device, "the joined gradients", &Spec { dtype: DType::F32, ..kernel.joined() }, 1).ok()?;
+        Some(kernel)
     }
 
-    fn row_tasks(&self) -> usize {
-        self.rows.div_ceil(TASK_ROWS as usize)
+    /// The joined columns, rounded up.
+    fn columns(&self, multiple: usize) -> usize {
+        self.spans[self.spans.len() - 1].end().next_multiple_of(multiple)
     }
 
-    fn column_tasks(&self) -> usize {
-        self.columns.div_ceil(self.blocks * SIDE as usize)
+    fn joined(&self) -> Spec {
+        Spec::new([self.dims[2], self.columns(BLOCK)], self.dtype)
     }
 
-    fn piece_steps(&self) -> usize {
-        self.steps.div_ceil(self.pieces)
+    /// The tokens, the inputs and the joined columns.
+    fn blocks(&self) -> [usize; 3] {
+        [self.dims[0] * self.dims[1], self.dims[2], self.columns(BLOCK)].map(|size| size.div_ceil(BLOCK))
     }
 
-    fn tasks(&self) -> usize {
-        self.row_tasks() * self.column_tasks() * self.pieces
+    fn join(&self, weights: &[CubeTensor]) -> CubeTensor {
+        let joined = empty(&weights[0], &self.joined());
+        let (rows, columns) = (self.dims[2], self.columns(BLOCK));
+        // A few elements of a huge tensor can lie further apart than an index reaches.
+        let can_index = |weight: &CubeTensor| weight.handle.size() / 4 <= i32::MAX as u64;
+        let bind = |index: usize| {
+            let weight = &weights[index.min(weights.len() - 1)];
+            let weight = if can_index(weight) { weight.clone() } else { into_contiguous(weight.clone()) };
+            let span = self.spans.get(index).copied().unwrap_or(Span { first: columns, width: 0 });
+            let [row_stride, column_stride] = [0, 1].map(|axis| weight.meta.strides()[axis] as u32);
+            let [first, end, padded_end] =
+                [span.first, span.end(), span.end().next_multiple_of(BLOCK)].map(|column| column as u32);
+            WeightLaunch::new(weight.into_buffer_arg(), row_stride, column_stride, first, end, padded_end)
+        };
+        // SAFETY: reads are clamped to each weight's columns, and threads past the last granule do nothing.
+        unsafe {
+            weights::join_weights::launch_unchecked(
+                &joined.client,
+                grid(&joined.client, (rows * columns / GRANULE).div_ceil(THREADS as usize)),
+                CubeDim::new_1d(THREADS),
+                (0..self.bound_weights()).map(bind).collect(),
+                joined.clone().into_buffer_arg(),
+                rows as u32,
+                (columns / GRANULE) as u32,
+                (weights[0].meta.strides()[0] == 1).into(),
+                self.format,
+            );
+        }
+        joined
+    }
+
+    fn bound_weights(&self) -> usize {
+        if self.spans.len() == 1 { 1 } else { MOST_WEIGHTS }
+    }
+
+    /// Rows for each token, which are `pitch` apart.
+    fn per_token(&self, beside: &CubeTensor, pitch: usize) -> Strided {
+        let tokens = self.dims[0] * self.dims[1];
+        Strided {
+            tensor: empty(beside, &Spec::new([tokens, pitch], self.dtype)),
+            dims: [tokens, pitch],
+            pitch,
+        }
+    }
+
+    /// Some columns of [`per_token`](Self::per_token) rows, as `[batch, time, width]`.
+    fn columns_of(&self, rows: &Strided, Span { first, width }: Span) -> CubeTensor {
+        let [batch, time, _] = self.dims;
+        let meta = Metadata::new([batch, time, width], [time * rows.pitch, rows.pitch, 1]);
+        view(&rows.tensor, first, meta)
+    }
+
+    /// The f32s of [`kernel::WeightGrads`] for one piece.
+    fn grad_len(&self) -> usize {
+        (self.dims[2] * self.columns(2)).next_multiple_of(4)
+    }
+
+    fn weight_grad(&self, grads: &CubeTensor, Span { first, width }: Span) -> CubeTensor {
+        let inputs = self.dims[2];
+        let mut grad =
+            view(grads, first * inputs, Metadata::new([inputs, width], [width.next_multiple_of(2), 1]));
+        let after = self.grad_len() - inputs * (first + width.next_multiple_of(2));
+        grad.handle = grad.handle.offset_end((after * size_of::<f32>()) as u64);
+        into_contiguous(grad)
     }
 }
 
-/// `left right` for two single matrices, as a result of this spec, or `None` if the card or the
-/// operands rule this kernel out. Only an f32 result is summed in pieces.
-pub fn product(left: &Matrices, right: &Matrices, spec: &Spec) -> Option<CubeTensor> {
-    let (beside, [_, rows, depth], columns) = (&left.tensor, left.dims, right.dims[2]);
-    let format = match beside.dtype {
-        DType::BF16 => Format::Bf16,
-        DType::F16 => Format::F16,
-        _ => return None,
-    };
-    if !matches!(hardware(&beside.device), Ok((Engine::Wgmma, _))) || !columns.is_multiple_of(GRANULE) {
-        return None;
+impl Kernel<CubeTensor> for Linears {
+    fn saved(&self) -> Vec<Spec> {
+        vec![self.joined()]
     }
-    let operands = [Operand::new(left)?, Operand::new(right)?];
-    let sms = beside.client.properties().hardware.num_streaming_multiprocessors? as usize;
-    let plan = Plan::new([rows, depth, columns], sms, spec.dtype == DType::F32);
-    let result = match plan.pieces {
-        1 => empty(beside, spec),
-        pieces => empty(beside, &Spec::new([pieces, rows, columns], DType::F32)),
-    };
 
-    let (buffer, cubes) = (result.clone().into_buffer_arg(), plan.tasks().min(sms));
-    if spec.dtype == DType::F32 {
-        launch::<Floats>(
-            beside,
-            &plan,
-            cubes,
-            format,
-            operands,
-            FloatsLaunch::new(buffer, 1, columns as u32),
-        );
-    } else {
-        let granules = (columns / GRANULE) as u32;
-        launch::<Matrix>(
-            beside,
-            &plan,
-            cubes,
-            format,
-            operands,
-            MatrixLaunch::new(buffer, granules, 0, granules, format, false),
-        );
+    fn keeps(&self, input: usize) -> bool {
+        input == 0
     }
-    Some(match plan.pieces {
-        1 => result,
-        pieces => sum_pieces(result, pieces, spec),
-    })
+
+    fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
+        let mut weights: Vec<_> = inputs.into_iter().map(required).collect();
+        let x = Strided::tokens(weights.remove(0));
+        let joined = self.join(&weights);
+        // Rows that start at whole cache lines are quicker to write and to read.
+        let y = self.per_token(&joined, self.columns(if self.columns(1) > BLOCK { BLOCK } else { GRANULE }));
+        let crews = Crews::new(self.blocks(), self.sms);
+        let cut = Cut::alone(self.blocks(), crews);
+        let (count, dim, launch) = persistent(&joined, cut.crews(crews) * crews.cubes);
+        // SAFETY: the copy engine keeps within the operands and the result.
+        unsafe {
+            kernel::project::launch_unchecked(
+                &joined.client,
+                count,
+                dim,
+                launch,
+                crews.cubes as u32,
+                cut.launch_arg(),
+                x.whole(),
+                Strided::dense(&joined).whole(),
+                y.map(OUTBOX_ROWS),
+                self.format,
+            );
+        }
+        self.spans.iter().map(|&span| self.columns_of(&y, span)).chain(save.then_some(joined)).collect()
+    }
+
+    fn backward(
+        &self,
+        mut inputs: Vec<Option<CubeTensor>>,
+        saved: Vec<CubeTensor>,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: &[bool],
+    ) -> Vec<Option<CubeTensor>> {
+        let ([batch, time, width], joined) = (self.dims, &saved[0]);
+        let x = Strided::tokens(required(inputs.swap_remove(0)));
+        let no_grad = |span: &Span| zeros(joined, &Spec::new([batch, time, span.width], self.dtype));
+        let y_grads: Vec<_> = (output_grads.into_iter().zip(&self.spans))
+            .map(|(grad, span)| Strided::tokens(grad.unwrap_or_else(|| no_grad(span))))
+            .collect();
+        let parts = (0..self.bound_weights()).map(|index| match self.spans.get(index) {
+            Some(span) => y_grads[index].part((span.first / BLOCK) as u32),
+            None => y_grads[0].part(u32::MAX),
+        });
+
+        let ([tokens, rows, columns], wants_weights) = (self.blocks(), wanted[1..].contains(&true));
+        let crews = Crews::new(self.blocks(), self.sms);
+        let deal = Deal::best(
+            [if wants_weights { rows } else { 0 }, tokens, columns],
+            [if wanted[0] { tokens } else { 0 }, columns, rows],
+            crews,
+        );
+        let x_grad = wanted[0].then(|| self.per_token(joined, width.next_multiple_of(GRANULE)));
+        let pieces = deal.weights.pieces;
+        let partials =
+            empty(joined, &Spec::new([if wants_weights { pieces * self.grad_len() } else { 4 }], DType::F32));
+        let (count, dim, launch) = persistent(joined, deal.crews * crews.cubes);
+        // SAFETY: the copy engine keeps within its tensors, and the weights' gradients are masked by
+        // their rows and columns. A gradient that is not wanted has no tasks.
+        unsafe {
+            kernel::project_back::launch_unchecked(
+                &joined.client,
+                count,
+                dim,
+                launch,
+                crews.cubes as u32,
+                deal.launch_arg(),
+                x.whole(),
+                Strided::dense(joined).whole(),
+                parts.collect(),
+                x_grad.as_ref().unwrap_or(&x).map(OUTBOX_ROWS),
+                WeightGradsLaunch::new(
+                    partials.clone().into_buffer_arg(),
+                    width as u32,
+                    self.grad_len() as u32 / 2,
+                ),
+                self.format,
+            );
+        }
+        let grads = if pieces == 1 { partials } else { sum_pieces(partials, pieces, self.grad_len()) };
+        let weight_grads = self
+            .spans
+            .iter()
+            .zip(&wanted[1..])
+            .map(|(&span, wanted)| wanted.then(|| self.weight_grad(&grads, span)));
+        [x_grad.map(|rows| self.columns_of(&rows, Span { first: 0, width }))]
+            .into_iter()
+            .chain(weight_grads)
+            .collect()
+    }
 }
 
-fn sum_pieces(partials: CubeTensor, pieces: usize, spec: &Spec) -> CubeTensor {
-    let (sum, quads) = (empty(&partials, spec), spec.elements() / 4);
+/// A matrix whose rows start at whole granules, as the copy engine needs.
+struct Strided {
+    tensor: CubeTensor,
+    dims: [usize; 2],
+    pitch: usize,
+}
+
+impl Strided {
+    fn dense(tensor: &CubeTensor) -> Self {
+        let dims = tensor.meta.shape().dims();
+        Self { tensor: tensor.clone(), dims, pitch: dims[1] }
+    }
+
+    /// The rows of a `[batch, time, width]` tensor, copied only if they have to be.
+    fn tokens(tensor: CubeTensor) -> Self {
+        let [batch, time, width] = tensor.meta.shape().dims();
+        let (dims, (tensor, pitch)) = ([batch * time, width], token_rows(tensor, 1));
+        if is_in_granules(&tensor, &[pitch]) {
+            return Self { tensor, dims, pitch };
+        }
+        let pitch = width.next_multiple_of(GRANULE);
+        Self { tensor: Rows::of(tensor).padded(pitch), dims, pitch }
+    }
+
+    fn map(&self, box_rows: u32) -> TensorMapArg<Tiled> {
+        let view = view(&self.tensor, 0, Metadata::new(self.dims, [self.pitch, 1]));
+        let boxes = TiledArgs { tile_size: [box_rows as usize, BLOCK].into() };
+        TensorMapArg::new(boxes, view.into_tensor_arg(), dtype_to_storage_type(self.tensor.dtype))
+            .with_swizzle(TensorMapSwizzle::B128)
+    }
+
+    fn part(&self, first_block: u32) -> PartLaunch {
+        PartLaunch::new(self.map(SIDE), first_block, self.dims[1].div_ceil(2) as u32)
+    }
+
+    fn whole(&self) -> SequenceArg<Part> {
+        [self.part(0)].into()
+    }
+}
+
+/// The memory of `tensor` from element `first` on.
+fn view(tensor: &CubeTensor, first: usize, meta: Metadata) -> CubeTensor {
+    let handle = tensor.handle.clone().offset_start((first * tensor.dtype.size()) as u64);
+    CubeTensor::new(tensor.client.clone(), handle, meta, tensor.device.clone(), tensor.dtype)
+}
+
+/// The grid is rounded up to whole clusters.
+fn persistent(beside: &CubeTensor, cubes: usize) -> (CubeCount, CubeDim, LaunchLaunch) {
+    // Only the emulation touches the scratch buffer.
+    let launch = LaunchLaunch::new(beside.clone().into_buffer_arg(), cubes as u32, Engine::Wgmma);
+    (CubeCount::new_1d((cubes as u32).next_multiple_of(CLUSTER)), CubeDim::new_2d(THREADS, TEAMS + 1), launch)
+}
+
+fn sum_pieces(partials: CubeTensor, pieces: usize, len: usize) -> CubeTensor {
+    let (sum, quads) = (empty(&partials, &Spec::new([len], DType::F32)), len / 4);
     // SAFETY: `partials` holds `pieces` results of `quads` quads each, and threads past those do nothing.
     unsafe {
         kernel::sum_pieces::launch_unchecked(
@@ -156,44 +330,4 @@ fn sum_pieces(partials: CubeTensor, pieces: usize, spec: &Spec) -> CubeTensor {
         );
     }
     sum
-}
-
-fn launch<S: Sink>(
-    beside: &CubeTensor,
-    plan: &Plan,
-    cubes: usize,
-    format: Format,
-    [left, right]: [Operand; 2],
-    result: S::RuntimeArg,
-) {
-    let [rows, steps, row_tasks, column_tasks, pieces, piece_steps, blocks] = [
-        plan.rows,
-        plan.steps,
-        plan.row_tasks(),
-        plan.column_tasks(),
-        plan.pieces,
-        plan.piece_steps(),
-        plan.blocks,
-    ]
-    .map(|count| count as u32);
-    let no_scratch = empty(beside, &Spec::new([1], DType::F32)).into_buffer_arg();
-    // SAFETY: the copy engine keeps within the operands, and stores are masked by the result's rows and columns.
-    unsafe {
-        kernel::multiply::launch_unchecked::<S>(
-            &beside.client,
-            CubeCount::new_1d(cubes as u32),
-            CubeDim::new_2d(THREADS, TEAMS + 1),
-            LaunchLaunch::new(no_scratch, cubes as u32, Engine::Wgmma),
-            TasksLaunch::new(rows, steps, row_tasks, column_tasks, pieces, piece_steps),
-            left.map,
-            right.map,
-            result,
-            WideShape {
-                blocks,
-                left_transposed: left.transposed,
-                right_transposed: right.transposed,
-                format,
-            },
-        );
-    }
 }

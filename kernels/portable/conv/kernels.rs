@@ -2,7 +2,10 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::portable::chunks::{Chunk, Chunks};
+use crate::kernels::portable::{
+    chunks::{Chunk, Chunks},
+    sigmoid,
+};
 
 pub const UNITS: usize = 128;
 /// The tokens that a unit loads while it works on as many earlier ones.
@@ -139,33 +142,6 @@ fn convolve<N: Size>(
         sum = fma(taps[place], window[place], sum);
     }
     sum
-}
-
-#[cube]
-fn sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] approximate: bool) -> Vector<f32, N> {
-    let mut result = x;
-    if approximate {
-        #[unroll]
-        for lane in 0..N::value() {
-            result.insert(lane, approximate_sigmoid(x.extract(lane)));
-        }
-    } else {
-        // WGSL leaves overflow undefined.
-        let one = Vector::new(1.0f32);
-        result = one / (one + (-x).min(Vector::new(80.0f32)).exp());
-    }
-    result
-}
-
-#[cube]
-fn approximate_sigmoid(x: f32) -> f32 {
-    let exponent = x * comptime!(-std::f32::consts::LOG2_E);
-    let power: f32;
-    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) power, x = in(_) exponent, options(pure, nomem));
-    let denominator = power + 1.0f32;
-    let result: f32;
-    gpu_asm!("rcp.approx.ftz.f32 {y}, {x};", y = out(_) result, x = in(_) denominator, options(pure, nomem));
-    result
 }
 
 #[cube(launch_unchecked)]

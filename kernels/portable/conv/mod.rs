@@ -15,7 +15,7 @@ use super::{
 };
 use crate::kernels::{
     Kernel, Problem, Spec,
-    cube::{check_fits, empty, zeros},
+    cube::{check_fits, empty, is_cuda, zeros},
 };
 
 /// The bytes that a unit loads at once, where the channels allow.
@@ -44,7 +44,7 @@ impl Conv {
         let vector_size = 1 << widest.min(MAX_TAPS / width).ilog2().min(channels.trailing_zeros());
         let length = problem.sequences.tokens() * (channels / vector_size) / UNITS_TO_FILL_A_GPU;
         let length = length.next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
-        let has_ptx = cfg!(feature = "cuda") && matches!(device, CubeDevice::Cuda(_));
+        let has_ptx = is_cuda(device);
         let conv = Self {
             problem: problem.clone(),
             blueprint: Blueprint { width, silu, approximate: has_ptx && problem.dtype != DType::F32 },

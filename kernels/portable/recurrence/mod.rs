@@ -8,11 +8,13 @@ mod products;
 mod replay;
 mod roles;
 mod state;
+mod step;
 mod sweep;
 
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
+pub use self::step::Step;
 use self::{
     gates::Gates,
     layout::{CHUNK, Form, SizesLaunch, TILE},

@@ -66,6 +66,7 @@ impl Roles {
                 is_state_transposed: true,
             },
             Operation::CausalConv { .. } => unreachable!("the convolution has kernels of its own"),
+            Operation::Rnn(_) => unreachable!("a cell has kernels of its own"),
         }
     }
 }

@@ -2,10 +2,10 @@ use burn::{
     config::Config,
     module::{Module, Param},
     nn::Linear,
-    tensor::{Tensor, activation::relu},
+    tensor::Tensor,
 };
 
-use super::shift::{check_shift, shift_and_mix, start_mix};
+use super::shift::{shift_and_mix, start_mix};
 use crate::{
     Documents, Error,
     blocks::{
@@ -75,6 +75,17 @@ impl Rwkv7ChannelMixConfig {
 /// y = value(relu(key(x + (previous x − x) key_mix))²)
 /// ```
 ///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use burn_recurrent::blocks::Rwkv7ChannelMixConfig;
+///
+/// let device = Device::flex();
+/// let block = Rwkv7ChannelMixConfig::new(128).init(&device);
+/// let (y, state) = block.forward(Tensor::ones([2, 5, 128], &device), None);
+/// assert_eq!(y.dims(), [2, 5, 128]);
+/// assert_eq!(state.history().unwrap().dims(), [2, 1, 128]);
+/// ```
+///
 /// # Shapes
 ///
 /// - `x`, `y`: `[batch, time, width]`
@@ -103,8 +114,11 @@ impl Rwkv7ChannelMix {
         let pass = self.begin(&x, documents)?;
         let state = pass.state(state, None, Some([1, self.config.width]))?;
 
-        let ([x], history) = shift_and_mix(&pass, x, state.history, [&self.key_mix])?;
-        let y = pass.project(relu(pass.project(x, &self.key)).square(), &self.value);
+        let ([x], history) = shift_and_mix(&pass, x, state.history, [&self.key_mix]);
+        let formula = pass.formula();
+        let hidden = formula.tokens(pass.project(x, &self.key)).squared_relu();
+        let [hidden] = formula.run([hidden.stored(pass.product_dtype).kept()]);
+        let y = pass.project(hidden, &self.value);
         Ok((pass.output(y), State::default().with_history(history)))
     }
 
@@ -118,7 +132,7 @@ impl Rwkv7ChannelMix {
         let device = self.key_mix.device();
         let setup = Setup { name: "Rwkv7ChannelMix", width, device, precision, path: self.path };
         let pass = setup.begin(x, documents)?;
-        check_shift(&pass, width)?;
+        pass.check_shift(width)?;
         pass.check_products([self.key.weight.dims()])?;
         Ok(pass)
     }

@@ -1,32 +1,12 @@
 //! Token shift: each input is a blend of this token and the one before.
 
-use burn::{
-    module::Param,
-    tensor::{Tensor, TensorData},
-};
+use burn::{module::Param, tensor::Tensor};
 
-use crate::{
-    Error,
-    blocks::{init::Init, pass::Pass},
-    ops::{Call, CausalConv},
-};
+use crate::blocks::{init::Init, pass::Pass};
 
 /// How much of the previous token each channel starts with: all in the first, little in the last.
 pub(super) fn start_mix(init: &mut Init, width: usize, power: f64) -> Param<Tensor<1>> {
     init.vector(width, |channel| 1.0 - (channel as f64 / width as f64).powf(power))
-}
-
-/// The previous token less this one. As a convolution, it knows where documents begin.
-fn difference(pass: &Pass, x: Tensor<3>) -> Call<CausalConv, 3> {
-    let [_, _, width] = x.dims();
-    let taps = TensorData::new([1.0f32, -1.0].repeat(width), [width, 2]);
-    let taps = Tensor::from_data(taps, (&x.device(), pass.wide_dtype));
-    pass.conv(x, taps)
-}
-
-/// Checks that the device and the path can run [`shift_and_mix`].
-pub(super) fn check_shift(pass: &Pass, width: usize) -> Result<(), Error> {
-    pass.check_conv([width, 2], false, pass.wide_dtype)
 }
 
 /// Returns `x + (previous x − x) mix` for each mix, in the products' dtype, and the new history.
@@ -35,9 +15,20 @@ pub(super) fn shift_and_mix<const N: usize>(
     x: Tensor<3>,
     history: Option<Tensor<3>>,
     mixes: [&Param<Tensor<1>>; N],
-) -> Result<([Tensor<3>; N], Tensor<3>), Error> {
-    let x = pass.zero_padding(pass.wide(x));
-    let (difference, history) = difference(pass, x.clone()).with_state(history).run()?;
-    let mixes = mixes.map(|mix| pass.per_token(mix.val()));
-    Ok((mixes.map(|mix| pass.for_products(difference.clone() * mix + x.clone())), history))
+) -> ([Tensor<3>; N], Tensor<3>) {
+    let run = |pass: &Pass, x, history: Option<Tensor<3>>, mixes: [Tensor<1>; N]| {
+        let formula = pass.formula();
+        let [x, previous] = formula.tokens_and_previous(x, history.clone());
+        let blends = mixes.map(|mix| (x + (previous - x) * formula.weights(mix)).stored(pass.product_dtype));
+        formula.run_with_state(blends, x, history)
+    };
+    let mixes = mixes.map(Param::val);
+    // A single blend saves too little memory for its time.
+    if N == 1 {
+        return run(pass, x, history, mixes);
+    }
+    let (plain_x, plain_mixes) = (x.clone().without_autodiff(), mixes.clone().map(Tensor::without_autodiff));
+    let plain_history = history.clone().map(Tensor::without_autodiff);
+    let (blends, history) = run(pass, x, history, mixes);
+    (pass.recomputed(blends, move |pass| run(pass, plain_x, plain_history, plain_mixes).0), history)
 }

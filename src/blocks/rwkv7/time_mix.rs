@@ -1,23 +1,19 @@
 use burn::{
     module::{Module, Param},
     nn::Linear,
-    tensor::{Tensor, activation::sigmoid},
+    tensor::Tensor,
 };
 
-use super::{
-    Rwkv7TimeMixConfig,
-    shift::{check_shift, shift_and_mix},
-};
+use super::{Rwkv7TimeMixConfig, shift::shift_and_mix};
 use crate::{
     Documents, Error,
     blocks::{
         State,
-        activation::tanh,
         methods::block_methods,
         norm::Norm,
-        pass::{Pass, Setup, join_heads, split_heads},
+        pass::{Pass, Setup, join_heads, split_heads, with_bias},
     },
-    ops::{Operation, Path, Plan, Wkv7Inputs, wkv7},
+    ops::{Operation, Path, Plan, Value, Wkv7Inputs, wkv7},
 };
 
 const NAME: &str = "Rwkv7TimeMix";
@@ -40,6 +36,17 @@ const MIN_KEY_NORM: f64 = 1e-12;
 ///
 /// The output projection starts at zero. A block past layer 0 needs
 /// [`try_forward_with_v_first`](Self::try_forward_with_v_first).
+///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use burn_recurrent::blocks::Rwkv7TimeMixConfig;
+///
+/// let device = Device::flex();
+/// let block = Rwkv7TimeMixConfig::new(128).init(&device);
+/// let (y, state) = block.forward(Tensor::ones([2, 5, 128], &device), None);
+/// assert_eq!(y.dims(), [2, 5, 128]);
+/// assert_eq!(state.recurrent().unwrap().dims(), [2, 2, 64, 64]);
+/// ```
 ///
 /// # Shapes
 ///
@@ -79,16 +86,14 @@ pub(super) struct LowRank {
 }
 
 impl LowRank {
-    /// The result has the wide dtype.
-    fn forward(
-        &self,
-        pass: &Pass,
-        x: Tensor<3>,
-        activation: Option<fn(Tensor<3>) -> Tensor<3>>,
-    ) -> Tensor<3> {
-        let hidden = pass.project(x, &self.down);
-        let hidden = activation.into_iter().fold(hidden, |hidden, activation| activation(pass.wide(hidden)));
-        pass.project_wide(hidden, &self.up)
+    /// Both products, without the second one's bias.
+    fn product(&self, pass: &Pass, x: Tensor<3>, activation: Option<fn(Value) -> Value>) -> Tensor<3> {
+        let mut hidden = pass.project(x, &self.down);
+        if let Some(activation) = activation {
+            let formula = pass.formula();
+            [hidden] = formula.run([activation(formula.tokens(hidden)).stored(pass.product_dtype)]);
+        }
+        pass.project(hidden, &self.up)
     }
 }
 
@@ -134,23 +139,21 @@ impl Rwkv7TimeMix {
             &self.rate_mix,
             &self.gate_mix,
         ];
-        let ([xr, xw, xk, xv, xa, xg], history) = shift_and_mix(&pass, x, state.history, mixes)?;
+        let ([xr, xw, xk, xv, xa, xg], history) = shift_and_mix(&pass, x, state.history, mixes);
         let r = pass.project(xr, &self.receptance);
-        let w = sigmoid(self.decay_low_rank.forward(&pass, xw, Some(tanh))) * MIN_LOG_DECAY;
-        let rate = sigmoid(self.rate_low_rank.forward(&pass, xa, None));
-        let [k, a, b] = self.prepare_keys(&pass, pass.project(xk, &self.key), rate);
-        let (v, v_first) = self.values(&pass, xv, v_first.map(|v_first| pass.zero_padding(v_first)));
-        let [r, w, v] = [r, w, v].map(|x| split_heads(x, head_size));
+        let [w, k, a, b, bonus_k] = self.decay_and_keys(&pass, xw, xk, xa);
+        let [v, bonus_v, v_first] = self.values(&pass, xv, v_first.map(|v_first| pass.zero_padding(v_first)));
 
-        let inputs = Wkv7Inputs { r: r.clone(), w, k: k.clone(), v: v.clone(), a, b };
-        let call = pass.recurrence(wkv7(inputs).with_min_log_decay(MIN_LOG_DECAY));
+        let bonus_r = r.clone();
+        let [r, w, k, v, a, b] = [r, w, k, v, a, b].map(|x| split_heads(x, head_size));
+        let call = pass.recurrence(wkv7(Wkv7Inputs { r, w, k, v, a, b }).with_min_log_decay(MIN_LOG_DECAY));
         let (o, recurrent) = call.with_state(state.recurrent).run()?;
-        let gate = self.gate_low_rank.forward(&pass, xg, Some(sigmoid));
-        let y = pass.project(self.norm_with_bonus(&pass, o, [r, k, v]) * gate, &self.output);
+        let y =
+            pass.project(self.norm_bonus_and_gate(&pass, o, [bonus_r, bonus_k, bonus_v], xg), &self.output);
         Ok((
             pass.output(y),
             pass.output(v_first),
-            State { recurrent: Some(recurrent), history: Some(history) },
+            State::default().with_recurrent(recurrent).with_history(history),
         ))
     }
 
@@ -164,7 +167,7 @@ impl Rwkv7TimeMix {
         let Rwkv7TimeMixConfig { width, head_size, .. } = self.config;
         let operation = Operation::Wkv7 { min_log_decay: Some(MIN_LOG_DECAY) };
         let plan = pass.plan(&pass.problem(operation, [width / head_size; 2], [head_size; 2]))?;
-        check_shift(pass, width)?;
+        pass.check_shift(width)?;
         let low_ranks = [&self.decay_low_rank, &self.rate_low_rank, &self.gate_low_rank];
         // These cover the square projections too.
         pass.check_products(
@@ -178,33 +181,49 @@ impl Rwkv7TimeMix {
         Setup { name: NAME, width, device: self.bonus.device(), precision, path: self.path }
     }
 
-    /// Returns `k`, `a` and `b` for the recurrence.
-    fn prepare_keys(&self, pass: &Pass, k: Tensor<3>, rate: Tensor<3>) -> [Tensor<4>; 3] {
-        let [scale, blend] =
-            [&self.removal_scale, &self.rate_blend].map(|weight| pass.per_token(weight.val()));
-        let k = pass.wide(k);
-        let removal = k.clone() * scale;
-        let k = pass.for_products(k * ((rate.clone() - 1.0) * blend + 1.0));
-        let [k, removal, rate] = [k, removal, rate].map(|x| split_heads(x, self.config.head_size));
-        // Clamping before the root keeps a zero key's gradient finite.
-        let square_norm = removal.clone().square().sum_dim(3).clamp_min(MIN_KEY_NORM * MIN_KEY_NORM);
-        let removal = removal * square_norm.powf_scalar(-0.5);
-        [k, pass.for_products(-removal.clone()), pass.for_products(removal * rate)]
-    }
-
-    /// Returns `v` for the recurrence, and `v_first`.
-    fn values(&self, pass: &Pass, x: Tensor<3>, v_first: Option<Tensor<3>>) -> (Tensor<3>, Tensor<3>) {
-        let v = pass.project(x.clone(), &self.value);
-        let Some((residual, v_first)) = self.residual_low_rank.as_ref().zip(v_first) else {
-            return (v.clone(), v);
+    /// Returns `w`, `k`, `a` and `b` for the recurrence, and `k` again for the bonus.
+    fn decay_and_keys(&self, pass: &Pass, xw: Tensor<3>, xk: Tensor<3>, xa: Tensor<3>) -> [Tensor<3>; 5] {
+        let formula = pass.formula().in_groups(self.config.head_size);
+        let share = |layer: &LowRank, x, activation| {
+            with_bias(&formula, layer.product(pass, x, activation), &layer.up).sigmoid()
         };
-        let (share, v) = (sigmoid(residual.forward(pass, x, None)), pass.wide(v));
-        (pass.for_products((v_first.clone() - v.clone()) * share + v), v_first)
+        let w = share(&self.decay_low_rank, xw, Some(|x| x.tanh())) * MIN_LOG_DECAY;
+        let rate = share(&self.rate_low_rank, xa, None);
+        let k = formula.tokens(pass.project(xk, &self.key));
+        let removal = k * formula.weights(self.removal_scale.val());
+        // Clamping before the root keeps a zero key's gradient finite.
+        let removal = removal * removal.square().sum().at_least(MIN_KEY_NORM * MIN_KEY_NORM).inverse_root();
+        let k = k * ((rate - 1.0) * formula.weights(self.rate_blend.val()) + 1.0);
+        let [k, a, b] = [k, -removal, removal * rate].map(|x| x.stored(pass.product_dtype));
+        formula.run([w.stored(pass.wide_dtype), k, a, b, k])
     }
 
-    fn norm_with_bonus(&self, pass: &Pass, o: Tensor<4>, rkv: [Tensor<4>; 3]) -> Tensor<3> {
-        let bonus = split_heads(pass.per_token(self.bonus.val()), self.config.head_size);
-        let [r, k, v] = rkv.map(|x| pass.wide(x));
-        join_heads((r * k * bonus).sum_dim(3) * v) + self.norm.forward(pass, join_heads(o))
+    /// Returns `v` for the recurrence, `v` again for the bonus, and `v_first`.
+    fn values(&self, pass: &Pass, x: Tensor<3>, v_first: Option<Tensor<3>>) -> [Tensor<3>; 3] {
+        let formula = pass.formula();
+        let Some((residual, v_first)) = self.residual_low_rank.as_ref().zip(v_first) else {
+            return formula.run([formula.tokens(pass.project(x, &self.value)).stored(pass.product_dtype); 3]);
+        };
+        let [v, hidden] = pass.project_each(x, [&self.value, &residual.down]);
+        let share = with_bias(&formula, pass.project(hidden, &residual.up), &residual.up).sigmoid();
+        let (first_dtype, v, v_first) = (v_first.dtype(), formula.tokens(v), formula.tokens(v_first));
+        let v = (v + (v_first - v) * share).stored(pass.product_dtype);
+        formula.run([v, v, v_first.stored(first_dtype)])
+    }
+
+    fn norm_bonus_and_gate(
+        &self,
+        pass: &Pass,
+        o: Tensor<4>,
+        rkv: [Tensor<3>; 3],
+        xg: Tensor<3>,
+    ) -> Tensor<3> {
+        let formula = self.norm.formula(pass);
+        let gate = formula.tokens(self.gate_low_rank.product(pass, xg, Some(|x| x.sigmoid())));
+        let [r, k, v] = rkv.map(|x| formula.tokens(x));
+        let bonus = (r * k * formula.weights(self.bonus.val())).sum() * v;
+        let gated = (self.norm.of(&formula, formula.tokens(join_heads(o))) + bonus) * gate;
+        let [gated] = formula.run([gated.stored(pass.product_dtype)]);
+        gated
     }
 }

@@ -51,7 +51,8 @@ pub(super) fn track<B: Backend, C: CheckpointStrategy>(
     let mut outputs = kernel.forward(primitives, true);
     let saved = outputs.split_off(outputs.len() - kernel.saved().len());
     let slots: Slots<B> = Arc::new(Mutex::new(vec![None; outputs.len()]));
-    let inputs = inputs.iter().map(|input| input.as_ref().map(|input| hub.checkpoint(input))).collect();
+    let kept = inputs.iter().enumerate().map(|(index, input)| input.as_ref().filter(|_| kernel.keeps(index)));
+    let inputs = kept.map(|input| input.map(|input| hub.checkpoint(input))).collect();
     let hub = hub.finish(HubState { kernel, inputs, saved, slots: slots.clone() }, placeholder);
 
     let child = |(index, output)| match Backward::<B, 1>::prepare::<C>(Output, [hub.node()])

@@ -19,12 +19,17 @@ type Lazy = FloatTensor<Cube>;
 #[derive(Debug)]
 pub(super) struct Queued {
     pub kernel: Arc<dyn Kernel<CubeTensor>>,
+    pub inputs: Vec<Option<Spec>>,
     pub outputs: Vec<Spec>,
 }
 
 impl Kernel<Lazy> for Queued {
     fn saved(&self) -> Vec<Spec> {
         self.kernel.saved()
+    }
+
+    fn keeps(&self, input: usize) -> bool {
+        self.kernel.keeps(input)
     }
 
     fn forward(&self, inputs: Vec<Option<Lazy>>, save: bool) -> Vec<Lazy> {
@@ -43,10 +48,7 @@ impl Kernel<Lazy> for Queued {
         output_grads: Vec<Option<Lazy>>,
         wanted: &[bool],
     ) -> Vec<Option<Lazy>> {
-        let results = only(wanted, &inputs)
-            .flatten()
-            .map(|input| Spec::new(input.shape.clone(), input.dtype))
-            .collect();
+        let results = only(wanted, &self.inputs).flatten().cloned().collect();
         let (input_count, saved_count) = (inputs.len(), saved.len());
         let tensors = inputs.into_iter().chain(saved.into_iter().map(Some)).chain(output_grads).collect();
         let (kernel, owned_wanted) = (self.kernel.clone(), wanted.to_vec());
@@ -67,13 +69,13 @@ fn only<T>(wanted: &[bool], items: impl IntoIterator<Item = T>) -> impl Iterator
 }
 
 /// Returns tensors that `launch` will fill once its turn comes.
-fn queue(
+pub(super) fn queue(
     name: &'static str,
     tensors: Vec<Option<Lazy>>,
     results: Vec<Spec>,
     launch: impl Fn(Vec<Option<CubeTensor>>) -> Vec<CubeTensor> + Send + Sync + 'static,
 ) -> Vec<Lazy> {
-    let client = tensors[0].as_ref().expect("a kernel's first input is present").client.clone();
+    let client = tensors.iter().flatten().next().expect("a kernel reads some tensor").client.clone();
     let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.map(Lazy::into_ir)).collect();
     let unfilled = |spec: Spec| TensorIr::uninit(client.create_empty_handle(), spec.shape, spec.dtype);
     let outputs: Vec<_> = results.into_iter().map(unfilled).collect();

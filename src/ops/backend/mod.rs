@@ -3,6 +3,9 @@
 mod autodiff;
 #[cfg(feature = "gpu")]
 mod fusion;
+#[cfg(feature = "gpu")]
+mod recomputed;
+pub(crate) mod untracked;
 
 use std::sync::Arc;
 
@@ -14,6 +17,8 @@ use burn::backend::{
     tensor::FloatTensor,
 };
 
+#[cfg(feature = "gpu")]
+pub(crate) use self::recomputed::recomputed;
 use crate::kernels::{Kernel, Spec};
 
 /// A kernel for one of the backends that have any.
@@ -31,15 +36,30 @@ pub(crate) fn apply<const N: usize>(
     inputs: Vec<Option<DispatchTensor>>,
     outputs: [Spec; N],
 ) -> [DispatchTensor; N] {
-    let results = match kernel {
+    let results = apply_all(kernel, inputs, outputs.into());
+    results.try_into().unwrap_or_else(|_| panic!("the kernel does not return {N} tensors"))
+}
+
+/// As [`apply`], for any number of results.
+#[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a queue needs shapes ahead"))]
+pub(crate) fn apply_all(
+    kernel: AnyKernel,
+    inputs: Vec<Option<DispatchTensor>>,
+    outputs: Vec<Spec>,
+) -> Vec<DispatchTensor> {
+    match kernel {
         AnyKernel::Flex(kernel) => apply_on::<Flex>(kernel, inputs),
         #[cfg(feature = "gpu")]
         AnyKernel::Cube(kernel) => {
-            let queued = fusion::Queued { kernel, outputs: outputs.to_vec() };
+            use burn::backend::TensorMetadata;
+
+            let specs = inputs
+                .iter()
+                .map(|input| input.as_ref().map(|input| Spec::new(input.shape(), input.dtype())));
+            let queued = fusion::Queued { kernel, inputs: specs.collect(), outputs };
             apply_on::<burn::backend::Cube>(Arc::new(queued), inputs)
         }
-    };
-    results.try_into().unwrap_or_else(|_| panic!("the kernel does not return {outputs:?}"))
+    }
 }
 
 fn apply_on<B: Backend>(

@@ -1,7 +1,10 @@
 //! The ops in Burn's tensor operations, differentiated by Burn. The kernels are tested against
 //! this, so it shares no arithmetic with them.
 
+pub(super) mod attention;
+mod cell;
 mod equations;
+pub(super) mod formula;
 
 use burn::{backend::DispatchTensor, tensor::Tensor};
 
@@ -50,6 +53,13 @@ pub(super) fn run(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [Di
             let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
             let (output, state) = each_sequence(problem, [x], inputs.optional(), |[x], history| {
                 equations::causal_conv(x, history, &weight, bias.as_ref(), silu)
+            });
+            return [output.into_dispatch(), state.into_dispatch()];
+        }
+        Operation::Rnn(cell) => {
+            let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
+            let (output, state) = each_sequence(problem, [x], inputs.optional(), |[x], state| {
+                cell::rnn(cell, x, state, &weight, bias.as_ref())
             });
             return [output.into_dispatch(), state.into_dispatch()];
         }

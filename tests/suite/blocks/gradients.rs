@@ -128,7 +128,7 @@ fn awkward_widths_follow_the_reference() {
 #[test]
 fn gradients_of_vectors_add_up_over_long_rows() {
     let mut report = Report::default();
-    // Past 256 tokens, the sum takes one more stage.
+    // Whole and partial runs of tokens, and several tasks on the CPU.
     for time in [512, 600] {
         let case = Case::seeded(every_kind(64).swap_remove(2), [1, time], None);
         let want = case.oracle(DType::F64);

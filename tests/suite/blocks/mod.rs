@@ -7,5 +7,6 @@ mod hazards;
 mod refusals;
 mod sequences;
 mod start_values;
+mod stretches;
 
 pub use fixtures::check_fixture;

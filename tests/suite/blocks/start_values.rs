@@ -111,6 +111,23 @@ fn rwkv7_channel_mix() {
 }
 
 #[test]
+fn large_draws_are_orthogonal_unbiased_and_the_same_on_any_threads() {
+    // Wide and tall, each over several tasks and with a last one that is not full.
+    for [width, hidden] in [[70, 1000], [1000, 70]] {
+        let config = Rwkv7ChannelMixConfig::new(width).with_hidden_width(Some(hidden));
+        let [alone, together] = [1, 5].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| weights(&config.init_with_seed(0, &Device::flex())))
+        });
+        assert!(alone == together);
+        assert_orthogonal(&alone["key.weight"], 1.0);
+        // Reflections that are not given back their signs leave the diagonal negative.
+        let negative = (0..70).filter(|&index| alone["key.weight"].at(&[index, index]) < 0.0).count();
+        assert!((20..=50).contains(&negative), "{negative} of 70 are negative");
+    }
+}
+
+#[test]
 fn mamba2_with_1024_heads() {
     let config = Mamba2Config::new(64).with_expand(16).with_head_size(1).with_residual_blocks(4);
     let start = weights(&config.init_with_seed(0, &Device::flex()));

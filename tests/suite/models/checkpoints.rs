@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fs, path::Path};
+use std::fs;
 
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
@@ -6,19 +6,18 @@ use burn_recurrent::{
     models::{LanguageModel, LanguageModelConfig, NormKind},
     train::{ClippedAdamWConfig, CrossEntropy},
 };
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use safetensors::Dtype;
 use tempfile::{TempDir, tempdir};
 
 use super::{ARCHITECTURES, hybrid, stack::oracle, tokens, with_random_weights};
 use crate::{
     blocks::harness::{refused, set_weights, weights},
+    checkpoints::{Stored, edit_tensors, files},
     support::{Array, Tolerance, devices},
 };
 
 /// Written by the first release. Every later one must read it.
 const SAMPLE: &str = "tests/suite/models/format_1";
-
-type Stored = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
 fn model(tied: bool) -> LanguageModel {
     let config = hybrid(10, 4).with_norm(NormKind::Layer).with_embedding_norm(true).with_tied_head(tied);
@@ -29,11 +28,6 @@ fn saved(model: &LanguageModel) -> TempDir {
     let folder = tempdir().unwrap();
     save(model, &folder).unwrap();
     folder
-}
-
-fn files(folder: impl AsRef<Path>) -> BTreeMap<String, Vec<u8>> {
-    let entries = fs::read_dir(&folder).unwrap().map(Result::unwrap);
-    entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
 }
 
 /// Loads the model after a change to the bytes of one of its files.
@@ -49,18 +43,7 @@ fn load_edited(
 }
 
 fn load_with_tensors(model: &LanguageModel, edit: impl FnOnce(&mut Stored)) -> Result<LanguageModel, String> {
-    load_edited(model, WEIGHTS_FILE, |bytes| {
-        let own = |(name, view): (String, TensorView)| {
-            (name, (view.dtype(), view.shape().into(), view.data().into()))
-        };
-        let mut stored: Stored =
-            SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(own).collect();
-        edit(&mut stored);
-        let views = stored.iter().map(|(name, (dtype, shape, data))| {
-            (name, TensorView::new(*dtype, shape.clone(), data).unwrap())
-        });
-        safetensors::serialize(views, None).unwrap()
-    })
+    load_edited(model, WEIGHTS_FILE, |bytes| edit_tensors(bytes, edit))
 }
 
 #[test]
@@ -91,7 +74,7 @@ fn a_damaged_or_foreign_configuration_is_named() {
         load_edited(&model, CONFIG_FILE, |text| String::from_utf8(text).unwrap().replacen(old, new, 1).into())
     };
     refused(load_edited(&model, CONFIG_FILE, |text| text[..99].into()), &[CONFIG_FILE, "not JSON"]);
-    refused(load_edited(&model, CONFIG_FILE, |_| b"[]".into()), &["`format` is null"]);
+    refused(load_edited(&model, CONFIG_FILE, |_| b"[]".into()), &["no `model_type`", "no `format`"]);
     refused(with("version\": 1", "version\": 2"), &[CONFIG_FILE, "`format_version` is 2", "only 1"]);
     refused(with("\"mamba2\"", "\"attention\""), &["`attention`"]);
     refused(with("\"vocabulary\"", "\"words\""), &["missing field `vocabulary`"]);
@@ -102,7 +85,7 @@ fn a_damaged_or_foreign_configuration_is_named() {
         &["`embedding.weight` has shape [10, 4]"],
     );
     assert!(with("{", "\u{feff}{").is_ok());
-    refused(load(tempdir().unwrap(), &Device::flex()), &[CONFIG_FILE, "os error"]);
+    refused(load(tempdir().unwrap(), &Device::flex()), &["has no config.json"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use burn_recurrent::train::CrossEntropy;
 use super::tokens;
 use crate::{
     blocks::harness::refused,
-    support::{Array, Random, Tolerance, devices},
+    support::{Array, Arrays, Random, Report, Tolerance, devices},
 };
 
 /// The loss, and the gradient of `scale` times it.
@@ -36,21 +36,141 @@ fn follows_plain_loops_and_skips_ignored_targets() {
         assert!((loss - want).abs() < 1e-5 * want, "{loss} is not {want} on {name}");
         Tolerance::F32.check(&gradient, &slopes).unwrap();
         assert_eq!(run(CrossEntropy::new(), &logits, &[-1; 303], 1.0, &device).0, 0.0);
-        assert!(run(CrossEntropy::new(), &logits, &[8; 303], 1.0, &device).0.is_nan(), "on {name}");
+        let (loss, gradient) = run(CrossEntropy::new(), &logits, &[8; 303], 1.0, &device);
+        assert!(loss.is_nan() && gradient.values.iter().all(|slope| slope.is_nan()), "on {name}");
     }
 }
 
 #[test]
 fn the_logit_penalty_scales_with_the_loss_and_is_not_reported() {
-    let logits = Array::new(&[1, 1, 4], vec![1.0, 5.0, 4.0, 0.0]);
+    // Of equal top logits, the first takes the penalty.
+    let logits = Array::from_fn(&[1, 1, 264], |at| if [9, 10, 140].contains(&at[2]) { 5.0 } else { 1.0 });
     for (name, device) in devices() {
         let [(plain, without), (reported, with)] = [0.0, 1e-4]
             .map(|factor| run(CrossEntropy::new().with_logit_penalty(factor), &logits, &[1], 0.25, &device));
         assert!((plain - reported).abs() < 1e-6, "on {name}");
-        let extra = Array::new(&[1, 1, 4], vec![0.0, 1.25e-4, 0.0, 0.0]);
+        let extra = Array::from_fn(&[1, 1, 264], |at| if at[2] == 9 { 1.25e-4 } else { 0.0 });
         Tolerance::Mixed { absolute: 1e-7, relative: 0.0 }
             .check(&with.zip(&without, |a, b| a - b), &extra)
             .unwrap();
+    }
+}
+
+const PENALTY: f64 = 1e-2;
+
+/// The loss of `x weight`, and the gradients of `scale` times it, by plain loops.
+fn head_by_loops(x: &Array, weight: &Array, targets: &[i32], scale: f64, penalty: f64) -> Arrays {
+    let (width, vocabulary) = (weight.shape[0], weight.shape[1]);
+    let counted = targets.iter().filter(|&&target| target >= 0).count() as f64;
+    let (mut loss, mut x_grad, mut weight_grad) = (0.0, x.map(|_| 0.0), weight.map(|_| 0.0));
+    for (place, &target) in targets.iter().enumerate().filter(|(_, target)| **target >= 0) {
+        let logit = |token| {
+            (0..width).map(|i| x.values[place * width + i] * weight.values[i * vocabulary + token]).sum()
+        };
+        let logits: Vec<f64> = (0..vocabulary).map(logit).collect();
+        let (top, sum) =
+            (logits.iter().copied().fold(f64::MIN, f64::max), logits.iter().map(|x| x.exp()).sum::<f64>());
+        loss += (sum.ln() - logits[target as usize]) / counted;
+        for (token, &logit) in logits.iter().enumerate() {
+            let slope = logit.exp() / sum - f64::from(token as i32 == target)
+                + f64::from(logit == top) * penalty * top;
+            for i in 0..width {
+                x_grad.values[place * width + i] +=
+                    scale * slope / counted * weight.values[i * vocabulary + token];
+                weight_grad.values[i * vocabulary + token] +=
+                    scale * slope / counted * x.values[place * width + i];
+            }
+        }
+    }
+    [("loss".into(), Array::full(&[1], loss)), ("x".into(), x_grad), ("weight".into(), weight_grad)].into()
+}
+
+#[test]
+fn a_head_and_its_loss_follow_plain_loops_and_repeat() {
+    let (mut report, loss) = (Report::default(), CrossEntropy::new().with_logit_penalty(PENALTY));
+    // Uneven chunks of tokens, several rounds of a cube, and rows that are padded and outgrow shared memory.
+    for ([batch, time], vocabulary, scale) in
+        [([2, 4101], 8, 4096.0), ([1, 24], 4104, 1.0), ([1, 7], 60_001, 0.25)]
+    {
+        let mut random = Random::new(0);
+        let x = random.normal(&[batch, time, 8]).rounded(DType::BF16);
+        let weight = random.normal(&[8, vocabulary]).map(|x| x / 4.0).rounded(DType::BF16);
+        let target =
+            |place| if place % 5 == 1 { -1 } else { (vocabulary - 1 - place * 37 % vocabulary) as i32 };
+        let targets = Vec::from_iter((0..batch * time).map(target));
+        let (case, want) =
+            (format!("{time} tokens of {vocabulary}"), head_by_loops(&x, &weight, &targets, scale, PENALTY));
+        for (name, device) in devices() {
+            let dtypes = [(DType::F32, true), (DType::BF16, name != "wgpu"), (DType::F64, name == "cpu")];
+            for (dtype, _) in dtypes.into_iter().filter(|&(_, is_there)| is_there) {
+                let (target, tracked) = (format!("{name}/{}", dtype.name()), device.clone().autodiff());
+                let x = x.to_tensor::<3>(&tracked, dtype).require_grad();
+                let weight = weight
+                    .to_tensor::<2>(&tracked, if dtype == DType::F64 { dtype } else { DType::F32 })
+                    .require_grad();
+                let mean = |x, weight| {
+                    loss.mean_of_head(x, weight, tokens(batch, targets.clone(), &device)).unwrap()
+                };
+                let run = || {
+                    let mean = mean(x.clone(), weight.clone());
+                    let gradients = (mean.clone() * scale).backward();
+                    let (x, weight) = (x.grad(&gradients).unwrap(), weight.grad(&gradients).unwrap());
+                    let results =
+                        [Array::from_tensor(mean), Array::from_tensor(x), Array::from_tensor(weight)];
+                    Arrays::from_iter(["loss", "x", "weight"].map(String::from).into_iter().zip(results))
+                };
+                let first = run();
+                report.compare(&case, &target, &first, &want, |tensor| match (dtype, tensor) {
+                    (DType::F64, _) => Tolerance::F64,
+                    (DType::F32, _) => Tolerance::F32,
+                    (_, "loss") => Tolerance::Rms(0.005),
+                    _ => Tolerance::Rms(0.008),
+                });
+                (1..5).for_each(|_| report.compare(&case, &target, &run(), &first, |_| Tolerance::Identical));
+                let untracked = Array::from_tensor(mean(x.clone().inner(), weight.clone().inner()));
+                assert_eq!(untracked, first["loss"], "{case} on {target}, without gradients");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_scaled_loss_keeps_small_f16_gradients() {
+    let (mut random, mut report, scale) = (Random::new(0), Report::default(), 16384.0);
+    // Unscaled, most of the logits' gradient is below the least f16.
+    let (time, vocabulary) = (4096, 1024);
+    let x = random.normal(&[1, time, 8]).rounded(DType::F16);
+    let weight = random.normal(&[8, vocabulary]).rounded(DType::F16);
+    let targets = Vec::from_iter((0..time).map(|place| (place * 37 % vocabulary) as i32));
+    // The penalty would go to whichever of two close logits is rounded up.
+    let want = head_by_loops(&x, &weight, &targets, scale, 0.0);
+    for (name, device) in devices().into_iter().filter(|(name, _)| *name != "wgpu") {
+        let tracked = device.clone().autodiff();
+        let x = x.to_tensor::<3>(&tracked, DType::F16).require_grad();
+        let weight = weight.to_tensor::<2>(&tracked, DType::F32).require_grad();
+        let mean = CrossEntropy::new()
+            .mean_of_head(x.clone(), weight.clone(), tokens(1, targets.clone(), &device))
+            .unwrap();
+        let gradients = (mean.clone() * scale).backward();
+        let got = Arrays::from([
+            ("loss".into(), Array::from_tensor(mean)),
+            ("x".into(), Array::from_tensor(x.grad(&gradients).unwrap())),
+            ("weight".into(), Array::from_tensor(weight.grad(&gradients).unwrap())),
+        ]);
+        report.compare("f16", name, &got, &want, |_| Tolerance::Rms(0.002));
+    }
+}
+
+#[test]
+fn shared_logits_outlast_their_gradient() {
+    let logits = Random::new(0).normal(&[1, 3, 8]).rounded(DType::F32);
+    for (name, device) in devices() {
+        let leaf = logits.to_tensor::<3>(&device.clone().autodiff(), DType::F32).require_grad();
+        let losses = CrossEntropy::new().each(leaf.clone(), tokens(1, [1, 2, 3], &device)).unwrap();
+        let gradient = Array::from_tensor(leaf.grad(&losses.narrow(1, 1, 1).backward()).unwrap());
+        let is_reached = |place| gradient.slice(1, place..place + 1).values.iter().any(|&slope| slope != 0.0);
+        assert_eq!([0, 1, 2].map(is_reached), [false, true, false], "on {name}");
+        assert_eq!(Array::from_tensor(leaf), logits, "on {name}");
     }
 }
 
@@ -60,6 +180,9 @@ fn bad_arguments_are_named() {
     let logits = || Tensor::zeros([2, 3, 4], &device);
     refused(CrossEntropy::new().mean(logits(), tokens(3, 0..6, &device)), &["`targets`", "[3, 2]", "[2, 3]"]);
     refused(CrossEntropy::new().with_logit_penalty(-1.0).mean(logits(), tokens(2, 0..6, &device)), &["-1"]);
+    let head = |weight| CrossEntropy::new().mean_of_head(logits(), weight, tokens(2, 0..6, &device));
+    refused(head(Tensor::zeros([5, 9], &device)), &["`weight`", "[5, 9]", "[4, vocabulary]"]);
+    refused(head(Tensor::zeros([4, 9], (&device, DType::BF16))), &["`weight` is bf16"]);
     for (_, other) in devices().iter().filter(|(_, other)| *other != device) {
         refused(CrossEntropy::new().mean(logits(), tokens(2, 0..6, other)), &["`targets` is on"]);
     }

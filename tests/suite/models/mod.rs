@@ -1,11 +1,21 @@
 //! The language model, its checkpoints and its training.
 
+mod accumulation;
 mod checkpoints;
+mod embedding;
+mod exchange;
 mod loss;
+mod muon;
+mod norms;
 mod optimizer;
-mod pretrain;
-mod stack;
-mod training;
+mod relay;
+mod schedule;
+pub mod stack;
+mod start_states;
+mod trainer;
+pub mod training;
+mod tuning;
+mod validation;
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_recurrent::{
@@ -22,7 +32,7 @@ const ARCHITECTURES: [Architecture; 3] =
     [Architecture::Rwkv7, Architecture::GatedDelta, Architecture::Mamba2];
 
 /// Every kind of block, with others between the two time-mix blocks and one head in each.
-fn hybrid(vocabulary: usize, width: usize) -> LanguageModelConfig {
+pub fn hybrid(vocabulary: usize, width: usize) -> LanguageModelConfig {
     let rank = Some(width / 2);
     let time_mix = Rwkv7TimeMixConfig::new(width).with_head_size(width).with_layers(2).with_gate_rank(rank);
     let time_mix = time_mix.with_decay_rank(rank).with_rate_rank(rank).with_residual_rank(rank);
@@ -37,13 +47,13 @@ fn hybrid(vocabulary: usize, width: usize) -> LanguageModelConfig {
     LanguageModelConfig::new(Architecture::GatedDelta, vocabulary, width, blocks)
 }
 
-fn with_random_weights(config: &LanguageModelConfig, device: &Device, dtype: DType) -> LanguageModel {
+pub fn with_random_weights(config: &LanguageModelConfig, device: &Device, dtype: DType) -> LanguageModel {
     let model = config.init_with_seed(0, device);
     let weights = randomised(&weights(&model), &mut Random::new(0));
     set_weights(model, &weights, dtype)
 }
 
-fn tokens(rows: usize, ids: impl IntoIterator<Item = i32>, device: &Device) -> Tensor<2, Int> {
+pub fn tokens(rows: usize, ids: impl IntoIterator<Item = i32>, device: &Device) -> Tensor<2, Int> {
     let ids = Vec::from_iter(ids);
     let time = ids.len() / rows;
     Tensor::from_data(TensorData::new(ids, [rows, time]), device)

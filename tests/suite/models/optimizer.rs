@@ -1,16 +1,17 @@
 use burn::{
+    backend::TensorMetadata,
     module::{Module, Param, ParamGroup},
     tensor::{DType, Device, Gradients, Tensor},
 };
 use burn_recurrent::{
     models::{Architecture, LanguageModel},
-    train::ClippedAdamWConfig,
+    train::{ClippedAdamW, ClippedAdamWConfig},
 };
 
 use super::{hybrid, with_random_weights};
 use crate::{
     blocks::harness::{leaves, refused, weights},
-    support::{Arrays, Random, Report, Tolerance, backward, devices},
+    support::{Array, Arrays, Random, Report, Tolerance, backward, devices},
 };
 
 /// Gradients with these values, for each parameter that has one.
@@ -19,7 +20,7 @@ fn given(model: &LanguageModel, gradients: &Arrays, device: &Device) -> Gradient
     backward(
         gradients
             .iter()
-            .map(|(name, values)| (leaves[name].clone(), values.upload(device, DType::F32)))
+            .map(|(name, values)| (leaves[name].clone(), values.upload(device, leaves[name].dtype())))
             .collect(),
     )
 }
@@ -28,8 +29,10 @@ fn given(model: &LanguageModel, gradients: &Arrays, device: &Device) -> Gradient
 fn follows_plain_loops() {
     let (rate, config, mut report) =
         (0.05, ClippedAdamWConfig::recipe(Architecture::Rwkv7), Report::default());
-    for (device_name, device) in devices() {
-        let mut model = with_random_weights(&hybrid(10, 8), &device.clone().autodiff(), DType::F32);
+    // f64 takes the reference, which is Burn's tensor operations.
+    let kernels = devices().into_iter().map(|(name, device)| (name, device, DType::F32));
+    for (device_name, device, dtype) in kernels.chain([("cpu in f64", Device::flex(), DType::F64)]) {
+        let mut model = with_random_weights(&hybrid(10, 8), &device.clone().autodiff(), dtype);
         let (mut optimizer, mut want, mut random) = (config.init().unwrap(), weights(&model), Random::new(1));
         let zeros: Arrays = want.iter().map(|(name, array)| (name.clone(), array.map(|_| 0.0))).collect();
         let (mut means, mut squares) = (zeros.clone(), zeros.clone());
@@ -38,9 +41,10 @@ fn follows_plain_loops() {
             let mut gradients = zeros.clone();
             gradients.values_mut().for_each(|array| *array = random.normal(&array.shape).map(|x| x * size));
             let uploaded = given(&model, &gradients, &device);
-            optimizer.step(rate, &mut model, uploaded).unwrap();
+            let reported = Array::from_tensor(optimizer.step(rate, &mut model, uploaded).unwrap());
 
             let norm = gradients.values().map(|array| array.dot(array)).sum::<f64>().sqrt();
+            Tolerance::F32.check(&reported, &Array::full(&[1], norm)).unwrap();
             assert_eq!(norm > 1.0, step != 2);
             for (name, weight) in &mut want {
                 let gradient = gradients[name].map(|x| x / norm.max(1.0));
@@ -58,6 +62,44 @@ fn follows_plain_loops() {
             }
         }
         report.compare("three steps", device_name, &weights(&model), &want, |_| Tolerance::F32);
+    }
+}
+
+#[test]
+fn clones_stay_as_they_were_and_repeat_the_step() {
+    for (name, device) in devices() {
+        // Some weights take several cubes or tasks.
+        let mut model = with_random_weights(&hybrid(300, 64), &device.clone().autodiff(), DType::F32);
+        let (slopes, mut optimizer) = (weights(&model), ClippedAdamWConfig::new().init().unwrap());
+        let step = |model: &mut LanguageModel, optimizer: &mut ClippedAdamW| {
+            let gradients = given(model, &slopes, &device);
+            (Array::from_tensor(optimizer.step(0.1, model, gradients).unwrap()), weights(model))
+        };
+        let (_, before) = step(&mut model, &mut optimizer);
+        let of_clones = [(); 4].map(|()| step(&mut model.clone(), &mut optimizer.clone()));
+        assert!(weights(&model) == before, "a clone's step changed the model on {name}");
+        let in_place = step(&mut model, &mut optimizer);
+        assert!(in_place.1 != before && of_clones.iter().all(|run| *run == in_place), "on {name}");
+    }
+}
+
+#[test]
+fn gradients_that_are_not_finite_change_nothing() {
+    let kernels = devices().into_iter().map(|(name, device)| (name, device, DType::F32));
+    for (name, device, dtype) in kernels.chain([("cpu in f64", Device::flex(), DType::F64)]) {
+        let start = with_random_weights(&hybrid(10, 8), &device.clone().autodiff(), dtype);
+        let train = |spoilers: &[f64]| {
+            let (mut model, mut optimizer) = (start.clone(), ClippedAdamWConfig::new().init().unwrap());
+            for &spoiler in spoilers {
+                let mut slopes = weights(&start);
+                slopes.get_mut("head.weight").unwrap().values[3] = spoiler;
+                let gradients = given(&model, &slopes, &device);
+                let norm = Array::from_tensor(optimizer.step(0.1, &mut model, gradients).unwrap());
+                assert_eq!(norm.values[0].is_finite(), spoiler.is_finite(), "{spoiler} on {name}");
+            }
+            weights(&model)
+        };
+        assert!(train(&[f64::NAN, 1.0, f64::NEG_INFINITY, -2.0]) == train(&[1.0, -2.0]), "on {name}");
     }
 }
 

@@ -7,7 +7,7 @@ use burn::{
 use burn_recurrent::{
     Documents,
     blocks::{Mamba2Config, Precision, Rwkv7TimeMixConfig, State},
-    models::{Architecture, LanguageModel, LanguageModelConfig, ModelState},
+    models::{Architecture, BlockConfig, LanguageModel, LanguageModelConfig, ModelState},
     ops::Path,
     train::CrossEntropy,
 };
@@ -21,17 +21,25 @@ use crate::{
 
 /// The logits of one row, from the blocks' oracle and the model's weights.
 pub fn oracle(model: &LanguageModel, ids: &[i32]) -> Array {
-    let (config, device, all) = (model.config(), Device::flex(), weights(model));
+    let upload = |(name, array): (String, Array)| (name, array.upload(&Device::flex(), DType::F64));
+    Array::from_tensor(oracle_of(
+        model.config(),
+        &Tensors(weights(model).into_iter().map(upload).collect()),
+        ids,
+    ))
+}
+
+/// As [`oracle`], for f64 weights that may be tracked.
+pub fn oracle_of(config: &LanguageModelConfig, top: &Tensors, ids: &[i32]) -> Tensor<3> {
     let under = |prefix: &str| {
-        let own = all.iter().filter_map(|(name, array)| Some((name.strip_prefix(prefix)?, array)));
-        Tensors(own.map(|(name, array)| (name.into(), array.upload(&device, DType::F64))).collect())
+        let own = top.0.iter().filter_map(|(name, x)| Some((name.strip_prefix(prefix)?.into(), x.clone())));
+        Tensors(own.collect())
     };
-    let top = under("");
-    let stack = Oracle { operands: DType::F64, weights: &top, inputs: &Tensors::default(), documents: None };
+    let stack = Oracle { operands: DType::F64, weights: top, inputs: &Tensors::default(), documents: None };
     let norm = |name: &str, x| stack.norm(name, x, config.width, config.norm_epsilon);
 
-    let row = |at: &[usize]| all["embedding.weight"].at(&[ids[at[1]] as usize, at[2]]);
-    let mut stream = Array::from_fn(&[1, ids.len(), config.width], row).to_tensor(&device, DType::F64);
+    let rows = ids.iter().map(|&id| top.get::<2>("embedding.weight").narrow(0, id as usize, 1));
+    let mut stream = Tensor::cat(rows.collect(), 0).unsqueeze();
     if config.embedding_norm {
         stream = norm("embedding_norm", stream);
     }
@@ -47,7 +55,7 @@ pub fn oracle(model: &LanguageModel, ids: &[i32]) -> Array {
     }
     let head =
         if config.tied_head { top.get::<2>("embedding.weight").transpose() } else { top.get("head.weight") };
-    Array::from_tensor(norm("final_norm", stream).matmul(head.unsqueeze()))
+    norm("final_norm", stream).matmul(head.unsqueeze())
 }
 
 #[test]
@@ -107,12 +115,11 @@ fn one_documents_loss_has_no_gradient_to_anothers_tokens() {
 
 #[test]
 fn a_token_outside_the_vocabulary_is_not_hidden() {
-    // The larger vocabulary is looked up, and the smaller multiplied.
-    for ((name, device), vocabulary) in devices().into_iter().flat_map(|on| [(on.clone(), 32), (on, 2048)]) {
-        let mut config = hybrid(vocabulary, 64);
+    for (name, device) in devices() {
+        let mut config = hybrid(32, 64);
         config.blocks = vec![config.blocks.swap_remove(3)];
         let model = config.init_with_seed(0, &device);
-        let (logits, _) = model.forward(tokens(3, [-1, 31, vocabulary as i32], &device), None);
+        let (logits, _) = model.forward(tokens(3, [-1, 31, 32], &device), None);
         let logits = Array::from_tensor(logits);
         Tolerance::F32.check(&logits.slice(0, 1..2), &oracle(&model, &[31])).unwrap();
         for row in [0, 2] {
@@ -153,6 +160,19 @@ fn what_cannot_run_is_refused_before_the_embedding() {
             // Only the logits are too large.
             refused(model.try_forward(many(1 << 8, &device), None, None), &["to 65536 channels", "at most"]);
         }
+    }
+}
+
+#[test]
+fn blocks_of_different_precisions_share_v_first() {
+    let (device, ids) = (Device::flex(), [3, 1, 4, 1, 5]);
+    for index in [0, 2] {
+        let mut config = LanguageModelConfig::preset(Architecture::Rwkv7, 10, 64, 2);
+        let BlockConfig::Rwkv7TimeMix(block) = &mut config.blocks[index] else { panic!("no time-mix") };
+        block.precision = Precision::Bf16;
+        let model = with_random_weights(&config, &device, DType::F32);
+        let logits = Array::from_tensor(model.forward(tokens(1, ids, &device), None).0);
+        Tolerance::Rms(0.02).check(&logits, &oracle(&model, &ids)).unwrap();
     }
 }
 

@@ -2,14 +2,19 @@
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
+    env, fs,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use burn::{module::Module, tensor::Device};
+use burn::{
+    module::Module,
+    tensor::{Device, Tensor},
+};
 use burn_recurrent::{
-    blocks::Precision,
-    models::{LanguageModel, LanguageModelConfig, ModelState},
-    train::{ClippedAdamW, ClippedAdamWConfig, CrossEntropy},
+    blocks::{GatedMlpConfig, Precision},
+    checkpoints::{self, WEIGHTS_FILE},
+    models::LanguageModelConfig,
+    train::{Batch, ClippedAdamWConfig, Step, Trainer, TrainerConfig},
 };
 
 use super::{hybrid, tokens};
@@ -18,57 +23,85 @@ use crate::{
     support::{devices, in_fresh_process},
 };
 
-const TIME: usize = 36;
+pub const TIME: usize = 36;
 
-/// Trains on two rows that repeat every 19 tokens, carrying the state.
+/// Two rows that repeat every 19 tokens.
+pub fn window(index: usize, device: &Device) -> Batch {
+    let [inputs, targets] = [index * TIME, index * TIME + 1].map(|start| {
+        let places = (start..start + TIME).chain(start + 5..start + 5 + TIME);
+        tokens(2, places.map(|place| ((place % 19).pow(2) % 32) as i32), device)
+    });
+    Batch::new(inputs, targets)
+}
+
+/// Trains on one window after another, carrying the state.
 struct Run {
-    model: LanguageModel,
-    optimizer: ClippedAdamW,
-    state: Option<ModelState>,
+    trainer: Trainer,
     device: Device,
-    place: usize,
+    steps: usize,
 }
 
 impl Run {
-    fn new(config: &LanguageModelConfig, device: &Device) -> Self {
-        let (model, optimizer) =
-            (config.init_with_seed(7, device), ClippedAdamWConfig::new().init().unwrap());
-        Self { model, optimizer, state: None, device: device.clone(), place: 0 }
+    /// Other tests share the GPU, so only a process of its own may `replay`.
+    fn new(config: &LanguageModelConfig, device: &Device, replay: bool) -> Self {
+        let trainer = TrainerConfig::new(ClippedAdamWConfig::new()).with_replay(replay);
+        Self {
+            trainer: trainer.init(config.init_with_seed(7, device)).unwrap(),
+            device: device.clone(),
+            steps: 0,
+        }
     }
 
-    fn step(&mut self) -> f32 {
-        let [inputs, targets] = [self.place, self.place + 1].map(|start| {
-            let places = (start..start + TIME).chain(start + 5..start + 5 + TIME);
-            tokens(2, places.map(|place| ((place % 19).pow(2) % 32) as i32), &self.device)
-        });
-        let (logits, state) = self.model.forward(inputs, self.state.take());
-        let loss = CrossEntropy::new().mean(logits, targets).unwrap();
-        self.optimizer.step(2e-3, &mut self.model, loss.backward()).unwrap();
-        (self.state, self.place) = (Some(state.detach()), self.place + TIME);
-        loss.into_scalar()
+    fn step(&mut self) -> Step {
+        self.steps += 1;
+        self.trainer.step(2e-3, window(self.steps - 1, &self.device).continuing(true)).unwrap()
     }
 }
 
 #[test]
 fn every_device_follows_the_cpus_losses_and_repeats_itself() {
     let train = |precision, device: &Device| {
-        let mut run = Run::new(&hybrid(32, 64).with_precision(precision), device);
-        (Vec::from_iter((0..10).map(|_| run.step())), weights(&run.model))
+        let mut run = Run::new(&hybrid(32, 64).with_precision(precision), device, false);
+        (Vec::from_iter((0..10).map(|_| run.step().loss.into_scalar::<f32>())), weights(&run.trainer.model()))
     };
     let (want, _) = train(Precision::Input, &Device::flex().autodiff());
     assert!(want[9] < 0.6 * want[0], "the model does not learn: {want:?}");
     let follows =
         |got: &[f32], tolerance| got.iter().zip(&want).all(|(got, want)| (got - want).abs() < tolerance);
 
-    let (got, _) = train(Precision::Input, &Device::flex().autodiff().gradient_checkpointing());
-    assert_eq!(got, want, "with gradient checkpointing");
     for (name, device) in devices() {
+        let (got, _) = train(Precision::Input, &device.clone().autodiff().gradient_checkpointing());
+        let is_close = if name == "cpu" { got == want } else { follows(&got, 1e-3) };
+        assert!(is_close, "{name} with gradient checkpointing: {got:?}, not {want:?}");
         let in_bf16 = (name != "wgpu").then_some((Precision::Bf16, 2e-2));
         for (precision, tolerance) in [(Precision::Input, 1e-3)].into_iter().chain(in_bf16) {
             let [first, second] = [(); 2].map(|()| train(precision, &device.clone().autodiff()));
             assert!(follows(&first.0, tolerance), "{name} with {precision:?}: {:?}, not {want:?}", first.0);
             assert!(first == second, "two runs differ on {name} with {precision:?}");
         }
+    }
+}
+
+/// The fresh process replays a graph, and this one does not.
+#[test]
+fn two_processes_save_the_same_bytes() {
+    let steps = env::var("TEST_STEPS").map_or(4, |steps| steps.parse().expect("TEST_STEPS is a number"));
+    let files = |replay| {
+        let file = |(name, device): (_, Device)| {
+            let precision = if name == "cuda" { Precision::Bf16 } else { Precision::Input };
+            let mut run = Run::new(&hybrid(32, 64).with_precision(precision), &device.autodiff(), replay);
+            let last = (0..steps).map(|_| run.step().replayed).fold(false, |_, replayed| replayed);
+            assert_eq!(last, replay && name != "cpu", "whether the last step on {name} was replayed");
+            let folder = tempfile::tempdir().unwrap();
+            checkpoints::save(&run.trainer.into_model(), folder.path()).unwrap();
+            format!("{name} {:?}\n", fs::read(folder.path().join(WEIGHTS_FILE)).unwrap())
+        };
+        devices().into_iter().map(file).collect::<String>()
+    };
+    let test = concat!(module_path!(), "::two_processes_save_the_same_bytes");
+    let Some(theirs) = in_fresh_process(test, || files(true)) else { return };
+    for ours in files(false).lines() {
+        assert!(theirs.lines().any(|line| line == ours), "the files differ on {ours:.4}");
     }
 }
 
@@ -80,12 +113,17 @@ fn memory_stays_flat_with_a_carried_state_and_evaluation() {
             for (name, device) in devices() {
                 // A leak on the host shows on the CPU, and software Vulkan would take minutes.
                 let (windows, width) = if name == "cpu" { (1000, 4) } else { (30, 64) };
-                let mut run = Run::new(&hybrid(32, width), &device.clone().autodiff());
+                let mut run = Run::new(&hybrid(32, width), &device.clone().autodiff(), true);
                 let mut after = |windows| {
                     for window in 0..windows {
-                        assert!(run.step().is_finite());
+                        assert!(run.step().loss.into_scalar::<f32>().is_finite());
                         if window % 10 == 0 {
-                            run.model.valid().forward(tokens(2, [1; 2 * TIME], &device), None).0.into_data();
+                            run.trainer
+                                .model()
+                                .valid()
+                                .forward(tokens(2, [1; 2 * TIME], &device), None)
+                                .0
+                                .into_data();
                         }
                     }
                     device.sync().unwrap();
@@ -101,7 +139,32 @@ fn memory_stays_flat_with_a_carried_state_and_evaluation() {
     );
 }
 
-static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
+#[test]
+fn a_gpu_does_not_keep_what_the_backward_computes_again() {
+    in_fresh_process(
+        concat!(module_path!(), "::a_gpu_does_not_keep_what_the_backward_computes_again"),
+        || {
+            let (tokens, hidden) = (512, 256);
+            for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+                let device = device.autodiff();
+                let in_use = || {
+                    device.sync().unwrap();
+                    device.memory_pool_usage().expect("a GPU has a pool").bytes_in_use as f64
+                };
+                let mlp = GatedMlpConfig::new(4).with_hidden_width(Some(hidden)).init(&device);
+                let (x, before) = (Tensor::ones([1, tokens, 4], &device), in_use());
+                let in_hidden_layers = || ((in_use() - before) / (4 * tokens * hidden) as f64).round();
+                let y = mlp.forward(x);
+                assert_eq!(in_hidden_layers(), 2.0, "only the two projections should be kept on {name}");
+                let _gradients = y.clone().backward();
+                assert_eq!(in_hidden_layers(), 0.0, "after the backward on {name}");
+            }
+            String::new()
+        },
+    );
+}
+
+pub static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;

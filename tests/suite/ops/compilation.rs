@@ -79,7 +79,7 @@ fn portable_kernels_keep_to_the_webgpu_baseline(op: Op) {
 }
 
 /// A WGSL shader's storage buffers, threads and bytes of shared memory.
-fn needs(shader: &str) -> (usize, usize, usize) {
+pub fn needs(shader: &str) -> (usize, usize, usize) {
     let after =
         |start, end| shader.split(start).skip(1).map(move |rest: &str| rest.split(end).next().unwrap());
     let threads = after("@workgroup_size(", ')').next().expect("a shader has a workgroup size");

@@ -1,4 +1,4 @@
-//! Batches with a row and a head for each cube that the device can run, where RWKV-7's backward is fused.
+//! Batches with a row and a head for each cube that the device can run, where RWKV-7's passes are fused.
 
 use burn_recurrent::{Documents, ops::Path};
 
@@ -27,8 +27,8 @@ fn wkv7_with_whole_heads() {
 /// The long row is cut into pieces, and its start state outlasts them.
 #[test]
 fn wkv7_with_uneven_rows() {
-    check_full(600, |sizes| {
-        let documents = Documents::from_padded_lengths(&[600, 0, 70, 3], sizes.time).unwrap();
+    check_full(770, |sizes| {
+        let documents = Documents::from_padded_lengths(&[770, 0, 70, 3], sizes.time).unwrap();
         let mut case = Case::seeded(Op::Wkv7, sizes.with_head_sizes(16, 8), Some(documents), 0);
         let old = case.inputs.clone();
         for (name, factor) in [("w", 0.004), ("b", 0.02)] {

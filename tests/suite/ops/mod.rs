@@ -28,7 +28,7 @@ macro_rules! test_op {
 }
 
 mod autodiff;
-mod compilation;
+pub mod compilation;
 mod documents;
 mod finite_differences;
 mod fixtures;

@@ -5,11 +5,10 @@ use std::{
     thread,
 };
 
-use burn::tensor::DType;
 use burn_recurrent::{Documents, ops::Path};
 
 use super::harness::{Case, Op};
-use crate::support::{Array, Arrays, Report, Target, Tolerance, in_fresh_process};
+use crate::support::{Arrays, Report, Target, Tolerance, in_fresh_process};
 
 test_each_op!(five_runs);
 
@@ -35,12 +34,7 @@ fn five_runs(op: Op) {
 /// Runs with NaNs in the memory that the allocator hands out, with other launches queued ahead,
 /// and with more on another thread's stream.
 fn run_amid_noise(case: &Case, target: &Target, run: usize) -> Result<Arrays, String> {
-    let nans = |size: usize| Array::full(&[size], f64::NAN).upload(&target.device, DType::F32);
-    let mut buffers: Vec<_> = (0..16).map(|power| nans((run + 4) << power)).collect();
-    target.device.sync().map_err(|error| error.to_string())?;
-    // Keeping one moves the later allocations.
-    let _kept = buffers.swap_remove(3 * run);
-    drop(buffers);
+    let _kept = target.spoil_memory(run)?;
 
     let other = Case::random(case.op, case.op.sizes(1, 20 * run));
     thread::scope(|scope| {

@@ -25,7 +25,7 @@ pub fn in_fresh_process_with(
     let folder = tempfile::tempdir().expect("a temporary folder can be made");
     let file = folder.path().join("answer");
     let child = Command::new(env::current_exe().expect("the test binary has a path"))
-        .args([test.trim_start_matches("suite::"), "--exact", "--nocapture"])
+        .args([test.split_once("::").map_or(test, |(_, within)| within), "--exact", "--nocapture"])
         .env(ANSWER_FILE, &file)
         .envs(variables.iter().copied())
         .output()
@@ -52,9 +52,21 @@ impl Logs {
         self.take(|level, _| level == Level::Warn)
     }
 
-    /// Empties the log, and returns an entry for each kernel compiled. wgpu's hold the source.
+    /// Empties the log, and returns the entries that hold this phrase.
+    pub fn take_with(&self, phrase: &str) -> Vec<String> {
+        self.take(|_, text| text.contains(phrase))
+    }
+
+    /// Empties the log, and returns an entry for each kernel compiled or loaded from the cache. wgpu's hold the source.
     pub fn take_compilations(&self) -> Vec<String> {
-        self.take(|_, text| text == "Compiling kernel" || text.contains("compiling WGSL module"))
+        self.take(|_, text| {
+            ["Compiling kernel", "Using PTX cache"].contains(&text) || text.contains("compiling WGSL module")
+        })
+    }
+
+    /// Empties the log, and returns the entries that hold `part`.
+    pub fn take_containing(&self, part: &str) -> Vec<String> {
+        self.take(|_, text| text.contains(part))
     }
 
     fn take(&self, keep: impl Fn(Level, &str) -> bool) -> Vec<String> {

@@ -1,10 +1,15 @@
 use std::{env, fmt, sync::LazyLock};
 
-use burn::tensor::{DType, Device};
+use burn::{
+    backend::DispatchTensor,
+    tensor::{DType, Device},
+};
 use burn_recurrent::{
     device::{DeviceChoice, open},
     ops::Path,
 };
+
+use super::Array;
 
 const DEVICES: [(&str, DeviceChoice); 3] =
     [("cpu", DeviceChoice::Cpu), ("wgpu", DeviceChoice::Wgpu), ("cuda", DeviceChoice::Cuda)];
@@ -58,6 +63,15 @@ impl Target {
 
     pub fn is_chunked(&self) -> bool {
         matches!(self.path, Path::TensorCore | Path::EmulatedTensorCore)
+    }
+
+    /// Leaves NaNs in the memory that the allocator hands out next. Keeping the result moves later
+    /// allocations, differently for each `run` up to 5.
+    pub fn spoil_memory(&self, run: usize) -> Result<DispatchTensor, String> {
+        let nans = |size: usize| Array::full(&[size], f64::NAN).upload(&self.device, DType::F32);
+        let mut buffers: Vec<_> = (0..16).map(|power| nans((run + 4) << power)).collect();
+        self.device.sync().map_err(|error| error.to_string())?;
+        Ok(buffers.swap_remove(3 * run))
     }
 
     /// The dtype of gates and states.

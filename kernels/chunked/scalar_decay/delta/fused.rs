@@ -173,7 +173,7 @@ pub fn fused(
 ) {
     let space = Space::open(launch, BYTES);
     let team = space.team();
-    let walk = geometry.walk_in_team(team, true);
+    let walk = geometry.walk(team, true);
     let own = team * TILE;
     let mut state = ends.begin(&space, &geometry, walk, BLOCKS);
     fetch_keys(&space, &geometry, &inputs, walk, 0u32);

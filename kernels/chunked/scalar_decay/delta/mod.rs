@@ -113,7 +113,7 @@ fn in_one_walk(pass: &Pass, grads: &EndGrads, partials: &CubeTensor) -> [CubeTen
     let spec = shares(&plan.problem);
     let [q, k] = [(); 2].map(|()| if is_grouped { on.empty(&spec) } else { on.per_token(&spec) });
     let ends = [grads.end.as_ref(), grads.start.as_ref()];
-    on.scan_in_teams(Direction::Backward, fused::BYTES, TEAMS, ends, &pass.transitions, |scan| {
+    on.scan(Direction::Backward, fused::BYTES, TEAMS, ends, &pass.transitions, |scan| {
         if scan.is_summary {
             return pass.launch_backward(scan, grads, &on.unused());
         }

@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use super::{
     partials::{self, CROSSING, SKIP},
-    stretch::{Cursor, DECAY_BYTES, Decays},
+    stretch::{Cursor, DECAY_BYTES, Decays, Step},
 };
 use crate::kernels::{
     chunked::{
@@ -53,6 +53,7 @@ struct Task {
     distance: u32,
     key_head: u32,
     loads: Cursor,
+    steps: Cursor,
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -99,6 +100,15 @@ impl Task {
         space.commit_copies();
     }
 
+    /// Waits for the next step's loads.
+    fn next_stage(&self, space: &Space, geometry: &Geometry) -> (Step, Stage) {
+        let step = self.steps.next(geometry);
+        let stage = stage(step.slot);
+        space.await_copies(comptime![STAGES - 2]);
+        space.barrier();
+        (step, stage)
+    }
+
     /// Returns the overlaps of keys and queries and their transpose, and starts to load the first steps.
     fn open(
         &self,
@@ -143,12 +153,8 @@ impl Task {
         let mut written = Rows::new(0.0f32);
         let mut crossed = Rows::new(0.0f32);
         let mut skipped = Rows::new(0.0f32);
-        let cursor = Cursor::new(self.key_head, STAGES);
         for _ in 0..Cursor::steps(geometry) {
-            let step = cursor.next(geometry);
-            let stage = stage(step.slot);
-            space.await_copies(comptime![STAGES - 2]);
-            space.barrier();
+            let (step, stage) = self.next_stage(space, geometry);
             let decays = stage.gates.pair_decays(space, Rows::new(1.0f32));
             let strength = stage.gates.rows(space, STRENGTH);
             let mut pairs = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
@@ -189,12 +195,8 @@ impl Task {
         let mut grad = space.filled(0.0f32);
         let mut written = Rows::new(0.0f32);
         let mut read = Rows::new(0.0f32);
-        let cursor = Cursor::new(self.key_head, STAGES);
         for _ in 0..Cursor::steps(geometry) {
-            let step = cursor.next(geometry);
-            let stage = stage(step.slot);
-            space.await_copies(comptime![STAGES - 2]);
-            space.barrier();
+            let (step, stage) = self.next_stage(space, geometry);
             let mut by_writer = space.start_product(plain(stage.values), transposed(stage.output_grad), 1u32);
             let mut by_reader = space.start_product(plain(stage.output_grad), transposed(stage.values), 1u32);
             self.fetch(space, geometry, inputs, false);
@@ -243,6 +245,7 @@ pub fn pairs(
             distance,
             key_head,
             loads: Cursor::new(key_head, STAGES),
+            steps: Cursor::new(key_head, STAGES),
         };
         let mut grad = space.filled(0.0f32);
         if distance == 0 {

@@ -15,7 +15,7 @@ use crate::kernels::{
             warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, sum_vectors, total, write_gate},
         },
     },
-    tile::{Launch, Rows, Space, THREADS, WARPS, lane, warp},
+    tile::{Launch, Rows, Space, THREADS, WARPS, lane, pair, warp},
 };
 
 /// What the pairs within the chunk add to each token's log-decay.
@@ -128,16 +128,15 @@ pub fn sum_shares(
     skip_grad: &mut [f32],
 ) {
     let space = Space::open(launch, SUM_BYTES);
-    #[unroll]
-    for which in 0..2u32 {
-        let mut sum = 0.0f32;
-        for chunk in range_stepped(UNIT_POS_X, geometry.chunks, THREADS) {
-            sum += shares[(geometry.item(chunk, CUBE_POS as u32) * 2 + which) as usize];
-        }
-        let sum = space.sum_lanes(sum, 32u32);
-        if lane() == 0 {
-            space.set_float(warp() * 8 + which * 4, sum);
-        }
+    let mut sums = Rows::new(0.0f32);
+    for chunk in range_stepped(UNIT_POS_X, geometry.chunks, THREADS) {
+        let first = (geometry.item(chunk, CUBE_POS as u32) * 2) as usize;
+        sums += pair(shares[first], shares[first + 1]);
+    }
+    let sums = space.sum_lanes(sums, 32u32);
+    if lane() == 0 {
+        space.set_float(warp() * 8, sums.extract(0usize));
+        space.set_float(warp() * 8 + 4, sums.extract(1usize));
     }
     space.rendezvous();
     if UNIT_POS_X == 0 {

@@ -1,0 +1,110 @@
+use std::path::PathBuf;
+
+use super::{
+    Corpus, Tokenizer, cache,
+    chat::ChatTemplate,
+    error::{DataError, Result},
+    layout::{Layout, Names},
+    sources,
+    stream::{hash, hex},
+};
+
+/// Says which files make up a [`Corpus`], and opens it.
+///
+/// Unless fields are named, the first record decides. It is a text if it has `text`, or else a conversation
+/// if it has `messages`, or else a `prompt` with its `answer`, `completion` or `response`.
+#[derive(Clone, Debug)]
+pub struct CorpusConfig {
+    paths: Vec<PathBuf>,
+    names: Option<Names>,
+    template: Option<ChatTemplate>,
+    cache: Option<PathBuf>,
+    excluded: Vec<PathBuf>,
+}
+
+impl CorpusConfig {
+    /// Files and folders, which are read in this order. A file's extension gives its format.
+    pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        let paths = paths.into_iter().map(Into::into).collect();
+        Self { paths, names: None, template: None, cache: None, excluded: Vec::new() }
+    }
+
+    /// The field of a JSON record, or the column of a Parquet file, that holds the text.
+    pub fn with_text_field(self, field: impl Into<String>) -> Self {
+        Self { names: Some(Names::Text(field.into())), ..self }
+    }
+
+    /// The fields that hold a prompt and its answer. Only the answer and the end token are predicted.
+    pub fn with_answer_fields(self, prompt: impl Into<String>, answer: impl Into<String>) -> Self {
+        Self { names: Some(Names::Answers([prompt.into(), answer.into()])), ..self }
+    }
+
+    /// The field that holds a conversation, as a list of messages. Only the assistant's are predicted.
+    /// It needs a chat template.
+    pub fn with_messages_field(self, field: impl Into<String>) -> Self {
+        Self { names: Some(Names::Messages(field.into())), ..self }
+    }
+
+    /// What turns conversations into text. Other records do not use it.
+    pub fn with_chat_template(self, template: impl Into<Option<ChatTemplate>>) -> Self {
+        Self { template: template.into(), ..self }
+    }
+
+    /// The folder that keeps the tokens. The default is `burn-recurrent/tokens` in the user's cache folder.
+    pub fn with_cache(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache: Some(folder.into()), ..self }
+    }
+
+    /// Files and folders to leave out if they are among the paths or inside one, such as held-out data.
+    pub fn with_excluded(self, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self { excluded: paths.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Maps the tokens. The files are read only if the cache lacks them or they have changed.
+    ///
+    /// Of several processes that open the same files at once, one reads them and the others wait.
+    /// binidx and llm.c files are mapped where they lie, and must not be rewritten while in use.
+    pub fn open(&self, tokenizer: &Tokenizer) -> Result<Corpus> {
+        self.open_with_progress(tokenizer, |_, _| ())
+    }
+
+    /// Like [`open`](Self::open). While it reads the files, it calls `progress` with the bytes read
+    /// so far and the bytes in all.
+    pub fn open_with_progress(
+        &self,
+        tokenizer: &Tokenizer,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Corpus> {
+        let name = self.name()?;
+        let folder = self.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("burn-recurrent/tokens")));
+        let folder =
+            folder.ok_or_else(|| DataError::unusable(&name, "this user has no cache folder: name one"))?;
+        let excluded: Vec<_> = self.excluded.iter().chain([&folder]).cloned().collect();
+        let sources = sources::find(&self.paths, &excluded)?;
+        let names = self.names.clone().unwrap_or_else(|| Names::recognise(&sources));
+        let layout = Layout::new(&name, names, self.template.clone())?;
+
+        // Named after the request and not the files, so that a changed folder replaces its tokens.
+        let roots: Vec<_> = self.paths.iter().filter_map(|path| sources::locate(path)).collect();
+        let gaps = self.excluded.iter().filter_map(|path| sources::locate_ahead(path));
+        let gaps = gaps.filter(|gap| roots.iter().any(|root| gap.starts_with(root)));
+        let places = roots.iter().cloned().chain([PathBuf::new()]).chain(gaps);
+        let mut key = vec![tokenizer.fingerprint().as_bytes().to_vec()];
+        key.extend(layout.key().into_iter().map(String::into_bytes));
+        key.extend(places.map(|path| path.into_os_string().into_encoded_bytes()));
+        let path = folder.join(hex(hash(key))).with_extension("tokens");
+        let job = cache::Job { path: &path, sources: &sources, layout: &layout, tokenizer };
+        let (stream, totals) = cache::open(&job, &mut progress)?;
+        let corpus = Corpus::new(name, stream, totals, tokenizer)?;
+        Ok(if layout.has_answers() { corpus.with_answers() } else { corpus })
+    }
+
+    fn name(&self) -> Result<String> {
+        match &self.paths[..] {
+            [] => Err(DataError::unusable("CorpusConfig", "`paths` is empty")),
+            [only] => Ok(only.display().to_string()),
+            [first, second] => Ok(format!("{} and {}", first.display(), second.display())),
+            [first, others @ ..] => Ok(format!("{} and {} more", first.display(), others.len())),
+        }
+    }
+}

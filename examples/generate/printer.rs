@@ -1,0 +1,48 @@
+//! Prints the texts of a batch one after another: the first as it comes, and the others when it has ended.
+
+use std::{io, io::Write, mem::take};
+
+const DIVIDER: &str = "---\n";
+
+pub struct Printer<W> {
+    out: W,
+    is_terminal: bool,
+    sequences: Vec<Sequence>,
+    /// The first that has not been printed to its end.
+    current: usize,
+}
+
+struct Sequence {
+    unprinted: String,
+    has_ended: bool,
+}
+
+impl<W: Write> Printer<W> {
+    pub fn new(out: W, is_terminal: bool) -> Self {
+        Self { out, is_terminal, sequences: Vec::new(), current: 0 }
+    }
+
+    pub fn add_sequence(&mut self, start: &str) {
+        let divider = if self.sequences.is_empty() { "" } else { DIVIDER };
+        self.sequences.push(Sequence { unprinted: format!("{divider}{start}"), has_ended: false });
+    }
+
+    pub fn write(&mut self, sequence: usize, text: &str) -> io::Result<()> {
+        self.sequences[sequence].unprinted += text;
+        while let Some(Sequence { unprinted, has_ended }) = self.sequences.get_mut(self.current) {
+            // A model's control characters must not command the terminal.
+            let is_command = |c: char| self.is_terminal && c.is_control() && !['\n', '\t'].contains(&c);
+            self.out.write_all(take(unprinted).replace(is_command, "\u{fffd}").as_bytes())?;
+            if !*has_ended {
+                break;
+            }
+            self.current += 1;
+        }
+        self.out.flush()
+    }
+
+    pub fn finish(&mut self, sequence: usize, text: &str) -> io::Result<()> {
+        self.sequences[sequence].has_ended = true;
+        self.write(sequence, &format!("{text}\n"))
+    }
+}

@@ -1,0 +1,274 @@
+//! The command line, and the config file whose keys are the same flags.
+
+use std::{
+    fs,
+    num::NonZeroUsize,
+    path::{self, Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use burn_recurrent::{device::DeviceChoice, models::Architecture, run::Preset, train::Decay};
+use clap::{Args, Parser, ValueEnum};
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// The flags that a run was given, as a config file in its folder.
+pub const FLAGS_FILE: &str = "flags.toml";
+const DATA: &str = "Data";
+const TUNING: &str = "Fine-tuning";
+const PRESET: &str = "Overrides of the preset";
+
+/// Trains or fine-tunes a language model, by default on Jane Austen's novels.
+#[derive(Parser)]
+#[command(name = "pretrain")]
+pub struct Command {
+    /// The run's folder. It must hold no earlier run, unless that is resumed [default: runs/ARCH-N]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Continues the run in --out from its last checkpoint, with the flags that it was given
+    #[arg(long, requires = "out")]
+    pub resume: bool,
+    /// Lets a resumed run take another --steps, --epochs, --learning-rate or --schedule
+    #[arg(long, requires = "resume")]
+    pub new_schedule: bool,
+    /// Saves and stops after this step, without changing the schedule
+    #[arg(long, value_name = "N")]
+    pub stop_after: Option<NonZeroUsize>,
+    /// A TOML file of the flags below, such as `batch-size = 8`. The command line overrides it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    Adamw,
+    Muon,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Products {
+    F32,
+    Bf16,
+}
+
+// Each is optional, so that one source of them can lie over another.
+#[derive(Args, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct Flags {
+    /// rwkv7, gated-delta or mamba2 [default: rwkv7]
+    #[arg(long)]
+    pub arch: Option<Architecture>,
+    /// auto, cpu, wgpu or cuda [default: auto]
+    #[arg(long)]
+    pub device: Option<DeviceChoice>,
+    /// That of the matrix products. The weights are always f32 [default: bf16 on CUDA, f32 elsewhere]
+    #[arg(long)]
+    pub precision: Option<Products>,
+    /// tiny, small, 125m, 350m, 760m or 1.5b [default: small on CUDA, tiny elsewhere]
+    #[arg(long)]
+    pub preset: Option<Preset>,
+    /// Sets the start weights, the order of the data and the sample [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// The start of the sample [default: "It was "]
+    #[arg(long, value_name = "TEXT")]
+    pub prompt: Option<String>,
+    /// The length of the sample [default: 400]
+    #[arg(long, value_name = "N")]
+    pub sample_bytes: Option<usize>,
+    /// Runs each block again for its backward, to save memory
+    #[arg(long, num_args = 0..=1, default_missing_value = "true")]
+    pub recompute: Option<bool>,
+    /// Steps between checkpoints [default: as between validations]
+    #[arg(long, value_name = "N")]
+    pub save_every: Option<NonZeroUsize>,
+    /// How many checkpoints stay [default: 2]
+    #[arg(long, value_name = "N")]
+    pub keep: Option<NonZeroUsize>,
+    /// One device's peak, for the utilisation [default: known for the A100, H100 and H200]
+    #[arg(long, value_name = "TFLOPS")]
+    pub peak_tflops: Option<f64>,
+
+    /// A model to start from: a folder, a file of weights or a hub name
+    #[arg(long, value_name = "SOURCE", help_heading = TUNING)]
+    pub init_from: Option<PathBuf>,
+    /// Trains adapters of this rank beside the blocks' projections, and merges them into what is saved
+    #[arg(long, value_name = "RANK", help_heading = TUNING)]
+    pub lora: Option<NonZeroUsize>,
+    /// An adapter's product is scaled by this over its rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", help_heading = TUNING)]
+    pub lora_alpha: Option<f64>,
+    /// Trains only RWKV-7's start states, and saves them as state.pth
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", help_heading = TUNING)]
+    pub tune_state: Option<bool>,
+    /// Trains only the weights whose names match, such as `blocks.20-23`, `*norm` or `head`
+    #[arg(long, value_name = "PATTERN", num_args = 1.., help_heading = TUNING)]
+    #[serde(default, deserialize_with = "patterns")]
+    pub train_only: Option<Vec<String>>,
+    /// Leaves the weights whose names match as they are
+    #[arg(long, value_name = "PATTERN", num_args = 1.., help_heading = TUNING)]
+    #[serde(default, deserialize_with = "patterns")]
+    pub freeze: Option<Vec<String>>,
+
+    /// Files and folders to train on. Their end is held out, unless --val-data is given
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
+    #[serde(default, deserialize_with = "paths")]
+    pub data: Option<Vec<PathBuf>>,
+    /// Files and folders to validate on
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
+    #[serde(default, deserialize_with = "paths")]
+    pub val_data: Option<Vec<PathBuf>>,
+    /// The field of a JSON or Parquet record that holds its text [default: text]
+    #[arg(long, value_name = "NAME", help_heading = DATA)]
+    pub text_field: Option<String>,
+    /// The field of a prompt, which is read but not learnt [default: prompt]
+    #[arg(long, value_name = "NAME", help_heading = DATA)]
+    pub prompt_field: Option<String>,
+    /// The field of its answer [default: answer, completion or response]
+    #[arg(long, value_name = "NAME", help_heading = DATA)]
+    pub answer_field: Option<String>,
+    /// The field of a conversation, of which the assistant's turns are learnt [default: messages]
+    #[arg(long, value_name = "NAME", help_heading = DATA)]
+    pub messages_field: Option<String>,
+    /// A Jinja file, or a model's folder, that turns conversations into text [default: the model's own]
+    #[arg(long, value_name = "PATH", help_heading = DATA)]
+    pub chat_template: Option<PathBuf>,
+    /// bytes, a tokenizer.json, a hub name or an RWKV World vocabulary [default: the model's own, or bytes]
+    #[arg(long, value_name = "NAME", help_heading = DATA)]
+    pub tokenizer: Option<PathBuf>,
+    /// Where tokenised text is kept [default: in the user's cache folder]
+    #[arg(long, value_name = "DIR", help_heading = DATA)]
+    pub cache: Option<PathBuf>,
+
+    /// Optimizer steps in all
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub steps: Option<NonZeroUsize>,
+    /// Passes over the data, in place of --steps [default: 3 with --init-from]
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub epochs: Option<f64>,
+    /// Rows of text that a device takes at once
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub batch_size: Option<NonZeroUsize>,
+    /// Batches that each rank adds up for a step
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub accumulate: Option<NonZeroUsize>,
+    /// Tokens in each row
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub context: Option<NonZeroUsize>,
+    /// Windows that a row reads in turn, carrying its state. 1 carries nothing
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub carry: Option<NonZeroUsize>,
+    /// The width of the model
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub width: Option<NonZeroUsize>,
+    /// The depth of the model
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub layers: Option<NonZeroUsize>,
+    /// The size of each head, and of Mamba2's state
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub head_size: Option<NonZeroUsize>,
+    /// Steps between validations
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub val_every: Option<NonZeroUsize>,
+    /// What trains the blocks' projections
+    #[arg(long, help_heading = PRESET)]
+    pub optimizer: Option<Optimizer>,
+    /// The weight decay of matrices
+    #[arg(long, value_name = "DECAY", help_heading = PRESET)]
+    pub weight_decay: Option<f64>,
+    /// The peak of the schedule
+    #[arg(long, value_name = "RATE", help_heading = PRESET)]
+    pub learning_rate: Option<f64>,
+    /// cosine, or wsd: warm-up, stable, decay
+    #[arg(long, help_heading = PRESET)]
+    pub schedule: Option<Decay>,
+    /// Steps until the peak
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub warm_up: Option<usize>,
+    /// Steps of the fall that ends a wsd schedule [default: a fifth of all]
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub decay_steps: Option<usize>,
+    /// The last step's rate, as a share of the peak
+    #[arg(long, value_name = "SHARE", help_heading = PRESET)]
+    pub final_share: Option<f64>,
+}
+
+impl Command {
+    /// Fills in what the command line leaves open from the config file, and then from a resumed run.
+    pub fn completed(mut self) -> Result<Self> {
+        self.flags = self.flags.anchored(Path::new("."))?;
+        if let Some(path) = &self.config {
+            self.flags =
+                self.flags.or(Flags::read(path).with_context(|| format!("--config {}", path.display()))?);
+        }
+        if let Some(out) = self.out.as_ref().filter(|_| self.resume) {
+            let path = out.join(FLAGS_FILE);
+            ensure!(path.exists(), "--out {} holds no run to resume: it has no {FLAGS_FILE}", out.display());
+            self.flags = self.flags.or(Flags::read(&path).with_context(|| path.display().to_string())?);
+        }
+        Ok(self)
+    }
+}
+
+impl Flags {
+    fn read(path: &Path) -> Result<Self> {
+        let flags: Self = toml::from_str(&fs::read_to_string(path)?)?;
+        flags.anchored(&path::absolute(path)?.with_file_name(""))
+    }
+
+    /// Makes each path, which is relative to `base`, mean the same from any working directory.
+    fn anchored(mut self, base: &Path) -> Result<Self> {
+        // Any other may be a name on the hub.
+        let is_local =
+            |name: &&mut PathBuf| *name != "bytes" && (name.starts_with(".") || base.join(name).exists());
+        let sources = self.tokenizer.iter_mut().chain(&mut self.init_from).filter(is_local);
+        let data = self.data.iter_mut().chain(&mut self.val_data).flatten();
+        for path in data.chain(&mut self.cache).chain(&mut self.chat_template).chain(sources) {
+            *path = path::absolute(base.join(&path))?;
+        }
+        Ok(self)
+    }
+
+    fn or(self, mut other: Self) -> Self {
+        if self.steps.is_some() || self.epochs.is_some() {
+            (other.steps, other.epochs) = (None, None);
+        }
+        macro_rules! merged {
+            ($($name:ident)*) => { Self { $($name: self.$name.or(other.$name)),* } };
+        }
+        merged! {
+            arch device precision preset seed prompt sample_bytes recompute save_every keep peak_tflops
+            init_from lora lora_alpha tune_state train_only freeze
+            data val_data text_field prompt_field answer_field messages_field chat_template tokenizer cache
+            steps epochs batch_size accumulate context carry width layers head_size val_every
+            optimizer weight_decay learning_rate schedule warm_up decay_steps final_share
+        }
+    }
+}
+
+fn paths<'a, D: Deserializer<'a>>(value: D) -> Result<Option<Vec<PathBuf>>, D::Error> {
+    one_or_many(value, "expected a path or a list of paths")
+}
+
+fn patterns<'a, D: Deserializer<'a>>(value: D) -> Result<Option<Vec<String>>, D::Error> {
+    one_or_many(value, "expected a pattern or a list of patterns")
+}
+
+fn one_or_many<'a, D: Deserializer<'a>, T: Deserialize<'a>>(
+    value: D,
+    expected: &str,
+) -> Result<Option<Vec<T>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Items<T> {
+        One(T),
+        Many(Vec<T>),
+    }
+    Ok(Some(match Items::deserialize(value).map_err(|_| serde::de::Error::custom(expected))? {
+        Items::One(item) => vec![item],
+        Items::Many(items) => items,
+    }))
+}

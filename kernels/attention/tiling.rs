@@ -1,0 +1,136 @@
+//! Cuts each sequence's queries or keys into blocks, and tells a GPU's kernels where those lie.
+
+use std::cmp::Reverse;
+
+use burn::tensor::DType;
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use cubecl::prelude::BufferArg;
+
+use super::{
+    Problem, Spans,
+    blocks::{BLOCK, BlocksLaunch, ENTRY, Side, SizesLaunch},
+};
+use crate::kernels::{Sequences, Spec, cube};
+
+/// The input whose gradient a launch finds. One launch for both of the last two would run out of registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Input {
+    Queries,
+    Keys,
+    Values,
+}
+
+impl Input {
+    pub const ALL: [Self; 3] = [Self::Queries, Self::Keys, Self::Values];
+
+    pub fn side(self) -> Side {
+        if self == Self::Queries { Side::Queries } else { Side::Keys }
+    }
+}
+
+impl Spans {
+    pub fn tokens(&self, side: Side) -> &Sequences {
+        if side == Side::Queries { &self.queries } else { &self.keys }
+    }
+
+    pub fn blocks(&self, side: Side) -> usize {
+        self.tokens(side).spans().map(|span| span.len().div_ceil(BLOCK as usize)).sum()
+    }
+
+    /// A contiguous tensor for a kernel to fill. None visits padding, so that is zeroed.
+    pub fn result(&self, side: Side, beside: &CubeTensor, spec: &Spec) -> CubeTensor {
+        if self.tokens(side).has_padding() { cube::zeros(beside, spec) } else { cube::empty(beside, spec) }
+    }
+
+    /// From one sequence's keys to the next's, if all sequences are alike and evenly spaced.
+    fn key_pitch(&self) -> Option<usize> {
+        let first = self.keys.span(0);
+        let pitch = self.keys.spans().nth(1).map_or(0, |second| second.start - first.start);
+        let evenly =
+            (0..self.keys.count()).map(|index| first.start + index * pitch..first.end + index * pitch);
+        (!self.queries.is_packed() && self.keys.spans().eq(evenly)).then_some(pitch)
+    }
+
+    /// The blocks that meet the most tokens come first, so that none of them is left to run alone.
+    fn table(&self, side: Side) -> Vec<u32> {
+        let mut blocks = Vec::<[usize; ENTRY as usize]>::new();
+        for (sequence, own) in self.tokens(side).spans().enumerate() {
+            let (queries, keys) = (self.queries.span(sequence), self.keys.span(sequence));
+            let offsets = (0..own.len()).step_by(BLOCK as usize);
+            blocks
+                .extend(offsets.map(|offset| [queries.start, queries.len(), keys.start, keys.len(), offset]));
+        }
+        blocks.sort_by_key(|&[_, queries, _, keys, offset]| match side {
+            Side::Queries => Reverse(keys - queries + offset),
+            Side::Keys => Reverse(queries.min(keys - offset)),
+        });
+        blocks.as_flattened().iter().map(|&word| word as u32).collect()
+    }
+}
+
+impl Problem {
+    /// The cubes of a launch that has one for each block of each head.
+    pub fn cubes(&self, side: Side) -> usize {
+        self.spans.blocks(side) * if side == Side::Queries { self.query_heads } else { self.key_heads }
+    }
+
+    pub fn spec(&self, side: Side) -> Spec {
+        if side == Side::Queries { self.queries() } else { self.keys() }
+    }
+
+    /// For each query, its log-total and then `y · y_grad`: the weighted mean of its weights' gradients.
+    pub fn summaries(&self) -> Spec {
+        Spec::new([self.log_totals().elements(), 2], DType::F32)
+    }
+
+    pub fn sizes(&self) -> SizesLaunch {
+        SizesLaunch::new(self.query_heads as u32, self.group() as u32, self.size as u32, self.scale as f32)
+    }
+
+    /// Refuses the buffers that every GPU path has, if they are past the device's limits.
+    pub fn check_fits(&self, device: &CubeDevice) -> Result<(), String> {
+        let blocks = self.spans.blocks(Side::Keys).max(self.spans.blocks(Side::Queries));
+        cube::check_fits(
+            device,
+            "the table of documents",
+            &Spec::new([blocks, ENTRY as usize], DType::U32),
+            1,
+        )?;
+        cube::check_fits(device, "the queries", &self.queries(), 1)?;
+        cube::check_fits(device, "the cached keys", &self.keys(), 1)?;
+        cube::check_fits(device, "the softmax's totals", &self.summaries(), 1)
+    }
+}
+
+/// One side's blocks on a device. Evenly spaced sequences upload nothing, so a graph can record them.
+pub struct Tiling<'a> {
+    spans: &'a Spans,
+    side: Side,
+    key_pitch: Option<usize>,
+    pub count: usize,
+    pub table: Option<CubeTensor>,
+}
+
+impl<'a> Tiling<'a> {
+    pub fn new(spans: &'a Spans, side: Side, beside: &CubeTensor) -> Self {
+        let (key_pitch, count) = (spans.key_pitch(), spans.blocks(side));
+        let table = (key_pitch.is_none() && count > 0).then(|| cube::upload(beside, &spans.table(side)));
+        Self { spans, side, key_pitch, count, table }
+    }
+
+    /// `table` is this tiling's, or any buffer if it has none.
+    pub fn bind(&self, table: BufferArg) -> BlocksLaunch {
+        let keys = self.spans.keys.span(0);
+        BlocksLaunch::new(
+            table,
+            self.table.is_some().into(),
+            (self.side == Side::Queries).into(),
+            self.count as u32,
+            self.spans.queries.count() as u32,
+            self.spans.queries.time as u32,
+            keys.start as u32,
+            keys.len() as u32,
+            self.key_pitch.unwrap_or(0) as u32,
+        )
+    }
+}

@@ -1,0 +1,177 @@
+//! Launches a program as one kernel, and one more if it adds up the gradients of weights.
+//!
+//! A team of units takes one group of channels through a run of tokens, so that it loads its weights
+//! once and keeps their gradients in registers.
+
+mod buffers;
+mod functions;
+mod kernel;
+mod team;
+mod token;
+
+use std::sync::Arc;
+
+use burn::tensor::DType;
+use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use cubecl::prelude::*;
+
+pub use self::functions::unary;
+use self::{
+    buffers::bind,
+    kernel::{Blueprint, ExtentLaunch},
+    team::{Team, UNITS},
+};
+use super::{Layout, Place, Program, Runner};
+use crate::kernels::{
+    Spec,
+    cube::{empty, grid, is_cuda, processors, upload, view, view_alignment, zeros},
+    portable::{column_sums, token_rows},
+    probe,
+};
+
+/// A unit's vectors are all in registers at once, and the kernel's length grows with them.
+const MAX_VECTORS_PER_UNIT: usize = 32;
+/// 16 bytes of half precision.
+const WIDEST_VECTOR: usize = 8;
+/// A cube has as many teams as fit in this, or one.
+const CUBE_UNITS: usize = 128;
+/// The tokens in a run that leaves no sums, and the fewest in one that does.
+const SHORT_RUN: usize = 4;
+
+/// How the work is dealt out.
+struct Schedule {
+    vector: usize,
+    team: Team,
+    /// In a cube.
+    teams: usize,
+    /// In a token. Without sums, each vector is a group.
+    groups: usize,
+    /// In tokens.
+    run: usize,
+    runs: usize,
+}
+
+#[derive(Debug)]
+pub struct Compiler {
+    is_cuda: bool,
+}
+
+impl Compiler {
+    /// Refuses a program whose forward or backward the device cannot run, given its inputs' dtypes.
+    pub fn plan(
+        layout: &Layout,
+        program: &Program,
+        dtypes: &[DType],
+        device: &CubeDevice,
+    ) -> Result<Self, String> {
+        probe::check_if_software(device)?;
+        let mut all_dtypes = dtypes.iter().chain(program.stores.iter().map(|store| &store.dtype));
+        if all_dtypes.any(|&dtype| dtype == DType::F64) {
+            return Err("the GPU kernels do not compute in f64".into());
+        }
+        // The backward binds the inputs, the gradients of the results and those of all but the weights,
+        // which share a buffer, and then the marks.
+        let gradients = (0..dtypes.len()).filter(|&input| program.place_of(input) != Place::Channel).count();
+        let buffers = dtypes.len() + program.stores.len() + gradients + 2;
+        let most = device.client().properties().hardware.max_bindings as usize;
+        if buffers > most {
+            return Err(format!("its backward binds {buffers} buffers, and this device allows {most}"));
+        }
+        let most = (UNITS * MAX_VECTORS_PER_UNIT) << layout.group.trailing_zeros().min(2);
+        if program.has_sums() && layout.group > most {
+            return Err(format!(
+                "it sums over {} channels, and the kernels over at most {most}",
+                layout.group
+            ));
+        }
+        Ok(Self { is_cuda: is_cuda(device) })
+    }
+
+    fn schedule(&self, layout: &Layout, program: &Program, weights: usize, client: &Client) -> Schedule {
+        let hardware = &client.properties().hardware;
+        let unit = if program.has_sums() { layout.group } else { layout.period };
+        let vector = WIDEST_VECTOR.min(hardware.max_vector_size).min(1 << unit.trailing_zeros());
+        let team = Team::new(if program.has_sums() { layout.group / vector } else { 1 }, self.is_cuda);
+        let (groups, tokens) = (layout.channels / vector / team.vectors, layout.sequences.tokens());
+        // Each run leaves a row of sums, so there are only as many as the registers hold at once. On
+        // Hopper, a processor holds about this many channels.
+        let channels = if weights > 2 { 2048 } else { 3072 };
+        let most_runs =
+            if weights > 0 { processors(client) * channels / (groups * team.lanes * vector) } else { tokens };
+        let run = tokens.div_ceil(most_runs.max(1)).max(SHORT_RUN).min(tokens);
+        Schedule {
+            vector,
+            team,
+            teams: (CUBE_UNITS / team.lanes).max(1),
+            groups,
+            run,
+            runs: tokens.div_ceil(run),
+        }
+    }
+}
+
+impl Runner<CubeTensor> for Compiler {
+    fn run(
+        &self,
+        layout: &Layout,
+        program: &Program,
+        inputs: Vec<CubeTensor>,
+        beside: &CubeTensor,
+    ) -> Vec<CubeTensor> {
+        let (client, tokens) = (&beside.client, layout.sequences.tokens());
+        let weights = program.stores.iter().filter(|store| store.place == Place::Channel).count();
+
+        let Schedule { vector, team, teams, groups, run, runs } =
+            self.schedule(layout, program, weights, client);
+
+        // Each weight's gradient starts where a buffer may be bound.
+        let stride = layout.period.next_multiple_of(view_alignment(beside) / size_of::<f32>());
+        let partial_dims = [runs * (layout.channels / layout.period), 1, weights * stride];
+        let partials = (weights > 0).then(|| empty(beside, &Spec::new(partial_dims, DType::F32)));
+
+        let rows = |input: CubeTensor| match input.meta.num_dims() {
+            1 => (into_contiguous(input), 0),
+            _ => token_rows(input, vector),
+        };
+        let (inputs, pitches): (Vec<_>, Vec<_>) = inputs.into_iter().map(rows).unzip();
+        // No token writes the row of an empty sequence.
+        let has_empty = program.follows_sequences() && layout.sequences.has_empty();
+        let mut results = Vec::new();
+        for store in program.stores.iter().filter(|store| store.place != Place::Channel) {
+            let allocate = if has_empty && store.place != Place::Token { zeros } else { empty };
+            results.push(allocate(beside, &layout.spec(store.place, store.dtype)));
+        }
+        let marks = (program.follows_sequences() && layout.sequences.is_packed())
+            .then(|| upload(beside, &Vec::from_iter(layout.marks().into_iter().map(|mark| mark.0))));
+
+        let approximate = self.is_cuda && inputs.iter().any(|input| input.dtype != DType::F32);
+        let ((read, inputs), (written, outputs)) =
+            (bind(inputs.iter(), vector > 1), bind(results.iter().chain(&partials), false));
+        let blueprint = Blueprint { program: program.clone(), team, teams, approximate, inputs, outputs };
+        let time = layout.sequences.time;
+        // SAFETY: the buffers have the layout's shapes at the pitches given. Loads are clamped to them,
+        // and stores are masked.
+        unsafe {
+            kernel::formula::launch_unchecked(
+                client,
+                grid(client, (runs * groups).div_ceil(teams)),
+                CubeDim::new_1d((teams * team.lanes) as u32),
+                vector,
+                vector.div_ceil(2),
+                read,
+                pitches.into_iter().map(|pitch| pitch / vector).collect(),
+                written,
+                marks.map(CubeTensor::into_buffer_arg).into(),
+                ExtentLaunch::new(tokens, time, run, groups, layout.period / vector, stride / vector),
+                Arc::new(blueprint),
+            );
+        }
+
+        let sums = partials.map(|partials| column_sums(&partials, partial_dims, 0..1, &[weights * stride]));
+        let mut sums =
+            (0..weights).filter_map(|index| view(sums.as_ref()?, index * stride, [layout.period], &[1]));
+        let mut results = results.into_iter();
+        let next = |place| if place == Place::Channel { sums.next() } else { results.next() };
+        program.stores.iter().map(|store| store.place).filter_map(next).collect()
+    }
+}

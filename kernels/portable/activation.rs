@@ -1,0 +1,20 @@
+use cubecl::prelude::*;
+
+use crate::kernels::tile::{exp2, recip};
+
+/// If `approximate`, this uses NVIDIA's approximate instructions, which are good to about 1e-6.
+#[cube]
+pub fn sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] approximate: bool) -> Vector<f32, N> {
+    let mut result = x;
+    if approximate {
+        #[unroll]
+        for lane in 0..N::value() {
+            result.insert(lane, recip(exp2(x.extract(lane) * comptime!(-std::f32::consts::LOG2_E)) + 1.0f32));
+        }
+    } else {
+        // WGSL leaves overflow undefined, and `min` would hide a NaN.
+        let (one, most) = (Vector::new(1.0f32), Vector::new(80.0f32));
+        result = one / (one + select_many(most.less_than(&(-x)), most, -x).exp());
+    }
+    result
+}

@@ -1,0 +1,226 @@
+//! The single step's device code. A task is one value head of one sequence.
+
+use cubecl::prelude::*;
+
+use crate::kernels::portable::{
+    recurrence::layout::*,
+    rows::{Source, decay},
+    strip::{SHARES, STRIP, Strip},
+};
+
+pub const GATHER_UNITS: usize = 64;
+pub const GATES: usize = GATE_SKIP + 1;
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Heads {
+    tasks: usize,
+    /// Between the operands of two tasks.
+    pitch: usize,
+    value_heads: usize,
+    key_heads: usize,
+    key_head_step: usize,
+    key_size: usize,
+    value_size: usize,
+}
+
+#[cube]
+impl Heads {
+    /// The task's row of a key-sized input.
+    fn key_row(&self, task: usize) -> usize {
+        task / self.value_heads * self.key_heads
+            + task % self.value_heads / self.key_head_step % self.key_heads
+    }
+
+    fn key(&self, task: usize, #[comptime] slot: usize) -> usize {
+        task * self.pitch + slot * self.key_size
+    }
+
+    fn value(&self, task: usize) -> usize {
+        (task + 1) * self.pitch - GATES - self.value_size
+    }
+
+    fn gate(&self, task: usize, #[comptime] gate: usize) -> usize {
+        (task + 1) * self.pitch - GATES + gate
+    }
+}
+
+#[cube]
+fn copy_row<E: Float>(source: &Source<E>, row: usize, factor: f32, operands: &mut [f32], first: usize) {
+    let start = source.start(row);
+    for column in range_stepped(UNIT_POS as usize, source.width, GATHER_UNITS) {
+        operands[first + column] = factor * source.read(start, column);
+    }
+}
+
+/// All units must call this, each time with a new `index`.
+#[cube]
+fn norm<E: Float>(
+    source: &Source<E>,
+    row: usize,
+    epsilon: f32,
+    shares: &mut Shared<[f32]>,
+    #[comptime] index: usize,
+) -> f32 {
+    let start = source.start(row);
+    let mut share = 0.0f32;
+    for column in range_stepped(UNIT_POS as usize, source.width, GATHER_UNITS) {
+        let value = source.read(start, column);
+        share += value * value;
+    }
+    shares[UNIT_POS as usize + comptime!(index * GATHER_UNITS)] = share;
+    sync_cube();
+    let mut square = 0.0f32;
+    for unit in 0..GATHER_UNITS {
+        square += shares[unit + comptime!(index * GATHER_UNITS)];
+    }
+    (square + epsilon).sqrt()
+}
+
+#[cube(launch_unchecked)]
+pub fn gather_low_rank<E: Float>(
+    query: &Source<E>,
+    key: &Source<E>,
+    log_decay: &Source<f32>,
+    probe: &Source<E>,
+    correction: &Source<E>,
+    value: &Source<E>,
+    operands: &mut [f32],
+    heads: &Heads,
+    #[define(E)] _dtype: ElemType,
+) {
+    let task = CUBE_POS;
+    if task >= heads.tasks {
+        terminate!();
+    }
+    let row = heads.key_row(task);
+    copy_row::<E>(query, row, 1.0f32, operands, heads.key(task, QUERY));
+    copy_row::<E>(key, row, 1.0f32, operands, heads.key(task, KEY));
+    copy_row::<E>(probe, row, 1.0f32, operands, heads.key(task, PROBE));
+    copy_row::<E>(correction, row, 1.0f32, operands, heads.key(task, CORRECTION));
+    copy_row::<E>(value, task, 1.0f32, operands, heads.value(task));
+    for column in range_stepped(UNIT_POS as usize, heads.key_size, GATHER_UNITS) {
+        operands[heads.key(task, DECAY) + column] = decay(log_decay.read(log_decay.start(row), column));
+    }
+}
+
+#[cube(launch_unchecked)]
+pub fn gather_gated<E: Float>(
+    query: &Source<E>,
+    key: &Source<E>,
+    value: &Source<E>,
+    strengths: &Source<f32>,
+    log_decays_or_rates: &Source<f32>,
+    skips: &Source<f32>,
+    operands: &mut [f32],
+    heads: &Heads,
+    scale: f32,
+    epsilon: f32,
+    has_skip: u32,
+    #[comptime] normalizes: bool,
+    #[comptime] has_rate: bool,
+    #[define(E)] _dtype: ElemType,
+) {
+    let task = CUBE_POS;
+    if task >= heads.tasks {
+        terminate!();
+    }
+    let row = heads.key_row(task);
+    let mut query_factor = scale;
+    let mut key_factor = 1.0f32;
+    if normalizes {
+        let mut shares = Shared::<[f32]>::new_slice(2 * GATHER_UNITS);
+        query_factor /= norm::<E>(query, row, epsilon, &mut shares, 0usize);
+        key_factor /= norm::<E>(key, row, epsilon, &mut shares, 1usize);
+    }
+    copy_row::<E>(query, row, query_factor, operands, heads.key(task, QUERY));
+    copy_row::<E>(key, row, key_factor, operands, heads.key(task, KEY));
+    copy_row::<E>(value, task, 1.0f32, operands, heads.value(task));
+
+    if UNIT_POS == 0 {
+        let (sequence, head) = (task / heads.value_heads, task % heads.value_heads);
+        let strength = strengths.read(strengths.start(sequence), head);
+        let log_decay = if has_rate {
+            strength * log_decays_or_rates.read(log_decays_or_rates.start(0usize), head)
+        } else {
+            log_decays_or_rates.read(log_decays_or_rates.start(sequence), head)
+        };
+        let mut skip = 0.0f32;
+        if has_skip != 0 {
+            skip = skips.read(skips.start(0usize), head);
+        }
+        operands[heads.gate(task, GATE_DECAY)] = decay(log_decay);
+        operands[heads.gate(task, GATE_STRENGTH)] = strength;
+        operands[heads.gate(task, GATE_SKIP)] = skip;
+    }
+}
+
+/// A cube takes a strip of one task's state, whose rows are the keys. A probe reads it a second time,
+/// from the cache.
+#[cube(launch_unchecked)]
+pub fn advance_state<E: Float>(
+    operands: &[f32],
+    start: &[f32],
+    end: &mut [f32],
+    outputs: &mut [E],
+    heads: &Heads,
+    row_step: usize,
+    column_step: usize,
+    has_start: u32,
+    #[comptime] form: Form,
+    #[define(E)] _dtype: ElemType,
+) {
+    let strips = heads.value_size.div_ceil(STRIP);
+    let task = CUBE_POS / strips;
+    if task >= heads.tasks {
+        terminate!();
+    }
+    let strip = Strip::for_row_step(row_step);
+    let own_column = CUBE_POS % strips * STRIP + strip.lane;
+    // Spare units shadow the last column, since all must reach the barriers.
+    let is_live = own_column < heads.value_size;
+    let column = own_column.min(heads.value_size - 1);
+    let first = task * heads.key_size * heads.value_size + column * column_step;
+    let value = operands[heads.value(task) + column];
+    let mut shares = Shared::<[f32]>::new_slice(2 * SHARES);
+
+    let mut probed = 0.0f32;
+    if comptime!(form.has_probe()) {
+        let probe = heads.key(task, comptime!(if form == Form::Delta { KEY } else { PROBE }));
+        let mut share = 0.0f32;
+        if has_start != 0 {
+            for row in range_stepped(strip.part, heads.key_size, STRIP) {
+                share = fma(operands[probe + row], start[first + row * row_step], share);
+            }
+        }
+        probed = strip.total(&mut shares, 0usize, share);
+    }
+
+    let mut kept = 1.0f32;
+    let mut written = value;
+    if comptime!(form.has_gates()) {
+        kept = operands[heads.gate(task, GATE_DECAY)];
+        written = operands[heads.gate(task, GATE_STRENGTH)] * (value - kept * probed);
+    }
+    let mut share = 0.0f32;
+    for row in range_stepped(strip.part, heads.key_size, STRIP) {
+        let mut element = operands[heads.key(task, KEY) + row] * written;
+        if comptime!(form == Form::LowRank) {
+            kept = operands[heads.key(task, DECAY) + row];
+            element = fma(operands[heads.key(task, CORRECTION) + row], probed, element);
+        }
+        if has_start != 0 {
+            element = fma(kept, start[first + row * row_step], element);
+        }
+        if is_live {
+            end[first + row * row_step] = element;
+        }
+        share = fma(operands[heads.key(task, QUERY) + row], element, share);
+    }
+    let mut output = strip.total(&mut shares, 1usize, share);
+    if comptime!(form.has_gates()) {
+        output = fma(operands[heads.gate(task, GATE_SKIP)], value, output);
+    }
+    if is_live && strip.part == 0 {
+        outputs[task * heads.value_size + column] = E::cast_from(output);
+    }
+}

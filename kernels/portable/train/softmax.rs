@@ -1,0 +1,264 @@
+//! A cube takes one token's logits to its loss, and then replaces them by their gradient.
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::UNITS;
+use crate::kernels::{
+    Spec,
+    cube::{empty, grid, is_cuda},
+    portable::{baseline::element, token_rows},
+    tile::exp2,
+    train::Loss,
+};
+
+const VECTOR_BYTES: usize = 16;
+/// The loads that each unit keeps in flight.
+const BATCH: usize = 4;
+const FEWEST_UNITS: usize = 32;
+const CUDA_UNITS: usize = 512;
+/// On CUDA two cubes share an SM, so that one reads while the other writes. This much of each one's
+/// shared memory is left for the driver and the units' sums.
+const RESERVED_BYTES: usize = 1024 + 3 * CUDA_UNITS * size_of::<f32>();
+/// Stands for a logit that does not exist. WGSL has no infinity.
+const LOWEST: f32 = -1e38;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Blueprint {
+    units: usize,
+    /// The vectors of a row that wait in shared memory between its two readings.
+    kept: usize,
+    /// Whether exponentials use NVIDIA's approximate instruction, good to about 1e-6.
+    approximate: bool,
+}
+
+/// Returns the losses and, with `factors`, the gradient in the logits' own buffer if that is not shared.
+pub fn run(
+    loss: Loss,
+    logits: CubeTensor,
+    targets: CubeTensor,
+    factors: Option<CubeTensor>,
+) -> [CubeTensor; 2] {
+    let ([batch, time, columns], dtype, client) =
+        (logits.meta.shape().dims(), logits.dtype, logits.client.clone());
+    let (tokens, hardware) = (batch * time, &client.properties().hardware);
+    let widest = (VECTOR_BYTES / dtype.size()).min(hardware.max_vector_size);
+    let vector_size = 1 << widest.ilog2().min(columns.trailing_zeros());
+    let (mut logits, mut pitch) = token_rows(logits, vector_size);
+    if factors.is_some() && !logits.can_mut() {
+        (logits, pitch) = token_rows(logits.copy(), vector_size);
+    }
+
+    let (vectors, is_cuda) = (columns / vector_size, is_cuda(&logits.device));
+    let room = if is_cuda { (hardware.max_shared_memory_size / 2).saturating_sub(RESERVED_BYTES) } else { 0 };
+    let blueprint = Blueprint {
+        units: (vectors / BATCH)
+            .next_power_of_two()
+            .clamp(FEWEST_UNITS, if is_cuda { CUDA_UNITS } else { UNITS }),
+        kept: (room / (vector_size * dtype.size())).clamp(1, vectors),
+        approximate: is_cuda && dtype != DType::F32,
+    };
+    let losses = empty(&logits, &Spec::new([tokens], DType::F32));
+    let factor_count = factors.as_ref().map_or(0, |factors| factors.meta.num_elements());
+    assert!(targets.meta.num_elements() == tokens && (1..=columns).contains(&loss.vocabulary));
+    // SAFETY: the logits are `tokens` rows of `vectors` at this pitch, the other tensors are
+    // contiguous, and without factors nothing reads their placeholder or writes the logits.
+    unsafe {
+        cross_entropy::launch_unchecked(
+            &client,
+            grid(&client, tokens),
+            CubeDim::new_1d(blueprint.units as u32),
+            vector_size,
+            logits.clone().into_buffer_arg(),
+            targets.into_buffer_arg(),
+            super::buffer_or_placeholder(&client, factors.as_ref()),
+            losses.clone().into_buffer_arg(),
+            SizesLaunch::new(tokens, pitch / vector_size, vectors, loss.vocabulary, factor_count),
+            loss.logit_penalty,
+            f32::NAN,
+            blueprint,
+            element(dtype),
+        );
+    }
+    [losses, logits]
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Sizes {
+    tokens: usize,
+    pitch: usize,
+    vectors: usize,
+    vocabulary: usize,
+    factors: usize,
+}
+
+#[cube]
+fn exp(x: f32, #[comptime] approximate: bool) -> f32 {
+    if approximate { exp2(x * comptime!(std::f32::consts::LOG2_E)) } else { x.exp() }
+}
+
+/// Vector `index` of a row in f32, with [`LOWEST`] past the vocabulary.
+#[cube]
+fn widened<E: Float, N: Size>(stored: Vector<E, N>, index: usize, vocabulary: usize) -> Vector<f32, N> {
+    let size = N::value().comptime();
+    let mut values = Vector::<f32, N>::cast_from(stored);
+    if (index + 1) * size > vocabulary {
+        #[unroll]
+        for lane in 0..size {
+            values.insert(lane, select(index * size + lane < vocabulary, values.extract(lane), LOWEST));
+        }
+    }
+    values
+}
+
+/// Of some logits: the largest, the first vector that holds it, and `Σ exp(logit − largest)`.
+#[derive(CubeType, CubeTypeMut)]
+struct Softmax {
+    top: f32,
+    top_vector: usize,
+    sum: f32,
+}
+
+#[cube]
+impl Softmax {
+    fn of_nothing() -> Self {
+        Softmax { top: LOWEST, top_vector: 0usize, sum: 0.0f32 }
+    }
+
+    /// Vectors must come in the order of their indices.
+    fn add<N: Size>(&mut self, values: Vector<f32, N>, index: usize, #[comptime] approximate: bool) {
+        let mut top = self.top;
+        #[unroll]
+        for lane in 0..N::value() {
+            top = top.max(values.extract(lane));
+        }
+        let mut sum = self.sum * exp(self.top - top, approximate);
+        #[unroll]
+        for lane in 0..N::value() {
+            sum += exp(values.extract(lane) - top, approximate);
+        }
+        self.top_vector = select(top > self.top, index, self.top_vector);
+        self.top = top;
+        self.sum = sum;
+    }
+
+    /// Makes this the whole cube's, by a tree. Every unit must call it.
+    fn join(&mut self, #[comptime] blueprint: Blueprint) {
+        let unit = UNIT_POS as usize;
+        let mut tops = Shared::<[f32]>::new_slice(blueprint.units);
+        let mut top_vectors = Shared::<[usize]>::new_slice(blueprint.units);
+        let mut sums = Shared::<[f32]>::new_slice(blueprint.units);
+        tops[unit] = self.top;
+        top_vectors[unit] = self.top_vector;
+        sums[unit] = self.sum;
+        sync_cube();
+        #[unroll]
+        for level in 1..comptime!(blueprint.units.ilog2() as usize + 1) {
+            let half = comptime!(blueprint.units >> level);
+            if unit < half {
+                let (own, other, other_vector) = (tops[unit], tops[unit + half], top_vectors[unit + half]);
+                let top = own.max(other);
+                if other > own || (other == own && other_vector < top_vectors[unit]) {
+                    top_vectors[unit] = other_vector;
+                }
+                tops[unit] = top;
+                sums[unit] = sums[unit] * exp(own - top, blueprint.approximate)
+                    + sums[unit + half] * exp(other - top, blueprint.approximate);
+            }
+            sync_cube();
+        }
+        self.top = tops[0];
+        self.top_vector = top_vectors[0];
+        self.sum = sums[0];
+    }
+}
+
+#[cube(launch_unchecked)]
+fn cross_entropy<E: Float, N: Size>(
+    logits: &mut [Vector<E, N>],
+    targets: &[f32],
+    factors: &[f32],
+    losses: &mut [f32],
+    sizes: &Sizes,
+    penalty: f32,
+    nan: f32,
+    #[comptime] blueprint: Blueprint,
+    #[define(E)] _dtype: ElemType,
+) {
+    if CUBE_POS >= sizes.tokens {
+        terminate!();
+    }
+    let size = N::value().comptime();
+    let (unit, row) = (UNIT_POS as usize, CUBE_POS * sizes.pitch);
+    let target = targets[CUBE_POS];
+    // A unit reads back only what it wrote itself.
+    let mut kept = Shared::<[Vector<E, N>]>::new_slice(blueprint.kept);
+    let mut stored = Array::<Vector<E, N>>::new(BATCH);
+
+    let mut softmax = Softmax::of_nothing();
+    for first in range_stepped(unit, sizes.vectors, comptime!(BATCH * blueprint.units)) {
+        #[unroll]
+        for i in 0..BATCH {
+            stored[i] = logits[row + (first + i * blueprint.units).min(sizes.vectors - 1)];
+        }
+        #[unroll]
+        for i in 0..BATCH {
+            let index = first + i * blueprint.units;
+            if index < blueprint.kept {
+                kept[index] = stored[i];
+            }
+            if index < sizes.vectors {
+                softmax.add::<N>(
+                    widened::<E, N>(stored[i], index, sizes.vocabulary),
+                    index,
+                    blueprint.approximate,
+                );
+            }
+        }
+    }
+    softmax.join(blueprint);
+
+    let counts = target >= 0.0f32 && target < f32::cast_from(sizes.vocabulary);
+    let otherwise = select(target < 0.0f32, 0.0f32, nan);
+    let column = usize::cast_from(select(counts, target, 0.0f32));
+    // The unit that will replace the target's logit reads it first.
+    if column / size % blueprint.units == unit {
+        let values = Vector::<f32, N>::cast_from(logits[row + column / size]);
+        let mut picked = 0.0f32;
+        #[unroll]
+        for lane in 0..size {
+            picked = select(column % size == lane, values.extract(lane), picked);
+        }
+        losses[CUBE_POS] = select(counts, softmax.sum.ln() + (softmax.top - picked), otherwise);
+    }
+    if sizes.factors == 0 {
+        terminate!();
+    }
+
+    let factor = factors[CUBE_POS % sizes.factors];
+    let scale = factor / softmax.sum;
+    for index in range_stepped(unit, sizes.vectors, blueprint.units) {
+        let mut grad = Vector::<f32, N>::new(otherwise);
+        if counts {
+            let vector = if index < blueprint.kept { kept[index] } else { logits[row + index] };
+            let values = widened::<E, N>(vector, index, sizes.vocabulary);
+            #[unroll]
+            for lane in 0..size {
+                grad.insert(lane, scale * exp(values.extract(lane) - softmax.top, blueprint.approximate));
+            }
+            if index == column / size || index == softmax.top_vector {
+                let mut is_top_ahead = index == softmax.top_vector;
+                #[unroll]
+                for lane in 0..size {
+                    let is_top = is_top_ahead && values.extract(lane) == softmax.top;
+                    let extra = select(is_top, penalty * softmax.top, 0.0f32)
+                        - select(index * size + lane == column, 1.0f32, 0.0f32);
+                    grad.insert(lane, grad.extract(lane) + factor * extra);
+                    is_top_ahead = is_top_ahead && !is_top;
+                }
+            }
+        }
+        logits[row + index] = Vector::cast_from(grad);
+    }
+}

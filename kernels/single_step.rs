@@ -1,0 +1,67 @@
+//! Gives a call of one token for each sequence a forward of its own, where no backward follows.
+
+use std::{fmt::Debug, sync::Arc};
+
+use super::{Kernel, Sequences, Spec};
+
+/// The forward of a [`Kernel`], for one token in each sequence.
+pub trait SingleStep<T>: Debug + Send + Sync + 'static {
+    /// What the log calls it.
+    const NAME: &str;
+
+    fn step(&self, inputs: Vec<Option<T>>) -> Vec<T>;
+}
+
+pub fn is_single_step(sequences: &Sequences) -> bool {
+    sequences.time == 1 && !sequences.is_packed()
+}
+
+/// `whole`, but for a forward that saves nothing, which is left to `step` if there is one.
+pub fn with_single_step<T: 'static>(
+    whole: Arc<dyn Kernel<T>>,
+    step: Option<impl SingleStep<T>>,
+) -> Arc<dyn Kernel<T>> {
+    match step {
+        Some(step) => Arc::new(Either { whole, step }),
+        None => whole,
+    }
+}
+
+struct Either<T, S> {
+    whole: Arc<dyn Kernel<T>>,
+    step: S,
+}
+
+impl<T, S: Debug> Debug for Either<T, S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Either").field(&self.whole).field(&self.step).finish()
+    }
+}
+
+impl<T, S: SingleStep<T>> Kernel<T> for Either<T, S> {
+    fn saved(&self) -> Vec<Spec> {
+        self.whole.saved()
+    }
+
+    fn keeps(&self, input: usize) -> bool {
+        self.whole.keeps(input)
+    }
+
+    fn forward(&self, inputs: Vec<Option<T>>, save: bool) -> Vec<T> {
+        if save {
+            return self.whole.forward(inputs, true);
+        }
+        log::trace!("single-step kernel: {}", S::NAME);
+        self.step.step(inputs)
+    }
+
+    fn backward(
+        &self,
+        inputs: Vec<Option<T>>,
+        saved: Vec<T>,
+        output_grads: Vec<Option<T>>,
+        wanted: &[bool],
+    ) -> Vec<Option<T>> {
+        self.whole.backward(inputs, saved, output_grads, wanted)
+    }
+}

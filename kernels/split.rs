@@ -1,0 +1,78 @@
+//! Cuts a tensor's channels into parts. Burn's own slices would each give a full-size gradient, to be added up.
+
+use std::{
+    iter::{repeat_n, zip},
+    ops::Range,
+};
+
+use burn::{
+    backend::{Backend, Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps, tensor::FloatTensor},
+    tensor::{Shape, Slice},
+};
+#[cfg(feature = "gpu")]
+use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+
+use super::{Kernel, Spec};
+
+/// Consecutive ranges of a tensor's last axis, its channels, which cover them all.
+#[derive(Debug)]
+pub struct Split(pub Vec<Range<usize>>);
+
+/// A backend's tensor.
+pub trait Splittable: TensorMetadata + Sized {
+    type Backend: Backend<FloatTensorPrimitive = Self, Device = Self::Device>;
+
+    fn channels(self, range: Range<usize>) -> Self {
+        slice::<Self::Backend>(self, range)
+    }
+}
+
+pub fn with_channels(mut shape: Shape, channels: usize) -> Shape {
+    let axis = shape.num_dims() - 1;
+    shape[axis] = channels;
+    shape
+}
+
+fn slice<B: Backend>(tensor: FloatTensor<B>, range: Range<usize>) -> FloatTensor<B> {
+    let slices = Vec::from_iter(repeat_n(Slice::full(), tensor.rank() - 1).chain([range.into()]));
+    B::float_slice(tensor, &slices)
+}
+
+impl Splittable for FlexTensor {
+    type Backend = Flex;
+}
+
+#[cfg(feature = "gpu")]
+impl Splittable for CubeTensor {
+    type Backend = CubeBackend;
+
+    fn channels(self, range: Range<usize>) -> Self {
+        let (shape, strides) = (with_channels(self.shape(), range.len()), self.meta.strides().clone());
+        super::cube::view(&self, range.start * strides[self.rank() - 1], shape, &strides)
+            .unwrap_or_else(|| slice::<CubeBackend>(self, range))
+    }
+}
+
+impl<T: Splittable> Kernel<T> for Split {
+    fn saved(&self) -> Vec<Spec> {
+        Vec::new()
+    }
+
+    fn keeps(&self, _: usize) -> bool {
+        false
+    }
+
+    fn forward(&self, inputs: Vec<Option<T>>, _: bool) -> Vec<T> {
+        let whole = inputs[0].as_ref().expect("the only input is present");
+        self.0.iter().map(|range| whole.clone().channels(range.clone())).collect()
+    }
+
+    fn backward(&self, _: Vec<Option<T>>, _: Vec<T>, grads: Vec<Option<T>>, _: &[bool]) -> Vec<Option<T>> {
+        let given = grads.iter().flatten().next().expect("some part has a gradient");
+        let (shape, device, dtype) = (given.shape(), given.device(), given.dtype());
+        let zeros =
+            |width| T::Backend::float_zeros(with_channels(shape.clone(), width), &device, dtype.into());
+        let parts = zip(grads, &self.0).map(|(grad, range)| grad.unwrap_or_else(|| zeros(range.len())));
+        vec![Some(T::Backend::float_cat(parts.collect(), shape.num_dims() - 1))]
+    }
+}

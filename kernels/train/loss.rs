@@ -1,0 +1,135 @@
+//! Cross-entropy as differentiable kernels, over the passes that each backend supplies.
+
+use std::{marker::PhantomData, sync::Arc};
+
+use burn::{
+    backend::{Backend, TensorMetadata, tensor::FloatTensor},
+    tensor::Slice,
+};
+
+use super::present;
+use crate::kernels::{Kernel, Spec};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    /// Columns of the logits from here on are padding.
+    pub vocabulary: usize,
+    pub logit_penalty: f32,
+}
+
+/// Logits are `[batch, time, columns]`. Targets and losses are f32, with one for each token.
+pub trait LossPasses: Backend {
+    /// Each token's loss, as `[tokens]`.
+    fn losses(loss: Loss, logits: FloatTensor<Self>, targets: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    /// The losses, and the gradient of their sum times `factors`, which holds one value or one for
+    /// each token. The gradient takes the logits' place, unless they are shared.
+    fn losses_and_grad(
+        loss: Loss,
+        logits: FloatTensor<Self>,
+        targets: FloatTensor<Self>,
+        factors: FloatTensor<Self>,
+    ) -> [FloatTensor<Self>; 2];
+
+    /// The sum of `values`, or 1 without them, over the number of targets that count, or over 1.
+    fn per_target(values: Option<FloatTensor<Self>>, targets: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    /// Multiplies by the only value of `factor`, which is usually 1.
+    fn scaled(values: FloatTensor<Self>, factor: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    /// The kernel that multiplies these two.
+    fn product(x: &FloatTensor<Self>, weight: &FloatTensor<Self>) -> Arc<dyn Kernel<FloatTensor<Self>>>;
+}
+
+/// `logits, targets` to each token's loss, as `[tokens]`.
+#[derive(Debug)]
+pub struct TokenLosses<B>(pub Loss, pub PhantomData<B>);
+
+impl<B: LossPasses> Kernel<FloatTensor<B>> for TokenLosses<B> {
+    fn saved(&self) -> Vec<Spec> {
+        Vec::new()
+    }
+
+    fn forward(&self, inputs: Vec<Option<FloatTensor<B>>>, _: bool) -> Vec<FloatTensor<B>> {
+        let [logits, targets] = present(inputs);
+        vec![B::losses(self.0, logits, targets)]
+    }
+
+    fn backward(
+        &self,
+        inputs: Vec<Option<FloatTensor<B>>>,
+        _: Vec<FloatTensor<B>>,
+        output_grads: Vec<Option<FloatTensor<B>>>,
+        _: &[bool],
+    ) -> Vec<Option<FloatTensor<B>>> {
+        let ([logits, targets], [factors]) = (present(inputs), present(output_grads));
+        let [_, grad] = B::losses_and_grad(self.0, logits, targets, factors);
+        vec![Some(grad), None]
+    }
+}
+
+/// `x, weight, targets` to the mean loss of the logits `x weight`, for `x` as `[1, tokens, width]`.
+///
+/// The forward finds the gradients too, a chunk of tokens at a time, so that logits are written
+/// once, replaced by their gradient, and gone before the next chunk's are made.
+#[derive(Debug)]
+pub struct HeadLoss<B> {
+    pub loss: Loss,
+    pub chunk_tokens: usize,
+    /// Of `x` and of `weight`, where they take a gradient.
+    pub grads: [Option<Spec>; 2],
+    pub backend: PhantomData<B>,
+}
+
+impl<B: LossPasses> Kernel<FloatTensor<B>> for HeadLoss<B> {
+    fn saved(&self) -> Vec<Spec> {
+        self.grads.iter().flatten().cloned().collect()
+    }
+
+    fn keeps(&self, _: usize) -> bool {
+        false
+    }
+
+    fn forward(&self, inputs: Vec<Option<FloatTensor<B>>>, save: bool) -> Vec<FloatTensor<B>> {
+        let [x, weight, targets] = present(inputs);
+        let (tokens, wanted) = (x.shape()[1], self.grads.each_ref().map(Option::is_some));
+        let share = save.then(|| B::per_target(None, targets.clone()));
+        let (mut losses, mut x_grads, mut weight_grad) = (Vec::new(), Vec::new(), None);
+        for first in (0..tokens).step_by(self.chunk_tokens) {
+            let chunk = Slice::from(first..tokens.min(first + self.chunk_tokens));
+            let x = B::float_slice(x.clone(), &[Slice::full(), chunk]);
+            let targets = B::float_slice(targets.clone(), &[chunk]);
+            let (product, operands) = (B::product(&x, &weight), vec![Some(x), Some(weight.clone())]);
+            let mut saved = product.forward(operands.clone(), save);
+            let logits = saved.remove(0);
+            let Some(share) = &share else {
+                losses.push(B::losses(self.loss, logits, targets));
+                continue;
+            };
+            let [chunk_losses, grad] = B::losses_and_grad(self.loss, logits, targets, share.clone());
+            let mut grads = product.backward(operands, saved, vec![Some(grad)], &wanted);
+            let [x_grad, part] = [0, 1].map(|index| grads[index].take().filter(|_| wanted[index]));
+            losses.push(chunk_losses);
+            x_grads.extend(x_grad);
+            weight_grad = weight_grad.into_iter().chain(part).reduce(B::float_add);
+        }
+        let mean = B::per_target(joined::<B>(losses, 0), targets);
+        [mean].into_iter().chain(joined::<B>(x_grads, 1)).chain(weight_grad).collect()
+    }
+
+    fn backward(
+        &self,
+        _: Vec<Option<FloatTensor<B>>>,
+        saved: Vec<FloatTensor<B>>,
+        output_grads: Vec<Option<FloatTensor<B>>>,
+        _: &[bool],
+    ) -> Vec<Option<FloatTensor<B>>> {
+        let [factor] = present(output_grads);
+        let mut grads = saved.into_iter().map(|grad| B::scaled(grad, factor.clone()));
+        self.grads.iter().map(|spec| spec.as_ref().and_then(|_| grads.next())).chain([None]).collect()
+    }
+}
+
+fn joined<B: Backend>(mut chunks: Vec<FloatTensor<B>>, axis: usize) -> Option<FloatTensor<B>> {
+    if chunks.len() > 1 { Some(B::float_cat(chunks, axis)) } else { chunks.pop() }
+}

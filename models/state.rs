@@ -1,0 +1,50 @@
+use burn::tensor::Device;
+
+use crate::{Error, blocks::State};
+
+/// What a model remembers of the tokens so far: a [`State`] for each of its blocks.
+#[derive(Clone, Debug)]
+pub struct ModelState {
+    pub(super) blocks: Vec<State>,
+}
+
+impl ModelState {
+    /// From one state for each block, in order. A block without a state takes the default.
+    pub fn new(blocks: Vec<State>) -> Self {
+        Self { blocks }
+    }
+
+    /// Each block's state, in order.
+    pub fn blocks(&self) -> &[State] {
+        &self.blocks
+    }
+
+    /// See [`State::sequences`].
+    pub fn sequences(&self) -> Option<usize> {
+        self.blocks.iter().find_map(State::sequences)
+    }
+
+    /// See [`State::detach`].
+    pub fn detach(self) -> Self {
+        self.map(State::detach)
+    }
+
+    /// See [`State::to_device`].
+    pub fn to_device(self, device: &Device) -> Self {
+        self.map(|state| state.to_device(device))
+    }
+
+    /// See [`State::select`].
+    pub fn select(self, rows: &[usize]) -> Result<Self, Error> {
+        self.blocks.into_iter().map(|state| state.select(rows)).collect::<Result<_, _>>().map(Self::new)
+    }
+
+    /// See [`State::reset`].
+    pub fn reset(self, flags: &[bool]) -> Result<Self, Error> {
+        self.blocks.into_iter().map(|state| state.reset(flags)).collect::<Result<_, _>>().map(Self::new)
+    }
+
+    pub(crate) fn map(self, change: impl FnMut(State) -> State) -> Self {
+        Self::new(self.blocks.into_iter().map(change).collect())
+    }
+}

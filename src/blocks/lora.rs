@@ -1,0 +1,62 @@
+//! [LoRA](https://arxiv.org/abs/2106.09685), as one of Burn's reparameterizations.
+//!
+//! Burn's own adapter forms the whole matrix in each pass, so the backward keeps that copy and finds its
+//! gradient, and its product may go through the autotuner. This one is applied beside the matrix.
+
+use burn::{
+    module::{Module, Param, Reparameterization},
+    nn::Linear,
+    tensor::Tensor,
+};
+
+use super::{
+    init::{Fill, Init},
+    pass::Pass,
+};
+use crate::ops;
+
+/// Adds `scale down up` to a matrix.
+#[derive(Module, Debug)]
+pub(crate) struct Adapter {
+    /// `[inputs, rank]`
+    down: Param<Tensor<2>>,
+    /// `[rank, outputs]`
+    up: Param<Tensor<2>>,
+    scale: f64,
+}
+
+impl Adapter {
+    /// One that adds nothing yet.
+    pub fn new(init: &mut Init, [inputs, outputs]: [usize; 2], rank: usize, scale: f64) -> Self {
+        let down = init.tensor([inputs, rank], Fill::fan_in(inputs));
+        Self { down, up: init.tensor([rank, outputs], Fill::Constant(0.0)), scale }
+    }
+
+    fn scaled_up(&self) -> Tensor<2> {
+        self.up.val() * self.scale
+    }
+}
+
+impl Reparameterization for Adapter {
+    const NAME: &'static str = "lora";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        let change = ops::linear(self.down.val().cast(base.dtype()).unsqueeze(), self.scaled_up());
+        let shape = base.shape();
+        base + change.reshape(shape)
+    }
+}
+
+pub(super) fn is_adapted(layer: &Linear) -> bool {
+    layer.weight.reparameterization::<Adapter>().is_some()
+}
+
+/// `x` times the layer's weight, with its adapter if it has one.
+pub(super) fn project(pass: &Pass, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
+    let Some(adapter) = layer.weight.reparameterization::<Adapter>() else {
+        return pass.product(x, layer.weight.val());
+    };
+    let x = pass.for_products(x);
+    let narrow = pass.product(x.clone(), adapter.down.val());
+    pass.product(x, layer.weight.base()) + pass.product(narrow, adapter.scaled_up())
+}

@@ -1,0 +1,172 @@
+use std::{collections::VecDeque, iter::FusedIterator};
+
+use rand::{SeedableRng, rngs::StdRng};
+use rayon::prelude::*;
+
+use super::{
+    GenerationConfig, NAME, Prompt,
+    passes::{Front, Passes},
+    sampling::Sampler,
+};
+use crate::{
+    Error,
+    models::{LanguageModel, ModelState},
+};
+
+/// A new token of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Token {
+    /// The place of the sequence's prompt among the prompts.
+    pub sequence: usize,
+    /// The token's number in the vocabulary.
+    pub id: u32,
+    /// Why this is the sequence's last token, if it is.
+    pub finish: Option<Finish>,
+}
+
+/// Why a sequence went no further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The token is an end token, and so no part of the text.
+    EndToken,
+    /// The sequence has the most tokens allowed.
+    MaxTokens,
+}
+
+/// Gives a [`Token`] for each unfinished sequence in turn, and runs the model when it needs more.
+///
+/// [`GenerationConfig::start`] makes one. Nothing follows an error.
+#[derive(Debug)]
+pub struct Generator {
+    passes: Passes,
+    sampler: Sampler,
+    end_tokens: Vec<u32>,
+    tokens_left: usize,
+    prompts: usize,
+    /// The sequences that go on, in order.
+    live: Vec<Sequence>,
+    /// Before the last round of tokens, with a row for each. Absent once all have finished.
+    state: Option<ModelState>,
+    /// What is yet to be given of that round.
+    drawn: VecDeque<Token>,
+}
+
+#[derive(Debug)]
+struct Sequence {
+    index: usize,
+    random: StdRng,
+    /// Its row of the state, and the token that the state has yet to read.
+    row: usize,
+    last_token: u32,
+}
+
+impl Generator {
+    pub(super) fn new(
+        config: &GenerationConfig,
+        model: &LanguageModel,
+        prompts: &[Prompt],
+    ) -> Result<Self, Error> {
+        let vocabulary = model.config().vocabulary;
+        check(prompts, vocabulary)?;
+        let sampler = Sampler::new(config, vocabulary)
+            .ok_or_else(|| Error::invalid(NAME, "banned_tokens", "has every token", "to leave one"))?;
+        let sequence = |(index, prompt): (usize, &Prompt)| Sequence {
+            index,
+            random: StdRng::seed_from_u64(prompt.seed),
+            row: index,
+            last_token: 0,
+        };
+        let mut generator = Self {
+            passes: Passes::new(model),
+            sampler,
+            end_tokens: config.end_tokens.clone(),
+            tokens_left: config.max_tokens,
+            prompts: prompts.len(),
+            live: prompts.iter().enumerate().map(sequence).collect(),
+            state: None,
+            drawn: VecDeque::new(),
+        };
+        generator.draw(generator.passes.read(prompts)?)?;
+        Ok(generator)
+    }
+
+    /// Runs to the end. Returns the tokens that each sequence has yet to give, without its end token.
+    pub fn into_sequences(self) -> Result<Vec<Vec<u32>>, Error> {
+        let mut sequences = vec![Vec::new(); self.prompts];
+        for token in self {
+            let Token { sequence, id, finish } = token?;
+            sequences[sequence].extend((finish != Some(Finish::EndToken)).then_some(id));
+        }
+        Ok(sequences)
+    }
+
+    fn advance(&mut self, mut state: ModelState) -> Result<(), Error> {
+        let (rows, tokens): (Vec<_>, Vec<_>) =
+            self.live.iter().map(|live| (live.row, live.last_token)).unzip();
+        if state.sequences().is_some_and(|count| count > rows.len()) {
+            state = state.select(&rows)?;
+        }
+        self.draw(self.passes.step(&tokens, state)?)
+    }
+
+    fn draw(&mut self, Front { logits, state }: Front) -> Result<(), Error> {
+        let rows = logits.par_chunks_exact(logits.len() / self.live.len()).zip(&mut self.live);
+        let ids: Vec<_> = rows.map(|(logits, live)| self.sampler.draw(logits, &mut live.random)).collect();
+        self.tokens_left -= 1;
+
+        let mut round = VecDeque::new();
+        for (row, (live, id)) in self.live.iter_mut().zip(ids).enumerate() {
+            let id = id.map_err(|logit| {
+                let found = format!("gave sequence {} a logit of {logit}", live.index);
+                Error::invalid(NAME, "model", found, "weights and a state that are finite")
+            })?;
+            let finish = match self.end_tokens.contains(&id) {
+                true => Some(Finish::EndToken),
+                false => (self.tokens_left == 0).then_some(Finish::MaxTokens),
+            };
+            (live.row, live.last_token) = (row, id);
+            round.push_back(Token { sequence: live.index, id, finish });
+        }
+        self.live.retain(|live| round[live.row].finish.is_none());
+        (self.drawn, self.state) = (round, (!self.live.is_empty()).then_some(state));
+        Ok(())
+    }
+}
+
+impl Iterator for Generator {
+    type Item = Result<Token, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.drawn.is_empty() {
+            let state = self.state.take()?;
+            if let Err(error) = self.advance(state) {
+                return Some(Err(error));
+            }
+        }
+        self.drawn.pop_front().map(Ok)
+    }
+}
+
+impl FusedIterator for Generator {}
+
+fn check(prompts: &[Prompt], vocabulary: usize) -> Result<(), Error> {
+    let invalid = |found: String, needed: &str| Err(Error::invalid(NAME, "prompts", found, needed));
+    if prompts.is_empty() {
+        return invalid("is empty".into(), "at least one");
+    }
+    for (index, Prompt { tokens, state, .. }) in prompts.iter().enumerate() {
+        if tokens.is_empty() {
+            return invalid(format!("has no token in prompt {index}"), "at least one, such as a start token");
+        }
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            let needed = format!("tokens below the model's {vocabulary}: is this the model's own tokenizer?");
+            return invalid(format!("has token {token} in prompt {index}"), &needed);
+        }
+        if let Some(rows) = state.as_ref().and_then(ModelState::sequences).filter(|&rows| rows != 1) {
+            return invalid(format!("has a state of {rows} sequences in prompt {index}"), "a state of one");
+        }
+    }
+    Ok(())
+}

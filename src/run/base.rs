@@ -1,0 +1,71 @@
+//! `base-model`: the model that a run fine-tunes. Its copy lets the run resume whatever becomes of the source.
+
+use std::{fs, path::Path};
+
+use burn::{
+    module::{Module, Param},
+    tensor::Tensor,
+};
+use serde_json::json;
+use twox_hash::XxHash3_128;
+
+use super::{RunConfig, RunError, manifest, saves};
+use crate::{
+    Error,
+    blocks::init::Init,
+    checkpoints::{PARTIAL, differences::differences, invalid, io_error},
+    durable::sync_folder,
+    models::{
+        LanguageModel,
+        names::{NamedMapper, map_named},
+    },
+};
+
+/// The folder, inside a run's own, with a copy of the model that it [started from](RunConfig::start_from).
+pub const BASE_FOLDER: &str = "base-model";
+
+impl RunConfig {
+    /// The same run, with the fingerprint of the weights that it starts from.
+    pub(super) fn based_on(&self, base: &LanguageModel) -> Result<Self, RunError> {
+        self.validate()?;
+        let own = self.model.build(&mut Init::placeholders(&base.devices()[0]));
+        if let Some(difference) = differences(&json!(own.config()), &json!(base.config())).first() {
+            let found = format!("is another model ({difference})");
+            return Err(Error::invalid("RunConfig", "base", found, "the run's configuration").into());
+        }
+        let mut hasher = Hasher(XxHash3_128::new());
+        map_named(base.valid().materialize(), &mut hasher);
+        Ok(Self { base: Some(format!("{:032x}", hasher.0.finish_128())), ..self.clone() })
+    }
+}
+
+/// Saves the copy. An earlier one is that of a run which never finished a step, unless someone has changed it.
+pub(super) fn keep(run: &Path, config: &RunConfig, base: &LanguageModel) -> Result<(), RunError> {
+    let whole = run.join(BASE_FOLDER);
+    let is_taken = whole.symlink_metadata().is_ok();
+    if is_taken && manifest::verify(&whole, &[]).is_err() {
+        return Err(invalid(&whole)(
+            "is not a run's own copy of a model: move it, or name another folder".into(),
+        )
+        .into());
+    }
+    let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(run).map_err(io_error(run))?;
+    let folder = partial.path().join("new");
+    saves::save_model(&folder, config, base)?;
+    manifest::seal(&folder)?;
+    let vacated = if is_taken { fs::rename(&whole, partial.path().join("old")) } else { Ok(()) };
+    Ok(vacated
+        .and_then(|()| fs::rename(&folder, &whole))
+        .and_then(|()| sync_folder(run))
+        .map_err(io_error(&whole))?)
+}
+
+struct Hasher(XxHash3_128);
+
+impl NamedMapper for Hasher {
+    fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.0.write(name.as_bytes());
+        self.0.write(param.val().into_data().convert::<f32>().as_bytes());
+        param
+    }
+}

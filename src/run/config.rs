@@ -1,0 +1,180 @@
+use std::{collections::BTreeMap, path::Path};
+
+use serde_json::Value;
+
+use super::{RunError, folder};
+use crate::{
+    blocks::limits::Limits,
+    data::Corpus,
+    models::LanguageModelConfig,
+    train::{Ranks, Schedule, TrainerConfig, Tuning},
+};
+
+/// Configures a [`Run`](super::Run).
+///
+/// A resumed run must have the same model, start weights, tuning, optimizer, schedule, `dims`, seed, corpora
+/// and facts. All else may change, the precision included.
+#[derive(Clone, Debug)]
+pub struct RunConfig {
+    pub(super) model: LanguageModelConfig,
+    /// The fingerprint of the model that the run starts from, unless that is the seed's.
+    pub(super) base: Option<String>,
+    pub(super) tuning: Tuning,
+    pub(super) trainer: TrainerConfig,
+    pub(super) schedule: Schedule,
+    pub(super) dims: [usize; 2],
+    pub(super) seed: u64,
+    pub(super) corpora: Vec<(String, Corpus)>,
+    pub(super) facts: BTreeMap<String, Value>,
+    pub(super) files: BTreeMap<String, Vec<u8>>,
+    pub(super) model_files: BTreeMap<String, Vec<u8>>,
+    pub(super) save_every: usize,
+    pub(super) keep: usize,
+    pub(super) stop_after: Option<usize>,
+    pub(super) max_skips: usize,
+    pub(super) new_schedule: bool,
+    pub(super) peak_tflops: Option<f64>,
+    pub(super) ranks: Ranks,
+    pub(super) signals: bool,
+    pub(super) quiet: bool,
+}
+
+impl RunConfig {
+    /// `dims` are the `[rows, context]` of a whole step, over all its batches and ranks.
+    pub fn new(
+        model: LanguageModelConfig,
+        trainer: TrainerConfig,
+        schedule: Schedule,
+        dims: [usize; 2],
+    ) -> Self {
+        Self {
+            model,
+            base: None,
+            tuning: Tuning::default(),
+            trainer,
+            schedule,
+            dims,
+            seed: 0,
+            corpora: Vec::new(),
+            facts: BTreeMap::new(),
+            files: BTreeMap::new(),
+            model_files: BTreeMap::new(),
+            save_every: 1000,
+            keep: 2,
+            stop_after: None,
+            max_skips: 10,
+            new_schedule: false,
+            peak_tflops: None,
+            ranks: Ranks::default(),
+            signals: false,
+            quiet: false,
+        }
+    }
+
+    /// The seed of the start weights, and of LoRA's. The default is 0.
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// What of the model learns. The default is all its weights.
+    pub fn with_tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
+    }
+
+    /// Names a corpus that the run reads. The first one's tokenizer is saved with the weights.
+    pub fn with_corpus(mut self, role: &str, corpus: &Corpus) -> Self {
+        self.corpora.push((role.into(), corpus.clone()));
+        self
+    }
+
+    /// Names something else that your loop's results depend on.
+    pub fn with_fact(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.facts.insert(name.into(), value.into());
+        self
+    }
+
+    /// Keeps a file of your own in the run's folder. Each start and resume writes it.
+    pub fn with_file(mut self, name: &str, contents: impl Into<Vec<u8>>) -> Self {
+        self.files.insert(name.into(), contents.into());
+        self
+    }
+
+    /// Keeps a file of your own beside the weights, in the run's folder and in each checkpoint.
+    pub fn with_model_file(mut self, name: &str, contents: impl Into<Vec<u8>>) -> Self {
+        self.model_files.insert(name.into(), contents.into());
+        self
+    }
+
+    /// Keeps a chat template beside the weights.
+    pub fn with_chat_template(self, template: &crate::data::ChatTemplate) -> Self {
+        template.files().into_iter().fold(self, |config, (name, text)| config.with_model_file(name, text))
+    }
+
+    /// The steps between checkpoints. The default is 1,000, and a run also saves when it ends.
+    pub fn with_save_every(self, save_every: usize) -> Self {
+        Self { save_every, ..self }
+    }
+
+    /// How many of the newest checkpoints stay. The default is 2, so that one can be damaged.
+    pub fn with_keep(self, keep: usize) -> Self {
+        Self { keep, ..self }
+    }
+
+    /// Saves and ends after this step, counted from the run's first. The schedule stays as it is.
+    pub fn with_stop_after(self, step: impl Into<Option<usize>>) -> Self {
+        Self { stop_after: step.into(), ..self }
+    }
+
+    /// How many steps in a row with a loss or gradient that is not finite end the run. The default is 10.
+    pub fn with_max_skips(self, max_skips: usize) -> Self {
+        Self { max_skips, ..self }
+    }
+
+    /// Lets a resumed run take another schedule: to go on for longer, or more gently.
+    pub fn with_new_schedule(self, new_schedule: bool) -> Self {
+        Self { new_schedule, ..self }
+    }
+
+    /// One device's peak speed, for the utilisation. That of an A100, H100 or H200 in bf16 is known.
+    pub fn with_peak_tflops(self, tflops: impl Into<Option<f64>>) -> Self {
+        Self { peak_tflops: tflops.into(), ..self }
+    }
+
+    /// Shares the run among processes, which must all see its folder and make the same calls.
+    pub fn with_ranks(self, ranks: Ranks) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// Makes SIGINT and SIGTERM save and end the run after its current step. A second SIGINT ends the
+    /// process at once, and so does either when no such run is going.
+    pub fn with_signals(self, signals: bool) -> Self {
+        Self { signals, ..self }
+    }
+
+    /// Prints nothing. Warnings go to the `log` crate either way.
+    pub fn with_quiet(self, quiet: bool) -> Self {
+        Self { quiet, ..self }
+    }
+
+    /// Checks every setting but the trainer's.
+    pub fn validate(&self) -> Result<(), RunError> {
+        let (limits, [rows, context], ranks) = (Limits("RunConfig"), self.dims, self.ranks.count());
+        self.model.validate()?;
+        self.schedule.validate()?;
+        limits.size("rows", rows)?;
+        limits.size("context", context)?;
+        limits.require("rows", rows, rows.is_multiple_of(ranks), || {
+            format!("a multiple of the {ranks} ranks")
+        })?;
+        for (name, count) in
+            [("save_every", self.save_every), ("keep", self.keep), ("max_skips", self.max_skips)]
+        {
+            limits.require(name, count, count > 0, || "to be at least 1".into())?;
+        }
+        for name in self.files.keys().chain(self.model_files.keys()) {
+            let is_free = Path::new(name).file_name() == Some(name.as_ref()) && !folder::is_reserved(name);
+            limits.require("file", name, is_free, || "a plain name that the run does not use".into())?;
+        }
+        Ok(self.peak_tflops.map_or(Ok(()), |tflops| limits.positive("peak_tflops", tflops))?)
+    }
+}

@@ -1,0 +1,54 @@
+//! The files in which a run reports its steps.
+
+use std::path::{Path, PathBuf};
+
+use super::{
+    curve::{self, CURVE_FILE},
+    events::{EVENTS_FOLDER, Events},
+    metrics::{Line, METRICS_FILE, Metrics},
+};
+use crate::checkpoints::{CheckpointError, io_error, write_whole};
+
+pub(super) struct Journal {
+    folder: PathBuf,
+    metrics: Metrics,
+    events: Events,
+}
+
+impl Journal {
+    /// Goes on after `step`.
+    pub fn open(folder: &Path, step: usize) -> Result<Self, CheckpointError> {
+        let [metrics, events] = [METRICS_FILE, EVENTS_FOLDER].map(|name| folder.join(name));
+        Ok(Self {
+            folder: folder.into(),
+            metrics: Metrics::open(&metrics, step).map_err(io_error(&metrics))?,
+            events: Events::create(&events, step + 1).map_err(io_error(&events))?,
+        })
+    }
+
+    pub fn lines(&self) -> usize {
+        self.metrics.points.len()
+    }
+
+    pub fn write(&mut self, line: &Line) -> Result<(), CheckpointError> {
+        self.metrics.write(line).map_err(io_error(&self.folder.join(METRICS_FILE)))?;
+        let scalars = [
+            ("loss", line.loss.into()),
+            ("gradient_norm", line.gradient_norm.into()),
+            ("learning_rate", line.learning_rate),
+            ("tokens_per_s", line.tokens_per_s),
+        ];
+        let more = line.more.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?)));
+        let written = self.events.scalars(line.step, scalars.into_iter().chain(more));
+        written.map_err(io_error(&self.folder.join(EVENTS_FOLDER)))
+    }
+
+    /// Before a checkpoint, which must never be ahead of the lines on the disk.
+    pub fn sync(&self) -> Result<(), CheckpointError> {
+        self.metrics.sync().and_then(|()| self.events.sync()).map_err(io_error(&self.folder))
+    }
+
+    pub fn draw(&self) -> Result<(), CheckpointError> {
+        write_whole(&self.folder.join(CURVE_FILE), curve::draw(&self.metrics.points).as_bytes())
+    }
+}

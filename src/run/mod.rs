@@ -1,0 +1,54 @@
+//! Training runs that can be stopped, killed and resumed: the folder, the checkpoints, the metrics
+//! and the progress bar around a loop of your own.
+//!
+//! ```
+//! use burn::tensor::Device;
+//! use burn_recurrent::{
+//!     data::{Corpus, LoaderConfig, Tokenizer},
+//!     models::{Architecture, LanguageModelConfig},
+//!     run::{Ending, RunConfig},
+//!     train::{Batch, Schedule, TrainerConfig},
+//! };
+//!
+//! # let folder = tempfile::tempdir()?;
+//! let device = Device::flex().autodiff();
+//! let corpus = Corpus::from_texts("verse", &["Water, water, every where"], &Tokenizer::bytes())?;
+//! let loader = LoaderConfig::new(2, 8).shuffled(&corpus)?;
+//! let model = LanguageModelConfig::preset(Architecture::Mamba2, 256, 64, 1);
+//! let config = RunConfig::new(model, TrainerConfig::recipe(Architecture::Mamba2), Schedule::new(1e-3, 4), [2, 8])
+//!     .with_corpus("data", &corpus)
+//!     .with_save_every(2);
+//!
+//! let (mut run, mut trainer) = config.start(&folder, &device)?; // or `resume`
+//! while let Some(step) = run.next_step(&trainer)? {
+//!     let batch = Batch::from_rows(&loader.read(step as u64 - 1, 0..2), &device);
+//!     run.record(trainer.step(run.learning_rate(), batch)?)?;
+//! }
+//! assert_eq!(run.ending(), Some(Ending::Finished));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod base;
+mod config;
+mod course;
+mod curve;
+mod error;
+mod events;
+mod folder;
+mod identity;
+mod journal;
+mod manifest;
+mod memory;
+mod metrics;
+mod opening;
+mod preset;
+mod progress;
+mod saves;
+mod signals;
+
+pub use base::BASE_FOLDER;
+pub use config::RunConfig;
+pub use course::{Ending, Run};
+pub use error::RunError;
+pub use memory::with_memory_advice;
+pub use preset::{Preset, Recipe};

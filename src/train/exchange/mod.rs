@@ -1,0 +1,195 @@
+//! The mean of a step's gradients over the ranks.
+//!
+//! As each stage of the backward ends, its gradients go into flat f32 buckets, weighted by the batch's
+//! targets. In a step's last batch, each bucket is summed over the ranks: by NCCL as soon as it is full,
+//! or else by MPI after the backward.
+
+#[cfg(feature = "gpu")]
+mod gpu;
+mod host;
+mod layout;
+#[cfg(feature = "gpu")]
+mod link;
+#[cfg(feature = "cuda")]
+mod nccl;
+#[cfg(feature = "gpu")]
+mod relay;
+mod route;
+
+use std::iter::zip;
+
+use burn::tensor::{DType, Device, Tensor};
+
+pub(super) use self::route::Route;
+#[cfg(feature = "gpu")]
+use self::{gpu::OnGpu, link::Carrier};
+use self::{
+    host::OnHost,
+    layout::Layout,
+    route::{VARIABLE, cuda_index, on_all},
+};
+use super::{
+    Ranks,
+    weights::{AnyRank, HEAD_STAGE, Trainable},
+};
+use crate::{Error, kernels::warn_once, models::names::stage};
+
+/// The count of targets and the loss come before the weights' gradients.
+const FIGURES: usize = 2;
+
+pub(super) struct Exchange {
+    ranks: Ranks,
+    device: Device,
+    layout: Layout,
+    buckets: Buckets,
+    /// Why a CUDA device does without NCCL, unless the user chose that.
+    pub warning: Option<String>,
+}
+
+enum Buckets {
+    Host(OnHost),
+    #[cfg(feature = "gpu")]
+    Gpu(Box<OnGpu>),
+}
+
+impl Exchange {
+    /// Every rank must call it.
+    pub fn join(ranks: Ranks, route: Option<Route>, trainable: &[Trainable]) -> Result<Self, Error> {
+        let device = trainable[0].leaf.device().without_autodiff();
+        let weights = trainable.iter().map(|weight| (stage(&weight.name), weight.leaf.shape()));
+        let layout =
+            Layout::new(vec![(HEAD_STAGE, [1].into()); FIGURES].into_iter().chain(weights).collect());
+
+        let index = match route {
+            Some(Route::Mpi) => Err(format!("{VARIABLE} is mpi")),
+            _ => cuda_index(&device).ok_or_else(|| "the model is not on a CUDA device".to_owned()),
+        };
+        let is_expected = index.is_ok();
+        let attempt = match on_all(ranks, index) {
+            Ok(index) => Buckets::with_nccl(&layout, ranks, index, &device)?,
+            Err(reason) => Err(reason),
+        };
+        let (buckets, warning) = match attempt {
+            Ok(buckets) => (buckets, None),
+            Err(reason) if route == Some(Route::Nccl) => {
+                return Err(Error::unsupported("Trainer", format!("{VARIABLE} is nccl, but {reason}")));
+            }
+            Err(reason) => {
+                let warning = format!("MPI sums the gradients, which is slower than NCCL: {reason}");
+                (Buckets::with_mpi(&layout, ranks, &device)?, is_expected.then_some(warning))
+            }
+        };
+        warning.iter().cloned().for_each(warn_once);
+        Ok(Self { ranks, device, layout, buckets, warning })
+    }
+
+    /// `targets` counts those of the batch whose backward comes next: `[1]`.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU's sums start early"))]
+    pub fn begin_batch(&mut self, targets: Tensor<1>, is_first: bool, is_last: bool) -> Result<(), Error> {
+        match &mut self.buckets {
+            Buckets::Host(buckets) => buckets.begin_batch(targets, is_first),
+            // It is for the forward to refuse a batch on another device.
+            #[cfg(feature = "gpu")]
+            Buckets::Gpu(buckets) => buckets.begin_batch(targets.to_device(&self.device), is_first, is_last),
+        }
+    }
+
+    /// Runs `work`, in which a backward launches what it always does, but counts for nothing.
+    #[cfg(feature = "gpu")]
+    pub fn rehearse<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
+        if let Buckets::Gpu(buckets) = &mut self.buckets {
+            buckets.pause()?;
+        }
+        let result = work(self);
+        if let Buckets::Gpu(buckets) = &mut self.buckets {
+            buckets.resume();
+        }
+        Ok(result)
+    }
+
+    /// Takes the gradients that are final once the backward has passed `stage`, and with the head's the loss.
+    pub fn take(
+        &mut self,
+        stage: usize,
+        loss: &Tensor<1>,
+        gradients: &mut [Option<AnyRank>],
+        trainable: &[Trainable],
+    ) -> Result<(), Error> {
+        let mut term = |index: usize| match index.checked_sub(FIGURES) {
+            Some(weight) => gradients[weight].take().unwrap_or_else(|| trainable[weight].zeros()),
+            None if index == 0 => loss.ones_like(),
+            None => loss.clone(),
+        };
+        let places = self.layout.places.iter().filter(|place| place.stage == stage);
+        let terms = places.map(|place| (place, term(place.term).cast(DType::F32))).collect();
+        match &mut self.buckets {
+            Buckets::Host(buckets) => buckets.pack(terms),
+            #[cfg(feature = "gpu")]
+            Buckets::Gpu(buckets) => buckets.pack(&self.layout, terms),
+        }
+    }
+
+    /// The mean loss, and the mean gradients, which hold until the next batch. Every rank gets the same bits.
+    pub fn finish(&mut self, trainable: &[Trainable]) -> Result<(Tensor<1>, Vec<Option<AnyRank>>), Error> {
+        let means = match &mut self.buckets {
+            Buckets::Host(buckets) => buckets.means(&self.layout, self.ranks, &self.device),
+            #[cfg(feature = "gpu")]
+            Buckets::Gpu(buckets) => buckets.means(&self.layout)?,
+        };
+        let mut terms = vec![None; means.len()];
+        zip(&self.layout.places, means).for_each(|(place, mean)| terms[place.term] = Some(mean));
+        let gradients = zip(terms.split_off(FIGURES), trainable);
+        let gradients = gradients.map(|(mean, weight)| Some(mean?.cast(weight.leaf.dtype()))).collect();
+        let loss = terms.pop().flatten().expect("the loss has a place");
+        // The caller may read the loss after later steps.
+        #[cfg(feature = "gpu")]
+        if let Buckets::Gpu(_) = self.buckets {
+            return Ok((super::weights::duplicate(loss), gradients));
+        }
+        Ok((loss, gradients))
+    }
+}
+
+impl Buckets {
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "the host's buckets need no link"))]
+    fn with_mpi(layout: &Layout, ranks: Ranks, device: &Device) -> Result<Self, Error> {
+        #[cfg(feature = "gpu")]
+        if let burn::backend::DispatchDevice::Cube(_) = device.as_dispatch() {
+            return Self::on_gpu(layout, &Carrier::Mpi(ranks), device)?.map_err(failed);
+        }
+        Ok(Self::Host(OnHost::new(layout)))
+    }
+
+    /// The inner error is one that all ranks know of, and after which MPI can take over.
+    #[cfg(feature = "cuda")]
+    fn with_nccl(
+        layout: &Layout,
+        ranks: Ranks,
+        index: usize,
+        device: &Device,
+    ) -> Result<Result<Self, String>, Error> {
+        match nccl::Communicator::join(ranks, index)? {
+            Ok(communicator) => Self::on_gpu(layout, &Carrier::Nccl(ranks, communicator.into()), device),
+            Err(reason) => Ok(Err(reason)),
+        }
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn with_nccl(_: &Layout, _: Ranks, _: usize, _: &Device) -> Result<Result<Self, String>, Error> {
+        unreachable!("only the `cuda` feature has CUDA devices")
+    }
+
+    /// The inner error says that the carrier failed its trial.
+    #[cfg(feature = "gpu")]
+    fn on_gpu(layout: &Layout, carrier: &Carrier, device: &Device) -> Result<Result<Self, String>, Error> {
+        match OnGpu::check(carrier, device)? {
+            Ok(()) => Ok(Ok(Self::Gpu(OnGpu::new(layout, carrier, device)?.into()))),
+            Err(reason) => Ok(Err(reason)),
+        }
+    }
+}
+
+#[cfg(feature = "gpu")]
+fn failed(reason: String) -> Error {
+    Error::unsupported("Trainer", format!("the ranks' gradients cannot be summed: {reason}"))
+}

@@ -1,0 +1,129 @@
+use std::{f64::consts::LN_2, fmt, slice};
+
+use burn::{
+    module::{Module, ModuleVisitor, Param},
+    tensor::Tensor,
+};
+
+use super::{
+    Batch, CrossEntropy,
+    batch::Lesson,
+    carried::{Carried, kept},
+    stored::Array,
+    total::squares,
+};
+use crate::{
+    Error,
+    data::Rows,
+    models::{BlockConfig, LanguageModel},
+};
+
+const NAME: &str = "validate";
+
+/// How well a model predicts held-out text. It serialises with `val_` before each name.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Validation {
+    /// The mean cross-entropy of a token, in nats.
+    #[serde(rename = "val_loss")]
+    pub loss: f64,
+    /// The cross-entropy of all tokens over their bytes, which compares across tokenizers.
+    #[serde(rename = "val_bits_per_byte")]
+    pub bits_per_byte: f64,
+    /// The bytes of text that were predicted.
+    #[serde(rename = "val_bytes")]
+    pub bytes: u64,
+    /// The tokens that were predicted, end tokens included. This is not serialised.
+    #[serde(skip)]
+    pub tokens: u64,
+}
+
+impl fmt::Display for Validation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.3} bits per byte on {} held-out bytes", self.bits_per_byte, self.bytes)
+    }
+}
+
+/// Judges the model on one step's rows after another, with a carried state where they continue.
+///
+/// A model with attention starts each window of a text afresh, or its cache would grow with the text. It still
+/// reads a prompt and its answer whole. [`EvaluationConfig`](super::EvaluationConfig) reads whole texts too.
+///
+/// A model that has diverged gives an error.
+pub fn validate(model: &LanguageModel, steps: impl IntoIterator<Item = Rows>) -> Result<Validation, Error> {
+    let model = model.valid();
+    let (device, mut judge) = (&model.devices()[0], Judge::new(NAME, &model));
+    let has_attention =
+        model.config().blocks.iter().any(|block| matches!(block, BlockConfig::GatedAttention(_)));
+    for rows in steps {
+        let (batch, restarts) = (Batch::from_rows(&rows, device), has_attention && !rows.holds_records());
+        judge.add(&rows, &if restarts { batch.stateless() } else { batch })?;
+    }
+    let validation = judge.verdict("steps")?;
+    let diverged = |found: String| Err(Error::invalid(NAME, "model", found, "a lower learning rate"));
+    if !validation.loss.is_finite() {
+        return diverged(format!("has diverged: its validation loss is {}", validation.loss));
+    }
+    // A norm whose squares overflow gives zeros, and so a finite loss.
+    let mut squares = Squares(Vec::new());
+    model.visit(&mut squares);
+    if !Array::download(Tensor::cat(squares.0, 0))?.values.iter().sum::<f32>().is_finite() {
+        return diverged("has diverged: the squares of its weights overflow".into());
+    }
+    Ok(validation)
+}
+
+/// Adds up the losses of a model without autodiff, and carries its state from batch to batch.
+pub(super) struct Judge<'a> {
+    context: &'static str,
+    model: &'a LanguageModel,
+    carried: Carried,
+    nats: f64,
+    tokens: u64,
+    bytes: u64,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(context: &'static str, model: &'a LanguageModel) -> Self {
+        Self { context, model, carried: Carried::default(), nats: 0.0, tokens: 0, bytes: 0 }
+    }
+
+    /// `batch` has the tokens of `rows`.
+    pub fn add(&mut self, rows: &Rows, batch: &Batch) -> Result<(), Error> {
+        let (model, start) = (self.model, self.carried.start(self.context, slice::from_ref(batch), 0)?);
+        let Lesson { inputs, targets, documents, start } = batch.lesson(start);
+        let pass = model.begin(rows.dims(), &inputs.device(), documents.as_ref())?;
+        model.plan_stack(&pass, documents.as_ref())?;
+        let (flow, end) = model.stack(&pass, inputs, documents.as_ref(), model.start_states(start)?, drop)?;
+        let (x, head) = model.head_operands(&pass, flow);
+        let loss = Array::download(CrossEntropy::new().mean_of_checked_head(x, head, targets)?)?.values[0];
+        self.carried.ends = Vec::from_iter(kept(batch, &end, false));
+        self.nats += f64::from(loss) * rows.counted_targets() as f64;
+        self.tokens += rows.counted_targets() as u64;
+        self.bytes += rows.bytes();
+        Ok(())
+    }
+
+    /// An error calls the batches' source `argument`.
+    pub fn verdict(self, argument: &'static str) -> Result<Validation, Error> {
+        let Self { nats, tokens, bytes, .. } = self;
+        if tokens == 0 {
+            return Err(Error::invalid(self.context, argument, "gave no target", "at least one"));
+        }
+        Ok(Validation {
+            loss: nats / tokens as f64,
+            bits_per_byte: nats / LN_2 / bytes as f64,
+            bytes,
+            tokens,
+        })
+    }
+}
+
+/// The sum of the squares of each of a module's weights.
+struct Squares(Vec<Tensor<1>>);
+
+impl ModuleVisitor for Squares {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.push(squares(&param.val()));
+    }
+}

@@ -1,0 +1,120 @@
+//! Data parallelism on CPU and wgpu ranks, under Open MPI's `mpirun`.
+
+use std::{fs, process::Command};
+
+use super::{
+    assert_close, assert_same, copy, metrics,
+    process::{Desk, failed, succeeded},
+    tuning,
+};
+use crate::support::devices;
+
+/// Every rank is on this machine, and they talk through shared memory.
+fn mpirun(desk: &Desk, ranks: usize, prefix: &[&str], flags: &str) -> Command {
+    let options = "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --mca pml ob1 \
+                   --mca btl self,vader --mca mpi_yield_when_idle 1 -n";
+    let count = ranks.to_string();
+    let launcher =
+        Vec::from_iter(options.split_whitespace().chain([count.as_str()]).chain(prefix.iter().copied()));
+    desk.command(&launcher, flags)
+}
+
+fn run(desk: &Desk, ranks: usize, flags: &str) -> String {
+    succeeded(mpirun(desk, ranks, &[], flags).output().expect("mpirun is installed"))
+}
+
+#[test]
+fn ranks_match_one_process_and_resume_exactly_or_in_another_number() {
+    let (desk, job) =
+        (Desk::new(), "--config job.toml --steps 9 --warm-up 2 --learning-rate 0.02 --batch-size 2");
+    desk.run(&format!("{job} --accumulate 4 --out one"));
+    for (ranks, batches) in [(2, 2), (4, 1)] {
+        let job = format!("{job} --accumulate {batches}");
+        let [whole, broken] = ["whole", "broken"].map(|name| format!("{name}-{ranks}"));
+        assert_eq!(run(&desk, ranks, &format!("{job} --out {whole}")).matches("step 9/9").count(), 1);
+        assert_close(&desk.path(&whole), &desk.path("one"), 1e-4);
+
+        // Midway through the windows over which each row carries its state.
+        run(&desk, ranks, &format!("{job} --out {broken} --stop-after 3"));
+        let other = copy(&desk.path(&broken));
+        run(&desk, ranks, &format!("--resume --out {broken}"));
+        assert_same(&desk.path(&broken), &desk.path(&whole));
+
+        let flags = format!("--resume --out {} --accumulate {}", other.path().display(), 3 - batches);
+        run(&desk, 6 - ranks, &flags);
+        assert_close(other.path(), &desk.path("one"), 1e-4);
+    }
+}
+
+/// Both ranks share the one GPU, which NCCL refuses: on CUDA this is its fallback.
+#[test]
+fn ranks_on_a_gpu_match_one_process() {
+    let (desk, job) =
+        (Desk::new(), "--config job.toml --steps 4 --warm-up 2 --batch-size 2 --sample-bytes 0");
+    for (name, _) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+        let job = format!("{job} --device {name} --precision f32");
+        desk.run(&format!("{job} --accumulate 4 --out one-{name}"));
+        let text = run(&desk, 2, &format!("{job} --accumulate 2 --out two-{name}"));
+        assert_eq!(
+            text.matches("warning  MPI sums the gradients").count(),
+            usize::from(name == "cuda"),
+            "{text}"
+        );
+        assert_close(&desk.path(&format!("two-{name}")), &desk.path(&format!("one-{name}")), 1e-4);
+    }
+}
+
+#[test]
+fn ranks_that_insist_on_nccl_without_cuda_all_stop() {
+    let desk = Desk::new();
+    let mut job = mpirun(&desk, 2, &[], "--config job.toml --steps 2 --out pair");
+    let error = failed(job.env("BURN_RECURRENT_SUM", "nccl").output().unwrap()).unwrap_err();
+    assert!(error.contains("BURN_RECURRENT_SUM is nccl, but the model is not on a CUDA device"), "{error}");
+}
+
+/// The ranks' rows hold different numbers of answer tokens.
+#[test]
+fn ranks_fine_tune_as_one_process_and_resume_exactly() {
+    let desk = tuning::desk();
+    let job = format!("{} --data answers.jsonl --lora 2 --steps 6 --learning-rate 0.02", tuning::JOB);
+    desk.run(&format!("{job} --batch-size 4 --out one"));
+    run(&desk, 2, &format!("{job} --batch-size 1 --accumulate 2 --val-every 6 --out whole"));
+    run(&desk, 2, &format!("{job} --batch-size 1 --accumulate 2 --val-every 6 --out broken --stop-after 3"));
+    run(&desk, 2, "--resume --out broken");
+    assert_same(&desk.path("broken"), &desk.path("whole"));
+    assert_close(&desk.path("one"), &desk.path("whole"), 1e-4);
+}
+
+#[test]
+fn ranks_that_differ_are_refused() {
+    let desk = Desk::new();
+    let own_seed = "TEST_PRETRAIN_ARGUMENTS=\"$TEST_PRETRAIN_ARGUMENTS --seed $OMPI_COMM_WORLD_RANK\" exec \"$0\" \"$@\"";
+    let mut job = mpirun(&desk, 2, &["sh", "-c", own_seed], "--config job.toml --steps 2 --out pair");
+    let error = failed(job.output().unwrap()).unwrap_err();
+    assert!(error.contains("`ranks` differ") && !desk.path("pair").exists(), "{error}");
+}
+
+#[test]
+fn a_signal_to_one_rank_saves_all_and_a_rank_that_dies_ends_the_job() {
+    let (desk, job) = (Desk::new(), "--config job.toml --steps 1000000 --val-every 1000000 --warm-up 5");
+    let noting_its_id = ["sh", "-c", "echo $$ > rank-$OMPI_COMM_WORLD_RANK; exec \"$0\" \"$@\""];
+    for (signal, flags) in [("TERM", job), ("KILL", "--resume")] {
+        let steps = if signal == "TERM" { 0 } else { metrics(&desk.path("broken")).len() };
+        let mut child = mpirun(&desk, 2, &noting_its_id, &format!("{flags} --save-every 4 --out broken"))
+            .spawn()
+            .unwrap();
+        desk.wait_for_step(&mut child, "broken", steps + 10);
+        let second = fs::read_to_string(desk.path("rank-1")).unwrap();
+        assert!(
+            Command::new("sh").args(["-c", &format!("kill -{signal} {second}")]).status().unwrap().success()
+        );
+        let output = child.wait_with_output().unwrap();
+        let is_saved = String::from_utf8_lossy(&output.stdout).contains("stopped  after step");
+        let want = if signal == "TERM" { (Some(143), true) } else { (Some(137), false) };
+        assert_eq!((output.status.code(), is_saved), want, "{output:?}");
+    }
+    let last = fs::read_to_string(desk.path("broken/metrics.jsonl")).unwrap().lines().count() + 2;
+    assert!(!run(&desk, 2, &format!("--resume --out broken --stop-after {last}")).contains("warning"));
+    run(&desk, 2, &format!("{job} --out whole --stop-after {last}"));
+    assert_same(&desk.path("broken"), &desk.path("whole"));
+}
