@@ -43,7 +43,7 @@ impl Identity {
             settings["start_weights"] = json!(base);
         }
         if config.tuning != Tuning::default() {
-            settings["tuning"] = json!(config.tuning);
+            settings["tuning"] = config.tuning.settings();
         }
         let corpora = config.corpora.iter().map(|(role, corpus)| (role.clone(), corpus.summary().clone()));
         Self { format: FORMAT.into(), format_version: FORMAT_VERSION, corpora: corpora.collect(), settings }

@@ -5,6 +5,7 @@ use burn::{
     tensor::{DType, Tensor},
 };
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::pattern::matches;
 use crate::{
@@ -38,14 +39,10 @@ const LISTED_NAMES: usize = 4;
 /// let merged = trainer.into_model().materialize();
 /// # Ok::<(), burn_recurrent::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tuning {
-    #[serde(flatten)]
     pub(crate) method: Method,
-    // Joined, so that a resume can show how they differ.
-    #[serde(serialize_with = "joined")]
     only: Vec<String>,
-    #[serde(serialize_with = "joined")]
     frozen: Vec<String>,
 }
 
@@ -123,6 +120,14 @@ impl Tuning {
         Ok(model.apply_reparameterization(Preparation { method: self.method, chosen, init }))
     }
 
+    /// As a run stores it. The patterns are joined, so that a resume can show how they differ.
+    pub(crate) fn settings(&self) -> Value {
+        let mut settings = json!(self.method);
+        settings["only"] = json!(self.only.join(" "));
+        settings["frozen"] = json!(self.frozen.join(" "));
+        settings
+    }
+
     fn choose(&self, mut weights: Vec<Weight>) -> Result<HashSet<ParamId>, Error> {
         weights.retain(|Weight { name, shape, .. }| match self.method {
             Method::Weights => true,
@@ -169,10 +174,6 @@ impl fmt::Display for Tuning {
         let mut lists = lists.into_iter().filter(|(_, patterns)| !patterns.is_empty());
         lists.try_for_each(|(words, patterns)| write!(f, ", {words} {}", patterns.join(" ")))
     }
-}
-
-fn joined<S: serde::Serializer>(patterns: &[String], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&patterns.join(" "))
 }
 
 struct Preparation {
