@@ -13,6 +13,8 @@ const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// What `Tokenizer::save` says of the tokenizer.
 pub(crate) const TOKENIZER_META: &str = "tokenizer.meta.json";
+/// The `config.json` of the model that a run started from, since the run's own holds no `CARRIED_SETTINGS`.
+pub(crate) const BASE_CONFIG: &str = "base_config.json";
 const SMALL_FILES: [&str; 7] = [
     TOKENIZER_CONFIG,
     TOKENIZER_META,
@@ -42,7 +44,7 @@ pub(super) fn locate(checkpoint: &Checkpoint) -> Result<PathBuf, CheckpointError
     if !has_config && !checkpoint.source.is_local() && !crate::source::is_weights(checkpoint.name) {
         return Err(invalid(checkpoint.name)(checkpoint.source.lacks(CONFIG_FILE)));
     }
-    SMALL_FILES.into_iter().try_for_each(|file| checkpoint.get(file).map(drop))?;
+    SMALL_FILES.into_iter().chain([BASE_CONFIG]).try_for_each(|file| checkpoint.get(file).map(drop))?;
     Ok(checkpoint.source.folder())
 }
 
@@ -54,17 +56,22 @@ pub(super) fn carry(checkpoint: &Checkpoint, folder: &Path) -> Result<Map<String
         }
     }
     let read = |file| checkpoint.get(file)?.map_or(Ok(Value::Null), |path| json::read(&path));
-    let (config, end) = (read(CONFIG_FILE)?, read(TOKENIZER_META)?["end_token"].clone());
-    let config = config.get("text_config").unwrap_or(&config);
-    let kept = |key: &str| Some((key.to_owned(), config.get(key)?.clone()));
-    let mut settings: Map<_, _> = CARRIED_SETTINGS.into_iter().filter_map(kept).collect();
+    let mut settings = Map::new();
+    for config in [read(BASE_CONFIG)?, read(CONFIG_FILE)?] {
+        let config = config.get("text_config").unwrap_or(&config);
+        let kept = |key: &str| Some((key.to_owned(), config.get(key)?.clone()));
+        settings.extend(CARRIED_SETTINGS.into_iter().filter_map(kept));
+    }
+    let end = read(TOKENIZER_META)?["end_token"].clone();
     if end.is_null() {
         return Ok(settings);
     }
 
     // transformers does not read our file, so it learns the end token from its own.
     for key in ["bos_token_id", "eos_token_id"] {
-        settings.entry(key).or_insert(end.clone());
+        if settings.get(key).is_none_or(Value::is_null) {
+            settings.insert(key.into(), end.clone());
+        }
     }
     if let Some(name) = token_name(&read(TOKENIZER)?, &end) {
         let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "eos_token": name });

@@ -35,7 +35,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use self::{companions::TOKENIZER_META, config::FORMAT, json::read as read_json};
+pub(crate) use self::{
+    companions::{BASE_CONFIG, TOKENIZER_META},
+    config::FORMAT,
+    json::read as read_json,
+};
 use burn::tensor::Device;
 pub use export::Export;
 pub use files::read_tensors;

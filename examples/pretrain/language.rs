@@ -3,7 +3,7 @@
 #[path = "../shared/template.rs"]
 mod template;
 
-use std::{fs, io::ErrorKind, path::Path};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use burn_recurrent::{
@@ -14,13 +14,17 @@ use burn_recurrent::{
 use self::template::named_template;
 use super::flags::Flags;
 
-/// Names the tokens that end a text or a turn, for whatever generates from the result.
-pub const GENERATION_FILE: &str = "generation_config.json";
+/// Files that name the model's end tokens and longest context, for whatever generates from the result or
+/// exports it. Each is a copy of the first of its sources that the model has.
+const KEPT_FILES: [(&str, &[&str]); 2] = [
+    ("generation_config.json", &["generation_config.json"]),
+    ("base_config.json", &["base_config.json", "config.json"]),
+];
 
 pub struct Language {
     pub tokenizer: Tokenizer,
     pub template: Option<ChatTemplate>,
-    pub generation_config: Option<Vec<u8>>,
+    pub kept_files: Vec<(&'static str, Vec<u8>)>,
 }
 
 impl Language {
@@ -42,12 +46,19 @@ impl Language {
             }),
             (None, None) => None,
         };
-        let generation_config = match model.map(|folder| fs::read(folder.join(GENERATION_FILE))) {
-            Some(Err(error)) if error.kind() == ErrorKind::NotFound => None,
-            read => read.transpose().with_context(|| format!("cannot read the model's {GENERATION_FILE}"))?,
-        };
-        Ok(Self { tokenizer, template, generation_config })
+        let kept_files = model.as_deref().map(kept_files).transpose()?.unwrap_or_default();
+        Ok(Self { tokenizer, template, kept_files })
     }
+}
+
+fn kept_files(model: &Path) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let mut files = Vec::new();
+    for (name, sources) in KEPT_FILES {
+        if let Some(path) = sources.iter().map(|source| model.join(source)).find(|path| path.exists()) {
+            files.push((name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?));
+        }
+    }
+    Ok(files)
 }
 
 fn tokenizer(flags: &Flags) -> Result<Tokenizer> {

@@ -22,7 +22,6 @@ use burn_recurrent::{
 use super::{
     corpus::Data,
     flags::{Command, FLAGS_FILE, Flags, Optimizer, Products},
-    language::GENERATION_FILE,
     sizes,
     tuning::{base, tuning},
 };
@@ -107,8 +106,8 @@ impl Settings {
             .with_ranks(ranks)
             .with_signals(true);
         config = language.template.iter().fold(config, RunConfig::with_chat_template);
-        if let Some(contents) = language.generation_config.clone() {
-            config = config.with_model_file(GENERATION_FILE, contents);
+        for (name, contents) in &language.kept_files {
+            config = config.with_model_file(name, contents.clone());
         }
         config.validate()?;
         // A long prompt may fill the first windows.

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::{
-    checkpoints::{CONFIG_FILE, CheckpointError, FORMAT, TOKENIZER_META, invalid, read_json},
+    checkpoints::{BASE_CONFIG, CONFIG_FILE, CheckpointError, FORMAT, TOKENIZER_META, invalid, read_json},
     data::Tokenizer,
     models::{Architecture, LanguageModel},
 };
@@ -32,7 +32,7 @@ impl SpecialTokens {
         let folder = folder.as_ref();
         // An export has another format, but keeps our description of its tokenizer.
         let (mut ends, mut is_ours) = (vec![tokenizer.end_token()], folder.join(TOKENIZER_META).exists());
-        for file in [GENERATION_FILE, CONFIG_FILE] {
+        for file in [GENERATION_FILE, CONFIG_FILE, BASE_CONFIG] {
             let path = folder.join(file);
             let settings = if path.exists() { read_json(&path)? } else { Value::Null };
             is_ours |= settings["format"] == FORMAT;
@@ -82,7 +82,8 @@ impl SpecialTokens {
         &self.start
     }
 
-    /// The tokenizer's end token, and each `eos_token_id` of `generation_config.json` and `config.json`.
+    /// The tokenizer's end token, and each `eos_token_id` of `generation_config.json`, `config.json` and a
+    /// fine-tuned run's `base_config.json`.
     pub fn ends(&self) -> &[u32] {
         &self.ends
     }

@@ -8,12 +8,13 @@ use std::{
 use burn_recurrent::{
     checkpoints::{self, Export},
     data::{ChatTemplate, Message, Tokenizer},
+    generation::SpecialTokens,
     models::{Architecture, LanguageModel},
     run::{BASE_FOLDER, RunConfig},
     train::{Ranks, TrainerConfig, Tuning},
 };
 use safetensors::SafeTensors;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use super::{
@@ -167,6 +168,42 @@ fn published_formats_are_fine_tuned_and_exported() {
         Export::new().write(&after, &exported).unwrap();
         let exported = weights(&checkpoints::load(exported, &cpu()).unwrap());
         Report::default().compare(source.display(), "cpu", &exported, &weights(&after), |_| Tolerance::F32);
+    }
+}
+
+#[test]
+fn a_model_keeps_its_end_tokens_and_longest_context_through_fine_tuning() {
+    let desk = Desk::new();
+    desk.run("--config job.toml --steps 2 --out source");
+    let parsed = |path: &str| serde_json::from_slice::<Value>(&fs::read(desk.path(path)).unwrap()).unwrap();
+    let export = |from: &str, to: &str| {
+        let model = checkpoints::load(desk.path(from), &cpu()).unwrap();
+        Export::new().with_tokenizer_of(desk.path(from)).write(&model, desk.path(to)).unwrap();
+        model
+    };
+    export("source", "published");
+    let mut config = parsed("published/config.json");
+    config["eos_token_id"] = json!([7, 9]);
+    config["bos_token_id"] = Value::Null;
+    config["max_position_embeddings"] = json!(262_144);
+    fs::write(desk.path("published/config.json"), config.to_string()).unwrap();
+
+    let job = "--device cpu --cache cache --data squares.jsonl --context 16 --steps 2 --sample-bytes 0";
+    desk.run(&format!("{job} --init-from published --out once --stop-after 1"));
+    fs::remove_dir_all(desk.path("published")).unwrap();
+    desk.run("--resume --out once");
+    desk.run(&format!("{job} --init-from once --out twice"));
+
+    for (index, run) in ["once", "once/checkpoints/step-00000002", "twice"].into_iter().enumerate() {
+        let model = export(run, &format!("exported-{index}"));
+        let exported = parsed(&format!("exported-{index}/config.json"));
+        assert_eq!(
+            ["eos_token_id", "bos_token_id", "max_position_embeddings"].map(|key| exported[key].clone()),
+            [json!([7, 9]), json!(255), json!(262_144)],
+            "{run}"
+        );
+        let special = SpecialTokens::open(desk.path(run), &model, &Tokenizer::bytes()).unwrap();
+        assert_eq!(special.ends(), [7, 9, 255], "{run}");
     }
 }
 
