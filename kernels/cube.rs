@@ -1,11 +1,7 @@
 //! Host-side helpers that every CubeCL kernel's launch code shares.
 
 use burn::tensor::{DType, Shape};
-use burn_cubecl::{
-    CubeDevice,
-    ops::numeric::{empty_device_contiguous_dtype, zeros_client},
-    tensor::CubeTensor,
-};
+use burn_cubecl::{CubeDevice, ops::numeric::empty_device_contiguous_dtype, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
 use super::Spec;
@@ -28,13 +24,6 @@ pub fn empty(beside: &CubeTensor, spec: &Spec) -> CubeTensor {
         spec.shape.clone(),
         spec.dtype,
     )
-}
-
-/// Zeros with no padding between their rows, on the device of `beside`.
-pub fn zeros(beside: &CubeTensor, spec: &Spec) -> CubeTensor {
-    let (client, device) = (beside.client.clone(), beside.device.clone());
-    let flat = zeros_client(client.clone(), device.clone(), [spec.elements()].into(), spec.dtype);
-    CubeTensor::new_contiguous(client, device, spec.shape.clone(), flat.handle, spec.dtype)
 }
 
 /// The tensor's own memory from element `start` on, with another shape, if a buffer may begin there.

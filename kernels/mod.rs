@@ -9,6 +9,8 @@ pub mod chunked;
 pub mod cpu;
 #[cfg(feature = "gpu")]
 pub mod cube;
+#[cfg(feature = "gpu")]
+mod dense;
 pub mod formula;
 mod kernel;
 #[cfg(feature = "gpu")]

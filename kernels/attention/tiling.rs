@@ -10,7 +10,7 @@ use super::{
     Problem, Spans,
     blocks::{BLOCK, BlocksLaunch, ENTRY, Side, SizesLaunch},
 };
-use crate::kernels::{Sequences, Spec, cube};
+use crate::kernels::{Sequences, Spec, cube, dense};
 
 /// The input whose gradient a launch finds. One launch for both of the last two would run out of registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +39,7 @@ impl Spans {
 
     /// A contiguous tensor for a kernel to fill. None visits padding, so that is zeroed.
     pub fn result(&self, side: Side, beside: &CubeTensor, spec: &Spec) -> CubeTensor {
-        if self.tokens(side).has_padding() { cube::zeros(beside, spec) } else { cube::empty(beside, spec) }
+        if self.tokens(side).has_padding() { dense::zeros(beside, spec) } else { cube::empty(beside, spec) }
     }
 
     /// From one sequence's keys to the next's, if all sequences are alike and evenly spaced.

@@ -1,12 +1,13 @@
 //! Turns a plan and its tensors into the arguments of launches.
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{geometry::GeometryLaunch, plan::Plan, state::EndsLaunch};
 use crate::kernels::{
     HeadMapping, Operation, Spec, cube,
+    dense::{self, contiguous},
     tile::{
         FloatsLaunch, Format, GRANULE, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS, WARPS,
         is_in_granules,
@@ -72,7 +73,7 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn zeros(&self, spec: &Spec) -> CubeTensor {
-        cube::zeros(&self.table, spec)
+        dense::zeros(&self.table, spec)
     }
 
     pub fn grid(&self, cubes: usize, bytes: u32) -> Grid {
@@ -204,7 +205,7 @@ fn granule_strides(tensor: &CubeTensor) -> Option<[u32; 2]> {
 
 /// The activations themselves if a [`matrix`] can be made of them, and otherwise a dense copy.
 pub fn readable(tensor: CubeTensor) -> CubeTensor {
-    if granule_strides(&tensor).is_some() { tensor } else { into_contiguous(tensor) }
+    if granule_strides(&tensor).is_some() { tensor } else { contiguous(tensor) }
 }
 
 /// [`readable`] activations.

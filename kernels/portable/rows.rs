@@ -1,11 +1,11 @@
 //! Moves tensors of any strides and dtype into and out of the layouts that the kernels use.
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::baseline::{Launch, element};
-use crate::kernels::{Spec, cube::empty};
+use crate::kernels::{Spec, cube::empty, dense::contiguous};
 
 /// The units that share a row.
 const LANES: usize = 16;
@@ -23,7 +23,7 @@ pub fn token_rows(tensor: CubeTensor, alignment: usize) -> (CubeTensor, usize) {
     if is_even && is_indexable && pitch >= width && pitch.is_multiple_of(alignment) {
         (tensor, pitch)
     } else {
-        (into_contiguous(tensor), width)
+        (contiguous(tensor), width)
     }
 }
 
@@ -75,7 +75,7 @@ impl Rows {
         // A few elements of a huge tensor can lie further apart than an index reaches.
         let axes = tensor.meta.shape().iter().zip(tensor.meta.strides().iter());
         if axes.map(|(size, stride)| (size - 1) * stride).sum::<usize>() > i32::MAX as usize {
-            tensor = into_contiguous(tensor);
+            tensor = contiguous(tensor);
         }
         let (mut dims, mut strides, first) = ([1; 4], [0; 4], 4 - tensor.meta.num_dims());
         dims[first..].copy_from_slice(tensor.meta.shape());

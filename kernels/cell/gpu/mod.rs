@@ -13,13 +13,14 @@ mod weights;
 use std::{ops::Range, sync::Arc};
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 pub use self::blueprint::Multiplier;
 use self::{blueprint::Blueprint, board::SpillLaunch, group::LegLaunch};
 use crate::kernels::{
     Cell, Kernel, Planned, Problem, Spec,
     cube::{check_fits, empty, is_cuda, required, unpack},
+    dense::contiguous,
     portable::{Chunking, Launch, Map, Rows, element},
     probe,
     tile::hardware,
@@ -131,8 +132,7 @@ impl Kernel<CubeTensor> for Rnn {
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let ([x, weight, bias, start], blueprint) = (unpack(inputs), self.blueprint);
-        let (x, packed) =
-            (into_contiguous(required(x)), packing::pack(blueprint, required(weight), bias, false));
+        let (x, packed) = (contiguous(required(x)), packing::pack(blueprint, required(weight), bias, false));
         let (y, chunks) = (empty(&x, &self.problem.output()), self.chunking.upload(&x));
         let saved = save.then(|| empty(&x, &self.per_token(blueprint.saved_vectors())));
         let state =
@@ -173,7 +173,7 @@ impl Kernel<CubeTensor> for Rnn {
             (unpack(inputs), unpack(saved), unpack(output_grads));
         let blueprint = self.blueprint;
         let (y_grad, packed) =
-            (y_grad.map(into_contiguous), packing::pack(blueprint, required(weight), None, true));
+            (y_grad.map(contiguous), packing::pack(blueprint, required(weight), None, true));
         let (x_grad, chunks) =
             (empty(&saved, &self.per_token(blueprint.gates())), self.chunking.upload(&saved));
         let (planes, legs) = (blueprint.backward_planes(), self.legs().into_iter().rev());

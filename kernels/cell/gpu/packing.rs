@@ -2,13 +2,14 @@
 //! in words of 16 bytes, so that neighbouring units read neighbouring words.
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::blueprint::{Blueprint, SLAB};
 use crate::kernels::{
     Spec,
     cube::empty,
+    dense::contiguous,
     portable::Launch,
     tile::{Words, narrow_place, rounded_pair},
 };
@@ -26,7 +27,7 @@ pub fn pack(
     bias: Option<CubeTensor>,
     transposed: bool,
 ) -> CubeTensor {
-    let (weight, bias) = (into_contiguous(weight), bias.map(into_contiguous));
+    let (weight, bias) = (contiguous(weight), bias.map(contiguous));
     let [size, channels] = weight.meta.shape().dims();
     let directions = channels / (blueprint.gates() * size);
     let (packed, words) =

@@ -12,13 +12,13 @@ mod step;
 mod warp_item;
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 
 use super::{
     launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, tiles},
     plan::Plan,
 };
-use crate::kernels::{Kernel, Operation, Spec, cube::unpack};
+use crate::kernels::{Kernel, Operation, Spec, cube::unpack, dense::contiguous};
 use pass::{EndGrads, Pass, Settings, Tensors};
 use scan::Layout;
 
@@ -68,7 +68,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let settings @ Settings { plan, layout, .. } = &self.0;
         let (delta, inputs) = (layout.delta, Tensors::from_inputs(inputs, layout.delta));
-        let start = inputs.start.clone().map(into_contiguous);
+        let start = inputs.start.clone().map(contiguous);
         let (on, specs) = (Launcher::new(plan, &inputs.q), self.saved());
         let [gates, states, transitions, inverses, errors] =
             [(0, true), (1, save), (2, true), (3, delta), (4, delta && save)]
@@ -142,7 +142,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
         let [output, end] = unpack(output_grads);
         let grads = EndGrads {
             output: output.map_or_else(|| on.zeros(&plan.problem.output()), readable),
-            end: end.map(into_contiguous),
+            end: end.map(contiguous),
             start: inputs.start.as_ref().map(|_| on.empty(&plan.problem.state())),
             v: on.grad_of(&inputs.v),
         };

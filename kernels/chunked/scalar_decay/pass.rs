@@ -1,6 +1,6 @@
 //! What the launches of one forward or one backward share.
 
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 
 use super::scan::{self, Layout};
 use crate::kernels::{
@@ -9,6 +9,7 @@ use crate::kernels::{
         plan::Plan,
     },
     cube::{required, unpack},
+    dense::contiguous,
 };
 
 #[derive(Debug)]
@@ -43,8 +44,8 @@ impl Tensors {
             [c, b, x, a, dt, skip, start]
         };
         let [q, k, v] = [q, k, v].map(required).map(readable);
-        let [decay, strength] = [decay, strength].map(required).map(into_contiguous);
-        Self { q, k, v, decay, strength, skip: skip.map(into_contiguous), start }
+        let [decay, strength] = [decay, strength].map(required).map(contiguous);
+        Self { q, k, v, decay, strength, skip: skip.map(contiguous), start }
     }
 
     pub fn into_input_order(self, delta: bool) -> Vec<Option<CubeTensor>> {

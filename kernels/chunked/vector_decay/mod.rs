@@ -9,7 +9,7 @@ mod steep;
 mod vectors;
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use self::{
@@ -24,6 +24,7 @@ use super::{
 use crate::kernels::{
     Kernel, Spec,
     cube::{required, unpack},
+    dense::contiguous,
     tile::{GRANULE, SIDE},
 };
 
@@ -205,7 +206,7 @@ impl Kernel<CubeTensor> for VectorDecay {
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let [r, w, k, v, a, b, start] = unpack(inputs);
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
-        let (w, start) = (into_contiguous(required(w)), start.map(into_contiguous));
+        let (w, start) = (contiguous(required(w)), start.map(contiguous));
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
         let inputs = [r, w, k, a, b];
         let prepared = Prepared::new(self.prepared().iter().map(|spec| on.empty(spec)).collect());
@@ -276,7 +277,7 @@ impl Kernel<CubeTensor> for VectorDecay {
     ) -> Vec<Option<CubeTensor>> {
         let [r, w, k, v, a, b, start] = unpack(inputs);
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
-        let w = into_contiguous(required(w));
+        let w = contiguous(required(w));
         let (problem, on) = (&self.plan.problem, Launcher::new(&self.plan, &r));
         let [states, corrections, transitions] = unpack(saved.split_off(PREPARED_TENSORS));
         let [output_grad, end_grad] = unpack(output_grads);
@@ -288,7 +289,7 @@ impl Kernel<CubeTensor> for VectorDecay {
             corrections,
             transitions,
             output_grad: output_grad.map_or_else(|| on.zeros(&problem.output()), readable),
-            end_grad: end_grad.map(into_contiguous),
+            end_grad: end_grad.map(contiguous),
             start_grad: start.map(|_| on.empty(&problem.state())),
             on,
         };

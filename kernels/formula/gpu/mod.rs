@@ -12,7 +12,7 @@ mod token;
 use std::sync::Arc;
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::prelude::*;
 
 pub use self::functions::unary;
@@ -24,7 +24,8 @@ use self::{
 use super::{Layout, Place, Program, Runner};
 use crate::kernels::{
     Spec,
-    cube::{empty, grid, is_cuda, processors, upload, view, view_alignment, zeros},
+    cube::{empty, grid, is_cuda, processors, upload, view, view_alignment},
+    dense::{contiguous, zeros},
     portable::{column_sums, token_rows},
     probe,
 };
@@ -130,7 +131,7 @@ impl Runner<CubeTensor> for Compiler {
         let partials = (weights > 0).then(|| empty(beside, &Spec::new(partial_dims, DType::F32)));
 
         let rows = |input: CubeTensor| match input.meta.num_dims() {
-            1 => (into_contiguous(input), 0),
+            1 => (contiguous(input), 0),
             _ => token_rows(input, vector),
         };
         let (inputs, pitches): (Vec<_>, Vec<_>) = inputs.into_iter().map(rows).unzip();

@@ -8,7 +8,7 @@ mod tasks;
 mod weights;
 
 use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
 use self::{
@@ -18,7 +18,8 @@ use self::{
 };
 use crate::kernels::{
     Kernel, Spec,
-    cube::{check_fits, empty, grid, required, zeros},
+    cube::{check_fits, empty, grid, required},
+    dense::{contiguous, zeros},
     portable::{Rows, token_rows},
     tile::{
         CLUSTER, Engine, Format, GRANULE, LaunchLaunch, OUTBOX_ROWS, SIDE, THREADS, hardware, is_in_granules,
@@ -101,7 +102,7 @@ impl Linears {
         let can_index = |weight: &CubeTensor| weight.handle.size() / 4 <= i32::MAX as u64;
         let bind = |index: usize| {
             let weight = &weights[index.min(weights.len() - 1)];
-            let weight = if can_index(weight) { weight.clone() } else { into_contiguous(weight.clone()) };
+            let weight = if can_index(weight) { weight.clone() } else { contiguous(weight.clone()) };
             let span = self.spans.get(index).copied().unwrap_or(Span { first: columns, width: 0 });
             let [row_stride, column_stride] = [0, 1].map(|axis| weight.meta.strides()[axis] as u32);
             let [first, end, padded_end] =
@@ -157,7 +158,7 @@ impl Linears {
             view(grads, first * inputs, Metadata::new([inputs, width], [width.next_multiple_of(2), 1]));
         let after = self.grad_len() - inputs * (first + width.next_multiple_of(2));
         grad.handle = grad.handle.offset_end((after * size_of::<f32>()) as u64);
-        into_contiguous(grad)
+        contiguous(grad)
     }
 }
 

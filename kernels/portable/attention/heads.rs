@@ -3,11 +3,12 @@
 //! A cube's own tokens are the columns of every tile. So a unit has a quad of them in each of its rows,
 //! and a tile of weights is the right operand of the next product as it lies.
 
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::kernels::{
     attention::Tokens,
+    dense::contiguous,
     portable::{baseline::Launch, quad::Quad, tile::*},
 };
 
@@ -27,7 +28,7 @@ impl Readable {
         if is_even && !tensor.meta.is_tiled() && reach <= i32::MAX as usize {
             return Self { tensor, token_step, head_step };
         }
-        Self { tensor: into_contiguous(tensor), token_step: heads * size, head_step: size }
+        Self { tensor: contiguous(tensor), token_step: heads * size, head_step: size }
     }
 
     pub fn bind<E: Float>(&self, launch: &Launch) -> HeadsLaunch<E> {

@@ -10,7 +10,7 @@ use super::heads::{Heads, Readable};
 use crate::kernels::{
     Spec,
     attention::{Appendable, Blocks, Direction, Rotatable, Rotation, Side, Spans, Tiling},
-    cube::zeros,
+    dense::zeros,
     portable::baseline::{Launch, element},
 };
 

@@ -3,7 +3,7 @@
 mod kernels;
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use self::kernels::{Blueprint, FilterLaunch, UNITS};
 use super::{
@@ -15,7 +15,8 @@ use super::{
 };
 use crate::kernels::{
     Kernel, Problem, Spec,
-    cube::{check_fits, empty, is_cuda, zeros},
+    cube::{check_fits, empty, is_cuda},
+    dense::{contiguous, zeros},
 };
 
 /// The bytes that a unit loads at once, where the channels allow.
@@ -114,7 +115,7 @@ impl Inputs {
             panic!("the convolution takes x, weight, bias and state");
         };
         let (x, pitch) = token_rows(x, vector_size);
-        let (weight, bias) = (into_contiguous(weight), bias.map(into_contiguous));
+        let (weight, bias) = (contiguous(weight), bias.map(contiguous));
         Self { x, pitch: pitch / vector_size, weight, bias, state }
     }
 
@@ -141,7 +142,7 @@ impl Kernel<CubeTensor> for Conv {
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, _save: bool) -> Vec<CubeTensor> {
         let inputs = Inputs::new(inputs, self.vector_size);
-        let (x, state) = (&inputs.x, inputs.state.clone().map(into_contiguous));
+        let (x, state) = (&inputs.x, inputs.state.clone().map(contiguous));
         let (y, final_state) = (empty(x, &self.problem.output()), empty(x, &self.problem.state()));
         let (launch, chunks) = (self.launch(x), self.chunking.upload(x));
         // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.

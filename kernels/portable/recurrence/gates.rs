@@ -1,13 +1,14 @@
 //! Turns an op's per-head scalars into gates, and the gates' gradients back into theirs.
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{Recurrence, layout::*};
 use crate::kernels::{
     Spec,
     cube::empty,
+    dense::contiguous,
     portable::{
         baseline::{Launch, element},
         chunks::{Chunks, Uploaded},
@@ -34,8 +35,8 @@ pub struct GateGrads {
 
 impl Gates {
     pub fn new(strength: CubeTensor, log_decay_or_rate: CubeTensor, skip: Option<CubeTensor>) -> Self {
-        let [strength, log_decay_or_rate] = [strength, log_decay_or_rate].map(into_contiguous);
-        Self { strength, log_decay_or_rate, skip: skip.map(into_contiguous) }
+        let [strength, log_decay_or_rate] = [strength, log_decay_or_rate].map(contiguous);
+        Self { strength, log_decay_or_rate, skip: skip.map(contiguous) }
     }
 
     fn has_rate(&self) -> bool {

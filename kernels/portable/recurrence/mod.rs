@@ -30,7 +30,8 @@ use super::{
 };
 use crate::kernels::{
     HeadMapping, Kernel, Problem, Spec,
-    cube::{check_fits, empty, zeros},
+    cube::{check_fits, empty},
+    dense::zeros,
 };
 
 #[derive(Debug)]

@@ -4,13 +4,14 @@
 use std::iter::zip;
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::prelude::*;
 
 use super::{UNITS, buffer_or_placeholder, copy::duplicate, cube_sum};
 use crate::kernels::{
     Spec,
     cube::{empty, grid, is_cuda},
+    dense::contiguous,
     train::{AdamW, Tensors},
 };
 
@@ -46,7 +47,7 @@ pub fn update(
     let weights: Vec<_> = tensors.weights.into_iter().map(|weight| writable(weight, owns_weights)).collect();
     let moments: Vec<_> =
         tensors.moments.into_iter().map(|pair| pair.map(|moment| writable(moment, false))).collect();
-    let grads: Vec<_> = grads.into_iter().map(into_contiguous).collect();
+    let grads: Vec<_> = grads.into_iter().map(contiguous).collect();
     for (member, (weight, grad)) in zip(&*adam.members, zip(&weights, &grads)) {
         assert!(
             [weight, grad]

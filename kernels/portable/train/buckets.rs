@@ -2,11 +2,14 @@
 //! its scalars, so the kernels read what differs between batches from a `control` buffer.
 
 use burn::tensor::{DType, Shape};
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{UNITS, buffer_or_placeholder, item, unit_for_each};
-use crate::kernels::cube::{grid, is_cuda, view};
+use crate::kernels::{
+    cube::{grid, is_cuda, view},
+    dense::contiguous,
+};
 
 /// The places in `control`.
 const WEIGHT: usize = 0;
@@ -60,7 +63,7 @@ pub fn steer(control: &CubeTensor, weight: &CubeTensor, mode: Mode, round: f32) 
 /// Puts each term, times the weight, into the bucket from its start on.
 pub fn pack(control: &CubeTensor, bucket: &CubeTensor, terms: Vec<(usize, CubeTensor)>) {
     let (client, slots) = (&bucket.client, if is_cuda(&bucket.device) { CUDA_SLOTS } else { SLOTS });
-    let terms = Vec::from_iter(terms.into_iter().map(|(start, term)| (start, into_contiguous(term))));
+    let terms = Vec::from_iter(terms.into_iter().map(|(start, term)| (start, contiguous(term))));
     for group in terms.chunks(slots) {
         let (mut sources, mut starts, mut lengths) =
             (SequenceArg::new(), SequenceArg::new(), SequenceArg::new());

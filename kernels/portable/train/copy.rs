@@ -1,11 +1,11 @@
 //! Copies of f32 tensors, to new buffers or to ones whose address must stay.
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{item, unit_for_each};
-use crate::kernels::{Spec, cube::empty};
+use crate::kernels::{Spec, cube::empty, dense::contiguous};
 
 /// The same values in a contiguous buffer of their own.
 pub fn duplicate(source: CubeTensor) -> CubeTensor {
@@ -16,7 +16,7 @@ pub fn duplicate(source: CubeTensor) -> CubeTensor {
 
 /// Fills the contiguous `target` from another buffer, or with zeros, whoever else holds it.
 pub fn overwrite(target: &CubeTensor, source: Option<CubeTensor>) {
-    let (source, length) = (source.map(into_contiguous), target.meta.num_elements());
+    let (source, length) = (source.map(contiguous), target.meta.num_elements());
     assert!(target.is_contiguous() && target.dtype == DType::F32);
     assert!(source.iter().all(|source| source.meta.num_elements() == length && source.dtype == DType::F32));
     let launch = unit_for_each(target, length);

@@ -2,11 +2,11 @@
 //! of the batch. Aligned pieces of one token are added first, so a frequent token is no bottleneck.
 
 use burn::tensor::DType;
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{item, unit_for_each};
-use crate::kernels::{Kernel, Spec, cube::empty, train::present};
+use crate::kernels::{Kernel, Spec, cube::empty, dense::contiguous, train::present};
 
 /// The sorted runs that one pass merges.
 const WAYS: usize = 4;
@@ -22,7 +22,7 @@ impl Kernel<CubeTensor> for Lookup {
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, _: bool) -> Vec<CubeTensor> {
-        let [weight, tokens] = present(inputs).map(into_contiguous);
+        let [weight, tokens] = present(inputs).map(contiguous);
         let ([vocabulary, width], [batch, time]) = (weight.meta.shape().dims(), tokens.meta.shape().dims());
         let rows = empty(&weight, &Spec::new([batch, time, width], DType::F32));
         let (vector_size, vectors) = split(width);
@@ -53,7 +53,7 @@ impl Kernel<CubeTensor> for Lookup {
     ) -> Vec<Option<CubeTensor>> {
         let ([weight, tokens], [grad]) = (present(inputs), present(output_grads));
         let ([vocabulary, width], count) = (weight.meta.shape().dims(), tokens.meta.num_elements());
-        let (grad, [sorted, places]) = (into_contiguous(grad), sort(into_contiguous(tokens)));
+        let (grad, [sorted, places]) = (contiguous(grad), sort(contiguous(tokens)));
         let (vector_size, vectors) = split(width);
         let sizes = || SizesLaunch::new(count, vocabulary, vectors);
         let starts = empty(&grad, &Spec::new([vocabulary + 1], DType::U32));

@@ -1,13 +1,14 @@
 use std::sync::Arc;
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::prelude::*;
 
 use super::{UNITS, cube_sum, item, softmax};
 use crate::kernels::{
     Kernel, Spec,
     cube::empty,
+    dense::contiguous,
     matmul,
     portable::baseline::{Launch, element},
     train::{Loss, LossPasses},
@@ -18,7 +19,7 @@ const SCALING_CUBES: usize = 1024;
 
 impl LossPasses for CubeBackend {
     fn losses(loss: Loss, logits: CubeTensor, targets: CubeTensor) -> CubeTensor {
-        let [losses, _] = softmax::run(loss, logits, into_contiguous(targets), None);
+        let [losses, _] = softmax::run(loss, logits, contiguous(targets), None);
         losses
     }
 
@@ -28,11 +29,11 @@ impl LossPasses for CubeBackend {
         targets: CubeTensor,
         factors: CubeTensor,
     ) -> [CubeTensor; 2] {
-        softmax::run(loss, logits, into_contiguous(targets), Some(into_contiguous(factors)))
+        softmax::run(loss, logits, contiguous(targets), Some(contiguous(factors)))
     }
 
     fn per_target(values: Option<CubeTensor>, targets: CubeTensor) -> CubeTensor {
-        let (values, targets) = (values.map(into_contiguous), into_contiguous(targets));
+        let (values, targets) = (values.map(contiguous), contiguous(targets));
         let (result, tokens) = (empty(&targets, &Spec::new([1], DType::F32)), targets.meta.num_elements());
         assert!(values.iter().all(|values| values.meta.num_elements() == tokens));
         let launch = Launch::new(&targets, 1, UNITS, 2 * UNITS * size_of::<f32>());
@@ -54,7 +55,7 @@ impl LossPasses for CubeBackend {
 
     /// In place: the values are gradients that the forward saved for this alone.
     fn scaled(values: CubeTensor, factor: CubeTensor) -> CubeTensor {
-        let values = into_contiguous(values);
+        let values = contiguous(values);
         let launch =
             Launch::new(&values, SCALING_CUBES.min(values.meta.num_elements().div_ceil(UNITS)), UNITS, 0);
         // SAFETY: the values are contiguous, and the factor holds one f32.

@@ -11,11 +11,9 @@ fn a_new_length_compiles_nothing(op: Op) {
     in_fresh_process(&format!("{}::{op}::a_new_length_compiles_nothing", module_path!()), || {
         let logs = Logs::capture();
         for target in op.kernels().into_iter().filter(Target::is_gpu) {
-            // CUDA pads rows of under 16 bytes, and Burn compiles its copy of those for several sizes.
-            let heads = if target.device_name == "cuda" { 4 } else { 1 };
             let run = |documents: Documents| {
                 let [batch, time] = documents.dims();
-                let sizes = op.sizes(batch, time).with_heads(heads, heads);
+                let sizes = op.sizes(batch, time).with_heads(1, 1);
                 let sizes = sizes.with_head_sizes(sizes.key_size.min(8), 8);
                 Case::seeded(op, sizes, Some(documents), 0).run(&target).unwrap();
             };

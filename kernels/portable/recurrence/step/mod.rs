@@ -5,7 +5,7 @@
 mod kernels;
 
 use burn::tensor::DType;
-use burn_cubecl::{CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use self::kernels::{GATES, GATHER_UNITS, HeadsLaunch};
 use super::{
@@ -15,6 +15,7 @@ use super::{
 use crate::kernels::{
     HeadMapping, Operation, Problem, SingleStep, Spec,
     cube::{check_fits, empty},
+    dense::contiguous,
     is_single_step,
     portable::{
         baseline::{Launch, element},
@@ -119,7 +120,7 @@ impl SingleStep<CubeTensor> for Step {
 
     fn step(&self, mut inputs: Vec<Option<CubeTensor>>) -> Vec<CubeTensor> {
         let Problem { key_size, value_size, dtype, .. } = self.problem;
-        let (start, operands) = (inputs.pop().flatten().map(into_contiguous), self.gather(&inputs));
+        let (start, operands) = (inputs.pop().flatten().map(contiguous), self.gather(&inputs));
         let [output, end] = [self.problem.output(), self.problem.state()].map(|spec| empty(&operands, &spec));
         let (row_step, column_step) =
             if self.roles.is_state_transposed { (1, key_size) } else { (value_size, 1) };
