@@ -1,4 +1,4 @@
-use burn::tensor::Device;
+use burn::{backend::DispatchTensor, tensor::Device};
 
 use crate::{Error, blocks::State};
 
@@ -42,6 +42,26 @@ impl ModelState {
     /// See [`State::reset`].
     pub fn reset(self, flags: &[bool]) -> Result<Self, Error> {
         self.blocks.into_iter().map(|state| state.reset(flags)).collect::<Result<_, _>>().map(Self::new)
+    }
+
+    pub(crate) fn has_cache(&self) -> bool {
+        self.blocks.iter().any(|block| block.cache().is_some())
+    }
+
+    /// Each tensor, in a fixed order.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn parts(&self) -> Vec<DispatchTensor> {
+        let mut parts = Vec::new();
+        self.clone().map_parts(|part| {
+            parts.push(part.clone());
+            part
+        });
+        parts
+    }
+
+    /// Changes each tensor, whatever its rank.
+    pub(crate) fn map_parts(self, mut change: impl FnMut(DispatchTensor) -> DispatchTensor) -> Self {
+        self.map(|block| block.map_parts(|_, part| change(part)))
     }
 
     pub(crate) fn map(self, change: impl FnMut(State) -> State) -> Self {

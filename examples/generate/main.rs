@@ -92,7 +92,7 @@ pub fn generate(command: &Command, out: &mut impl Write, is_terminal: bool) -> R
 
 fn write_texts(command: &Command, mut printer: Printer<impl Write>) -> Result<()> {
     let config = GenerationConfig::new(command.max_tokens).with_temperature(command.temperature);
-    let config = config.with_top_k(command.top_k).with_top_p(command.top_p);
+    let config = config.with_top_k(command.top_k).with_top_p(command.top_p).with_replay(true);
     config.validate()?;
     let (texts, template, tokenizer) = (command.texts()?, command.template()?, command.model.tokenizer()?);
     let model = command.model.load()?;

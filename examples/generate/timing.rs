@@ -32,7 +32,8 @@ fn measure(model: &LanguageModel, batch: usize, length: usize, tokens: usize) ->
     let prompts =
         (0..batch).map(|row| Prompt::new(Vec::from_iter((0..length).map(|place| token(row, place)))));
     let (prompts, began) = (Vec::from_iter(prompts), Instant::now());
-    let generator = GenerationConfig::new(tokens).with_temperature(0.0).start(model, prompts)?;
+    let generator =
+        GenerationConfig::new(tokens).with_temperature(0.0).with_replay(true).start(model, prompts)?;
     let (mut ends, mut resident) = (Vec::new(), None);
     for token in generator {
         if token?.sequence == 0 {

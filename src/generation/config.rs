@@ -45,6 +45,8 @@ pub struct GenerationConfig {
     pub(super) banned_tokens: Vec<u32>,
     /// The tokenizer's, past which the model's rows are padding.
     pub(super) vocabulary: usize,
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+    pub(super) replay: bool,
 }
 
 impl GenerationConfig {
@@ -58,6 +60,7 @@ impl GenerationConfig {
             end_tokens: Vec::new(),
             banned_tokens: Vec::new(),
             vocabulary: usize::MAX,
+            replay: false,
         }
     }
 
@@ -92,6 +95,12 @@ impl GenerationConfig {
     pub fn with_banned_tokens(mut self, tokens: &[u32]) -> Self {
         self.banned_tokens.extend(tokens);
         self
+    }
+
+    /// On a GPU, replays each round of a model without attention as one graph. That is faster, and changes no
+    /// token. It is off by default, because no other thread may use the GPU while a graph is recorded.
+    pub fn with_replay(self, replay: bool) -> Self {
+        Self { replay, ..self }
     }
 
     /// Refuses settings that make no sense.

@@ -3,6 +3,8 @@ use std::{collections::VecDeque, iter::FusedIterator};
 use rand::{SeedableRng, rngs::StdRng};
 use rayon::prelude::*;
 
+#[cfg(feature = "gpu")]
+use super::replay::Replay;
 use super::{
     GenerationConfig, NAME, Prompt,
     passes::{Front, Passes},
@@ -40,6 +42,8 @@ pub enum Finish {
 /// [`GenerationConfig::start`] makes one. Nothing follows an error.
 #[derive(Debug)]
 pub struct Generator {
+    #[cfg(feature = "gpu")]
+    replay: Option<Replay>,
     passes: Passes,
     sampler: Sampler,
     end_tokens: Vec<u32>,
@@ -79,6 +83,8 @@ impl Generator {
             last_token: 0,
         };
         let mut generator = Self {
+            #[cfg(feature = "gpu")]
+            replay: config.replay.then(Replay::default),
             passes: Passes::new(model),
             sampler,
             end_tokens: config.end_tokens.clone(),
@@ -107,6 +113,11 @@ impl Generator {
             self.live.iter().map(|live| (live.row, live.last_token)).unzip();
         if state.sequences().is_some_and(|count| count > rows.len()) {
             state = state.select(&rows)?;
+        }
+        #[cfg(feature = "gpu")]
+        if let Some(replay) = &mut self.replay {
+            let front = replay.step(&self.passes, &tokens, state, self.tokens_left)?;
+            return self.draw(front);
         }
         self.draw(self.passes.step(&tokens, state)?)
     }

@@ -24,6 +24,8 @@
 mod config;
 mod generator;
 mod passes;
+#[cfg(feature = "gpu")]
+mod replay;
 mod sampling;
 mod special_tokens;
 

@@ -60,9 +60,20 @@ impl Passes {
     /// Reads one token of each sequence.
     pub fn step(&self, tokens: &[u32], state: ModelState) -> Result<Front, Error> {
         self.on_its_threads(|| {
-            let (flow, state) = self.stack(tokens, [tokens.len(), 1], Some(state))?;
-            Ok(Front { logits: self.last_logits(flow)?, state })
+            let (logits, state) = self.launch_step(self.upload(tokens, [tokens.len(), 1]), state)?;
+            Ok(Front { logits: download(logits)?, state })
         })
+    }
+
+    /// A step, with no wait for the device.
+    pub fn launch_step(&self, ids: Tensor<2>, state: ModelState) -> Result<(Tensor<3>, ModelState), Error> {
+        let (flow, state) = self.stack(ids, Some(state))?;
+        Ok((self.last_logits(flow)?, state))
+    }
+
+    pub fn upload(&self, tokens: &[u32], dims: [usize; 2]) -> Tensor<2> {
+        let ids = TensorData::new(Vec::from_iter(tokens.iter().map(|&token| token as f32)), dims);
+        Tensor::from_data(ids, (&self.device, DType::F32))
     }
 
     fn read_one(&self, prompt: &Prompt) -> Result<Front, Error> {
@@ -71,34 +82,27 @@ impl Passes {
         let piece = if self.is_cpu() { CPU_PIECE } else { GPU_PIECE }.min(prompt.tokens.len());
         self.model.plan_stack(&self.model.begin([1, piece], &self.device, None)?, None)?;
         for tokens in prompt.tokens.chunks(piece) {
-            let (flow, end) = self.stack(tokens, [1, tokens.len()], state)?;
+            let (flow, end) = self.stack(self.upload(tokens, [1, tokens.len()]), state)?;
             (last, state) = (Some(flow), Some(end));
         }
         let (flow, state) = last.zip(state).expect("a prompt has tokens");
-        Ok(Front { logits: self.last_logits(flow)?, state })
+        Ok(Front { logits: download(self.last_logits(flow)?)?, state })
     }
 
-    fn stack(
-        &self,
-        tokens: &[u32],
-        dims: [usize; 2],
-        state: Option<ModelState>,
-    ) -> Result<(Flow, ModelState), Error> {
-        let ids = TensorData::new(Vec::from_iter(tokens.iter().map(|&token| token as f32)), dims);
-        let (pass, states) = (self.model.begin(dims, &self.device, None)?, self.model.start_states(state)?);
-        self.model.stack(&pass, Tensor::from_data(ids, (&self.device, DType::F32)), None, states, drop)
+    fn stack(&self, ids: Tensor<2>, state: Option<ModelState>) -> Result<(Flow, ModelState), Error> {
+        let (pass, states) =
+            (self.model.begin(ids.dims(), &self.device, None)?, self.model.start_states(state)?);
+        self.model.stack(&pass, ids, None, states, drop)
     }
 
-    /// The only place where the host waits for the device.
-    fn last_logits(&self, Flow { stream, addend, .. }: Flow) -> Result<Vec<f32>, Error> {
+    fn last_logits(&self, Flow { stream, addend, .. }: Flow) -> Result<Tensor<3>, Error> {
         let [batch, time, width] = stream.dims();
         let last = |x: Tensor<3>| if time == 1 { x } else { x.narrow(1, time - 1, 1) };
         let pass = self.model.begin([batch, 1], &self.device, None)?;
         pass.check_products([[width, self.model.config().vocabulary]])?;
         let flow = Flow { stream: last(stream), addend: addend.map(last), v_first: None };
         let (x, head) = self.model.head_operands(&pass, flow);
-        let logits = pass.product(x, head).try_into_vec_as();
-        logits.map_err(|error| Error::unsupported(NAME, format!("the device failed: {error}")))
+        Ok(pass.product(x, head))
     }
 
     /// A step is hundreds of short parallel loops. From outside rayon's pool, each would put this thread
@@ -107,7 +111,12 @@ impl Passes {
         if self.is_cpu() { rayon::scope(|_| work()) } else { work() }
     }
 
-    fn is_cpu(&self) -> bool {
+    pub fn is_cpu(&self) -> bool {
         self.device == Device::flex()
     }
+}
+
+/// The only place where the host waits for the device.
+pub(super) fn download(logits: Tensor<3>) -> Result<Vec<f32>, Error> {
+    logits.try_into_vec_as().map_err(|error| Error::unsupported(NAME, format!("the device failed: {error}")))
 }

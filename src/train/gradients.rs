@@ -12,7 +12,7 @@ use super::{
     CrossEntropy,
     batch::Lesson,
     exchange::Exchange,
-    weights::{AnyRank, HEAD_STAGE, Trainable, add, first_stage, leaf, with_rank},
+    weights::{AnyRank, HEAD_STAGE, Trainable, add, first_stage, leaf},
 };
 use crate::{
     Error,
@@ -75,7 +75,7 @@ impl Objective<'_> {
 
         if !self.recompute && exchange.is_none() {
             let (flow, end) = model.stack(&pass, inputs.clone(), documents, starts, drop)?;
-            let (loss, end) = (loss_of(flow)?, map_state(end, Tensor::without_autodiff));
+            let (loss, end) = (loss_of(flow)?, without_autodiff(end));
             self.collect(&mut loss.backward(), &mut gradients);
             return Ok(Outcome { loss: loss.inner(), gradients, end });
         }
@@ -111,7 +111,7 @@ impl Objective<'_> {
         }
         let exit = model.embed(&pass, inputs.clone());
         backward(0, exit.stream.is_tracked().then(|| seed(&loss, exit, exit_grads)), None)?;
-        Ok(Outcome { loss, gradients, end: map_state(end, Tensor::without_autodiff) })
+        Ok(Outcome { loss, gradients, end: without_autodiff(end) })
     }
 
     /// A forward that keeps only what enters each block.
@@ -157,13 +157,8 @@ impl Objective<'_> {
     }
 }
 
-/// Changes each tensor of a state, in a fixed order.
-pub(super) fn map_state(state: ModelState, change: impl FnMut(AnyRank) -> AnyRank) -> ModelState {
-    let change = std::cell::RefCell::new(change);
-    let change = |part| change.borrow_mut()(part);
-    state.map(|block| {
-        block.map(|part| with_rank(change(with_rank(part))), |part| with_rank(change(with_rank(part))))
-    })
+fn without_autodiff(state: ModelState) -> ModelState {
+    state.map_parts(|part| AnyRank::from_dispatch(part).without_autodiff().into_dispatch())
 }
 
 fn leaves(Flow { stream, addend, v_first }: Flow, device: &Device) -> Flow {

@@ -2,22 +2,21 @@
 //! batches keep their shape. The update stays outside, so a recording that fails spoils nothing.
 
 use burn::{
-    backend::{Backend, BackendGraph, Dispatch, DispatchDevice, ExecutionError, fusion::custom::StreamId},
-    tensor::{Device, Tensor},
+    backend::{DispatchDevice, fusion::custom::StreamId},
+    tensor::Device,
 };
 
 use super::{
     batch::Lesson,
-    carried::has_cache,
     exchange::Exchange,
-    gradients::{Objective, Outcome, map_state},
-    weights::{AnyRank, duplicate, leaf, map_trainable, with_rank},
+    gradients::{Objective, Outcome},
+    weights::{duplicate, leaf, map_trainable},
 };
 use crate::{
     Documents, Error,
-    kernels::{cube::is_cuda, portable::train::copy, warn_once},
+    kernels::{cube::is_cuda, warn_once},
     models::{LanguageModel, ModelState},
-    ops::backend::untracked::on_gpu,
+    ops::backend::graph::{self, Graph, overwrite},
 };
 
 /// The steps of one shape that run eagerly before the first recording.
@@ -81,7 +80,7 @@ impl Replay {
         }
         self.carries_state |= lesson.start.is_some();
         // A cache that is carried on is longer at each step.
-        let grows = self.carries_state && last_end.is_some_and(has_cache);
+        let grows = self.carries_state && last_end.is_some_and(ModelState::has_cache);
         if self.recording.is_none() && repeats >= self.patience && key.can_be_recorded() && !grows {
             self.patience *= 2;
             let start = last_end.filter(|_| self.carries_state).cloned();
@@ -114,7 +113,7 @@ impl Replay {
 }
 
 struct Recording {
-    graph: BackendGraph<Dispatch>,
+    graph: Graph,
     /// The buffers that the graph reads, besides the weights.
     lesson: Lesson,
     outcome: Outcome,
@@ -127,50 +126,28 @@ impl Recording {
         Lesson { inputs, targets, documents, start }: Lesson,
         mut exchange: Option<&mut Exchange>,
     ) -> Result<Self, String> {
-        let (device, start) = (inputs.device(), start.map(|state| map_state(state, duplicate)));
+        let (device, start) = (inputs.device(), start.map(|state| state.map_parts(graph::duplicate)));
         let lesson = Lesson { inputs: duplicate(inputs), targets: duplicate(targets), documents, start };
-        let (dispatch, reason) = (device.as_dispatch(), |error: ExecutionError| error.to_string());
-
-        // Nothing can be allocated while recording, so a run that is thrown away fills the pools.
-        Dispatch::graph_prepare(dispatch).map_err(reason)?;
-        let warm_up = objective.differentiate(&lesson, exchange.as_deref_mut());
-        let synced = device.sync();
-        drop(warm_up);
-        let started = synced.and_then(|()| Dispatch::graph_start_capture(dispatch));
-        let outcome = started
-            .map_err(reason)
-            .and_then(|()| objective.differentiate(&lesson, exchange).map_err(|error| error.to_string()));
-        // This also ends a capture that never started.
-        let graph = Dispatch::graph_stop_capture(dispatch);
-        Ok(Self { outcome: outcome?, graph: graph.map_err(reason)?, lesson, replays: 0 })
+        let (graph, outcome) =
+            Graph::record(&device, || objective.differentiate(&lesson, exchange.as_deref_mut()))?;
+        Ok(Self { graph, lesson, outcome, replays: 0 })
     }
 
     fn replay(&self, lesson: Lesson) -> Result<Outcome, Error> {
-        let device = lesson.inputs.device();
-        overwrite(with_rank(self.lesson.inputs.clone()), Some(with_rank(lesson.inputs)));
-        overwrite(with_rank(self.lesson.targets.clone()), Some(with_rank(lesson.targets)));
+        overwrite(self.lesson.inputs.clone().into_dispatch(), Some(lesson.inputs.into_dispatch()));
+        overwrite(self.lesson.targets.clone().into_dispatch(), Some(lesson.targets.into_dispatch()));
         // Sequences that start afresh start from zeros.
-        let mut sources = tensors(lesson.start).into_iter();
-        tensors(self.lesson.start.clone()).into_iter().for_each(|target| overwrite(target, sources.next()));
-        // SAFETY: `self` holds what the graph reads and returns, the graph holds its scratch, and the
-        // trainer holds the weights and any buckets at their addresses. All of them are private to the trainer, and
-        // the key shows that this is the stream that recorded.
-        unsafe { Dispatch::graph_replay(device.as_dispatch(), &self.graph) }.map_err(|error| {
-            Error::unsupported("Trainer", format!("the step's graph did not start: {error}"))
-        })?;
+        let mut sources = lesson.start.iter().flat_map(ModelState::parts);
+        self.lesson
+            .start
+            .iter()
+            .flat_map(ModelState::parts)
+            .for_each(|target| overwrite(target, sources.next()));
+        // SAFETY: `self` holds what the graph reads and returns, and the trainer holds the weights and any buckets at
+        // their addresses. All of them are private to the trainer, and the key shows that this is the stream that recorded.
+        unsafe { self.graph.replay("Trainer") }?;
         Ok(Outcome { loss: duplicate(self.outcome.loss.clone()), ..self.outcome.clone() })
     }
-}
-
-fn tensors(state: Option<ModelState>) -> Vec<AnyRank> {
-    let mut list = Vec::new();
-    if let Some(state) = state {
-        map_state(state, |tensor| {
-            list.push(tensor.clone());
-            tensor
-        });
-    }
-    list
 }
 
 /// The same model, with trainable weights that no clone shares.
@@ -179,13 +156,4 @@ pub(super) fn duplicate_weights(model: LanguageModel) -> LanguageModel {
         let device = weight.device();
         leaf(duplicate(weight.inner()), &device)
     })
-}
-
-/// Burn does not know of this write, so only a replay, which first empties its queue, may read `target`.
-fn overwrite(target: AnyRank, source: Option<AnyRank>) {
-    let tensors = [target].into_iter().chain(source).map(Tensor::into_dispatch).collect();
-    on_gpu("overwrite", tensors, Vec::new(), |tensors| {
-        copy::overwrite(&tensors[0], tensors.get(1).cloned());
-        Vec::new()
-    });
 }

@@ -29,16 +29,7 @@ pub(super) fn reshaped(tensor: AnyRank, shape: Shape) -> AnyRank {
 /// The same f32 values, in a contiguous buffer that nothing else holds.
 #[cfg(feature = "gpu")]
 pub(super) fn duplicate<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    use crate::{
-        kernels::{Spec, portable::train::copy},
-        ops::backend::untracked::on_gpu,
-    };
-
-    let spec = Spec::new(tensor.shape(), tensor.dtype());
-    let copies = on_gpu("duplicate", vec![tensor.into_dispatch()], vec![spec], |tensors| {
-        tensors.into_iter().map(copy::duplicate).collect()
-    });
-    Tensor::from_dispatch(copies.into_iter().next().expect("there is one copy"))
+    Tensor::from_dispatch(crate::ops::backend::graph::duplicate(tensor.into_dispatch()))
 }
 
 #[derive(Clone)]

@@ -4,6 +4,8 @@ mod autodiff;
 #[cfg(feature = "gpu")]
 mod fusion;
 #[cfg(feature = "gpu")]
+pub(crate) mod graph;
+#[cfg(feature = "gpu")]
 mod recomputed;
 pub(crate) mod untracked;
 

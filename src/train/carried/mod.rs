@@ -70,7 +70,7 @@ impl Carried {
         }
 
         let (Some(norm), Some(rows)) = (&self.gradient_norm, end.sequences()) else { return Ok(end) };
-        if has_cache(&end) {
+        if end.has_cache() {
             // A cache's lengths are on the host, so only here does a step wait for the one before.
             let is_poisoned = !Array::download(norm.clone())?.values[0].is_finite();
             return end.reset(&vec![is_poisoned; rows]);
@@ -92,10 +92,6 @@ pub(super) fn kept(batch: &Batch, end: &ModelState, outlives: bool) -> Option<Mo
         _ => end.clone(),
     };
     Some(if outlives { copied(&end) } else { end })
-}
-
-pub(super) fn has_cache(state: &ModelState) -> bool {
-    state.blocks().iter().any(|block| block.cache().is_some())
 }
 
 fn copied(state: &ModelState) -> ModelState {

@@ -1,6 +1,6 @@
 //! Which tokens a generator gives, and when it stops.
 
-use std::{fs, iter::zip, sync::atomic::Ordering::Relaxed};
+use std::{fs, iter::zip, sync::atomic::Ordering::Relaxed, thread};
 
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
@@ -15,7 +15,7 @@ use super::{bigram, greedy, run, with_attention};
 use crate::{
     blocks::harness::refused,
     models::{hybrid, tokens, training::HEAP_BYTES, with_random_weights},
-    support::{Array, devices, in_fresh_process_with},
+    support::{Array, Logs, devices, in_fresh_process, in_fresh_process_with},
 };
 
 fn made_up(length: usize, vocabulary: u32) -> Vec<u32> {
@@ -79,6 +79,40 @@ fn a_sequence_does_not_depend_on_its_batch() {
         let leaves_early = |pair: &[Vec<u32>]| pair[0].len() < pair[1].len();
         assert!(alone.windows(2).any(leaves_early), "some row should move up: {alone:?}");
     }
+}
+
+/// Sequences leave during replays, and the generator moves to another thread.
+#[test]
+fn replay_changes_no_token() {
+    in_fresh_process(concat!(module_path!(), "::replay_changes_no_token"), || {
+        let logs = Logs::capture();
+        let config = GenerationConfig::new(60).with_temperature(1.5).with_end_tokens(&[3]);
+        let prompts = [1, 2, 3, 4].map(|seed| Prompt::new(made_up(seed, 64)).with_seed(seed as u64));
+        for (name, device) in devices() {
+            for (model, has_cache) in [(hybrid(64, 8), false), (with_attention(64, 8), true)] {
+                let model = with_random_weights(&model, &device, DType::F32);
+                let draw = |replay| {
+                    let mut generator =
+                        config.clone().with_replay(replay).start(&model, prompts.clone()).unwrap();
+                    let first = Vec::from_iter(generator.by_ref().take(60).map(Result::unwrap));
+                    let rest =
+                        thread::spawn(|| Vec::from_iter(generator.map(Result::unwrap))).join().unwrap();
+                    ([first, rest].concat(), logs.take_with("is replayed").len())
+                };
+                let [(want, never), (got, replays)] = [false, true].map(draw);
+                assert_eq!(got, want, "on {name}");
+                let ends = [Finish::EndToken, Finish::MaxTokens]
+                    .map(|end| want.iter().position(|token| token.finish == Some(end)));
+                assert!(has_cache || ends[0] > Some(40) && ends[1].is_some(), "the ends are at {ends:?}");
+                let is_due = name != "cpu" && !has_cache;
+                assert!(
+                    never == 0 && if is_due { replays > 10 } else { replays == 0 },
+                    "{replays} replays on {name}"
+                );
+            }
+        }
+        String::new()
+    });
 }
 
 #[test]

@@ -1,0 +1,66 @@
+//! Records work on a GPU, so that it can be launched again as a whole.
+
+use burn::{
+    backend::{Backend, BackendGraph, Dispatch, DispatchTensor, ExecutionError, TensorMetadata},
+    tensor::Device,
+};
+
+use super::untracked::on_gpu;
+use crate::{
+    Error,
+    kernels::{Spec, portable::train::copy},
+};
+
+pub(crate) struct Graph {
+    graph: BackendGraph<Dispatch>,
+    device: Device,
+}
+
+impl Graph {
+    /// Runs `work` once, and then records it without running it. Returns what each replay will fill.
+    pub fn record<T>(
+        device: &Device,
+        mut work: impl FnMut() -> Result<T, Error>,
+    ) -> Result<(Self, T), String> {
+        let (dispatch, reason) = (device.as_dispatch(), |error: ExecutionError| error.to_string());
+        // Nothing can be allocated while recording, so a run that is thrown away fills the pools.
+        Dispatch::graph_prepare(dispatch).map_err(reason)?;
+        let warm_up = work();
+        let synced = device.sync();
+        drop(warm_up);
+        let started = synced.and_then(|()| Dispatch::graph_start_capture(dispatch));
+        let results = started.map_err(reason).and_then(|()| work().map_err(|error| error.to_string()));
+        // This also ends a capture that never started.
+        let graph = Dispatch::graph_stop_capture(dispatch);
+        let results = results?;
+        Ok((Self { graph: graph.map_err(reason)?, device: device.clone() }, results))
+    }
+
+    /// # Safety
+    ///
+    /// Every tensor that the work read or returned must be alive at its address, and nothing else may
+    /// be using one that it writes. This must be the stream that recorded.
+    pub unsafe fn replay(&self, caller: &'static str) -> Result<(), Error> {
+        // SAFETY: the graph holds its own scratch, and the caller holds the rest.
+        unsafe { Dispatch::graph_replay(self.device.as_dispatch(), &self.graph) }
+            .map_err(|error| Error::unsupported(caller, format!("the step's graph did not start: {error}")))
+    }
+}
+
+/// The same f32 values, in a contiguous buffer that nothing else holds.
+pub(crate) fn duplicate(tensor: DispatchTensor) -> DispatchTensor {
+    let spec = Spec::new(tensor.shape(), tensor.dtype());
+    let mut copies = on_gpu("duplicate", vec![tensor], vec![spec], |tensors| {
+        tensors.into_iter().map(copy::duplicate).collect()
+    });
+    copies.remove(0)
+}
+
+/// Fills a [`duplicate`] from `source`, or with zeros. Burn does not know of this write, so it must be
+/// followed by a replay, which first empties Burn's queue, or be the last of a graph's work on `target`.
+pub(crate) fn overwrite(target: DispatchTensor, source: Option<DispatchTensor>) {
+    on_gpu("overwrite", [target].into_iter().chain(source).collect(), Vec::new(), |tensors| {
+        copy::overwrite(&tensors[0], tensors.get(1).cloned());
+        Vec::new()
+    });
+}
