@@ -8,7 +8,7 @@ use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::prelude::CubeDim;
 
-use self::passes::{OperandsLaunch, bytes, own_tensors};
+use self::passes::{Gradient, OperandsLaunch, bytes};
 use super::{
     launcher::{Grid, buffer, matrix, readable},
     plan::engine,
@@ -29,8 +29,11 @@ pub fn plan(problem: &Problem, device: &CubeDevice, emulate: bool) -> Planned<Cu
     if !size.is_multiple_of(GRANULE) {
         return Err(format!("it needs a head size that is a multiple of {GRANULE}, not {size}"));
     }
-    let attention = Attention { problem: problem.clone(), engine, parts: (size as u32).div_ceil(SIDE) };
-    let needed = bytes(own_tensors(Input::Keys), attention.parts);
+    let parts = (size as u32).div_ceil(SIDE);
+    // The emulation takes the largest heads as Ada does, so that it covers both ways.
+    let is_cramped = if emulate { parts > 3 } else { bytes(2, parts) > shared_bytes };
+    let attention = Attention { problem: problem.clone(), engine, parts, is_cramped };
+    let needed = bytes(Gradient { input: Input::Keys, is_cramped }.own_tensors(), parts);
     if needed > shared_bytes {
         return Err(format!(
             "heads of size {size} need {needed} bytes of shared memory, but the device has {shared_bytes}"
@@ -49,6 +52,7 @@ struct Attention {
     engine: Engine,
     /// The tiles that a head's channels take.
     parts: u32,
+    is_cramped: bool,
 }
 
 impl Attention {
@@ -112,7 +116,8 @@ impl Kernel<CubeTensor> for Attention {
         let [y_grad] = unpack(output_grads).map(required).map(readable);
         let summaries = summarise(problem, saved, &y_grad);
         let grad = |input: Input| {
-            let (side, bytes) = (input.side(), bytes(own_tensors(input), self.parts));
+            let gradient = Gradient { input, is_cramped: self.is_cramped };
+            let (side, bytes) = (input.side(), bytes(gradient.own_tensors(), self.parts));
             let grad = problem.spans.result(side, &q, &problem.spec(side));
             let (Grid { count, dim, launch }, blocks) = self.grid(&q, side, bytes);
             let mut pairs = [[&q, &y_grad], [&k, &v]];
@@ -131,7 +136,7 @@ impl Kernel<CubeTensor> for Attention {
                     OperandsLaunch::new(own_scored, own_weighted, early, late),
                     buffer(&summaries),
                     matrix(&grad),
-                    input,
+                    gradient,
                     self.parts,
                 );
             }

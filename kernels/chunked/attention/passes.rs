@@ -18,9 +18,29 @@ pub fn bytes(own_tensors: u32, parts: u32) -> u32 {
     (2 + own_tensors) * parts * TILE + 2 * VECTOR
 }
 
-/// The values' gradient needs no values.
-pub fn own_tensors(input: Input) -> u32 {
-    if input == Input::Values { 1 } else { 2 }
+/// What a gradient's cube finds, and how it uses its space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Gradient {
+    pub input: Input,
+    /// Whether the cube has room for only three tensors.
+    pub is_cramped: bool,
+}
+
+impl Gradient {
+    /// The values' gradient needs no values.
+    pub fn own_tensors(self) -> u32 {
+        if self.input == Input::Values || self.is_cramped { 1 } else { 2 }
+    }
+
+    /// Whether the cube's weighted tensor takes turns with the late one, and so is copied for each meeting.
+    fn alternates(self) -> bool {
+        self.input != Input::Values && self.is_cramped
+    }
+
+    /// Where the tensor lies that meets the early one.
+    fn partner(self) -> u32 {
+        if self.alternates() { LATE } else { OWN + self.own_tensors() - 1 }
+    }
 }
 
 const EARLY: u32 = 0;
@@ -233,32 +253,42 @@ pub fn differentiate(
     operands: Operands,
     summaries: &[f32],
     mut grad: Matrix,
-    #[comptime] input: Input,
+    #[comptime] gradient: Gradient,
     #[comptime] parts: u32,
 ) {
-    let space = Space::open(launch, comptime![bytes(own_tensors(input), parts)]);
+    let (input, alternates, partner) = comptime![(gradient.input, gradient.alternates(), gradient.partner())];
+    let space = Space::open(launch, comptime![bytes(gradient.own_tensors(), parts)]);
     let task = Task::new(&blocks, &sizes, comptime![input.side()], parts);
     let (is_values, vectors) =
-        (comptime![input == Input::Values], task.tiles(comptime![OWN + own_tensors(input)]));
+        (comptime![input == Input::Values], task.tiles(comptime![OWN + gradient.own_tensors()]));
     task.fetch_own(&space, &operands.own_scored, OWN);
     if comptime![!is_values] {
-        task.fetch_own(&space, &operands.own_weighted, comptime![OWN + 1]);
+        task.fetch_own(&space, &operands.own_weighted, partner);
     }
     task.fetch(&space, &operands.early, 0u32, EARLY);
     let mut sums = task.zeros(&space);
     for meeting in 0..task.meetings {
         let met = task.met(meeting);
         arrive(&space);
-        task.fetch(&space, &operands.late, meeting, LATE);
+        if comptime![!alternates] {
+            task.fetch(&space, &operands.late, meeting, LATE);
+        }
         if comptime![input != Input::Queries] {
             // The team has a thread for each field of each query.
             let summary = summaries[2 * sizes.query_row(met, UNIT_POS_X / 2) + (UNIT_POS_X % 2) as usize];
             space.set_float(vectors + UNIT_POS_X % 2 * VECTOR + UNIT_POS_X / 2 * 4, -summary);
         }
         // The scores, or else the weights' gradients.
-        let mut early = task.overlaps(&space, comptime![OWN + own_tensors(input) - 1], EARLY);
+        let mut early = task.overlaps(&space, partner, EARLY);
         arrive(&space);
+        if alternates {
+            task.fetch(&space, &operands.late, meeting, LATE);
+        }
         task.fetch(&space, &operands.early, meeting + 1, EARLY);
+        if alternates {
+            space.await_copies(1u32);
+            space.barrier();
+        }
         let mut scores = early.copy();
         if comptime![!is_values] {
             scores.assign(&task.overlaps(&space, OWN, LATE));
@@ -271,6 +301,11 @@ pub fn differentiate(
             weights.multiply(&early);
         }
         task.add_late(&space, &mut sums, &weights.band_operand(task.band(met)));
+        if alternates {
+            space.rendezvous();
+            task.fetch_own(&space, &operands.own_weighted, partner);
+            space.commit_copies();
+        }
     }
     task.emit(&space, &mut grad, &sums, Rows::new(select(is_values.runtime(), 1.0f32, sizes.scale)));
 }

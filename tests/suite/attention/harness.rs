@@ -80,14 +80,7 @@ impl Case {
     }
 
     pub fn suits(&self, target: &Target) -> bool {
-        let size = self.inputs["q"].shape[3];
-        // Ada has no room for the largest heads, which the default path then leaves to the portable kernels.
-        let lacks_room = || {
-            let plan = self.call(&self.upload(target)).unwrap().with_path(target.path).plan();
-            plan.is_err_and(|error| error.to_string().contains("shared memory"))
-        };
-        let is_refused = target.path == Path::TensorCore && size > 192 && lacks_room();
-        !target.is_chunked() || size.is_multiple_of(8) && !is_refused
+        !target.is_chunked() || self.inputs["q"].shape[3].is_multiple_of(8)
     }
 
     pub fn call(&self, tensors: &Tensors) -> Result<Attention, Error> {

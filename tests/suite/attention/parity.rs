@@ -4,7 +4,7 @@ use burn::tensor::DType;
 use burn_recurrent::Documents;
 
 use super::harness::{Case, check, kernels, packed, rows};
-use crate::support::{Array, Arrays, Layout, Random, Report, Target, targets};
+use crate::support::{Array, Arrays, Layout, Random, Report, Target, in_fresh_process_with, targets};
 
 /// Has documents of every kind, a cache for some of them, and grouped heads.
 fn mixed() -> Case {
@@ -88,6 +88,17 @@ fn heads_of_any_size_and_grouping() {
     let heads = [[1, 1, 1], [3, 3, 3], [6, 2, 24], [5, 1, 64], [2, 1, 100], [2, 2, 128], [4, 1, 256]];
     check(heads.map(|heads| Case::seeded(rows(1, 70), heads, &[9])));
     check(heads.map(|heads| Case::seeded(rows(2, 1), heads, &[70, 3])));
+}
+
+/// Its products are other instructions than Hopper's, and the largest heads leave it less room.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn tensor_cores_planned_as_on_ada() {
+    let test = concat!(module_path!(), "::tensor_cores_planned_as_on_ada");
+    in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", "ada")], || {
+        check([[2, 1, 64], [4, 2, 256]].map(|heads| Case::seeded(rows(1, 200), heads, &[9])));
+        String::new()
+    });
 }
 
 #[test]
