@@ -2,7 +2,10 @@
 
 use std::{fmt, iter::zip};
 
-use burn::{backend::fusion::custom::StreamId, tensor::Tensor};
+use burn::{
+    backend::{TensorMetadata, fusion::custom::StreamId},
+    tensor::{DType, Tensor},
+};
 
 use super::{
     NAME,
@@ -63,6 +66,9 @@ struct Recording {
 
 impl Recording {
     fn new(passes: &Passes, tokens: &[u32], start: &ModelState) -> Result<Self, String> {
+        if start.parts().iter().any(|part| part.dtype() != DType::F32) {
+            return Err("the state is not f32".into());
+        }
         let ids =
             Tensor::<2>::from_dispatch(duplicate(passes.upload(tokens, [tokens.len(), 1]).into_dispatch()));
         let state = start.clone().map_parts(duplicate);
