@@ -19,7 +19,9 @@ pub fn element(dtype: DType) -> ElemType {
 /// The source of one launch's grid and buffers, which panics if they pass a limit.
 pub struct Launch {
     pub client: Client,
-    cubes: usize,
+    /// A cube alone counts as a cluster of one.
+    clusters: usize,
+    cluster_cubes: usize,
     units: usize,
     buffers: Cell<usize>,
 }
@@ -30,13 +32,24 @@ impl Launch {
         assert!(units <= MAX_UNITS, "a cube has {units} units");
         assert!(shared_bytes <= MAX_SHARED_BYTES, "a cube has {shared_bytes} bytes of shared memory");
         assert!(cubes <= MAX_CUBES_PER_AXIS.pow(2), "a grid has {cubes} cubes");
-        Self { client: beside.client.clone(), cubes, units, buffers: Cell::new(0) }
+        Self {
+            client: beside.client.clone(),
+            clusters: cubes,
+            cluster_cubes: 1,
+            units,
+            buffers: Cell::new(0),
+        }
+    }
+
+    /// For a kernel that only Hopper runs, and that may have all of its shared memory.
+    pub fn in_clusters(beside: &CubeTensor, clusters: usize, cluster_cubes: usize, units: usize) -> Self {
+        Self { cluster_cubes, ..Self::new(beside, clusters, units, 0) }
     }
 
     /// The grid may be rounded up, so kernels check their `CUBE_POS`.
     pub fn grid(&self) -> CubeCount {
-        let rows = self.cubes.div_ceil(MAX_CUBES_PER_AXIS).max(1);
-        CubeCount::Static(self.cubes.div_ceil(rows).max(1) as u32, rows as u32, 1)
+        let rows = self.clusters.div_ceil(MAX_CUBES_PER_AXIS).max(1);
+        CubeCount::Static((self.clusters.div_ceil(rows).max(1) * self.cluster_cubes) as u32, rows as u32, 1)
     }
 
     pub fn dim(&self) -> CubeDim {

@@ -174,7 +174,7 @@ impl Matrix {
             let index = (region.first_row + UNIT_POS_X) * self.row_stride
                 + region.head * self.head_stride
                 + region.block * 8;
-            ptx::prefetch(self.data[index as usize..].as_ptr());
+            ptx::prefetch::<Words>(self.data[index as usize..].as_ptr());
         }
     }
 

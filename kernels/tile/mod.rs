@@ -3,10 +3,13 @@
 //! A tile lies in one of three places: in a [`Matrix`] in global memory, at an address in the
 //! cube's [`Space`] as a bf16 operand, or spread over the threads' registers as an f32 [`Fragment`].
 //! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
-//! device without tensor cores. The exceptions are `outbox`, `ring` and `wide`, which are Hopper's alone.
+//! device without tensor cores. The exceptions are `barrier`, `broadcast`, `outbox`, `ring` and `wide`,
+//! which are Hopper's alone.
 
 mod band;
+mod barrier;
 mod bounds;
+mod broadcast;
 mod exact;
 mod floats;
 mod fragment;
@@ -26,6 +29,7 @@ mod triangle;
 mod wide;
 
 pub use band::{Band, Run, own_rows};
+pub use broadcast::{BROADCAST_BYTES, Broadcast, MAX_CLUSTER};
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair, rolled};
 pub use hardware::hardware;
@@ -36,7 +40,7 @@ pub use outbox::{OUTBOX_ROWS, Outbox};
 pub use product::{Operand, plain, transposed};
 #[cfg(feature = "cuda")]
 pub use ptx::{Pair, opaque, pack};
-pub use ptx::{Quad, Words, exp2, recip};
+pub use ptx::{Quad, Words, exp2, prefetch, recip, shared_address};
 #[cfg(feature = "cuda")]
 pub use ring::{CLUSTER, RING_STAGE_BYTES, Ring, Source, address_of};
 pub use space::{Launch, LaunchLaunch, Space, lane, warp};

@@ -37,7 +37,7 @@ fn construct<T: Scalar, N: Size>(values: Sequence<T>) -> Vector<T, N> {
 }
 
 #[cube]
-pub fn shared_address(pointer: *const u32) -> u32 {
+pub fn shared_address<T: CubePrimitive>(pointer: *const T) -> u32 {
     let address: u32;
     gpu_asm!(
         "{{ .reg .b64 wide; cvta.to.shared.u64 wide, {pointer}; cvt.u32.u64 {address}, wide; }}",
@@ -119,7 +119,7 @@ pub fn copy_async_or_zero<T: CubePrimitive>(address: u32, source: *const T, rows
 }
 
 #[cube]
-pub fn prefetch(source: *const Words) {
+pub fn prefetch<T: CubePrimitive>(source: *const T) {
     gpu_asm!("prefetch.global.L2 [{source}];", source = mem_in(_) source, options(explicit_mem));
 }
 

@@ -5,7 +5,7 @@
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use super::{Space, WARPS, lane, ptx::read};
+use super::{Space, WARPS, barrier, lane, ptx::read};
 
 /// 16-bit elements in boxes as wide as a tile, with a tile's swizzle. What lies outside reads as zero.
 pub type Source = TensorMap<u16, Tiled>;
@@ -20,7 +20,7 @@ pub fn address_of(source: &Source) -> u64 {
 pub const CLUSTER: u32 = 2;
 
 /// The space that a ring's barriers take, for each stage.
-pub const RING_STAGE_BYTES: u32 = 16;
+pub const RING_STAGE_BYTES: u32 = 2 * barrier::BYTES;
 
 /// Each stage has one barrier that says that it is full, and one that says that it is free.
 /// Both sides number their steps alike, and step `n` has stage `n % stages`.
@@ -40,8 +40,8 @@ impl Ring {
     pub fn open(space: &Space, barriers: u32, readers: u32, cubes: u32, #[comptime] stages: u32) -> Ring {
         let ring = Ring { barriers: space.shared(barriers), stages, cubes };
         if UNIT_POS < stages {
-            initialise(ring.full(UNIT_POS), WARPS);
-            initialise(ring.free(UNIT_POS), readers * cubes);
+            barrier::initialise(ring.full(UNIT_POS), WARPS);
+            barrier::initialise(ring.free(UNIT_POS), readers * cubes);
         }
         space.barrier();
         ring.meet();
@@ -51,10 +51,7 @@ impl Ring {
     /// Waits for every thread of those cubes. A cube must not end while another may still signal it.
     pub fn meet(&self) {
         if self.cubes > 1 {
-            gpu_asm!(
-                "barrier.cluster.arrive; barrier.cluster.wait;",
-                options(explicit_mem, writes_address_space shared),
-            );
+            barrier::meet_cluster();
         }
     }
 
@@ -65,12 +62,8 @@ impl Ring {
     /// Waits for a step's stage to be free. It will be full once each warp of a team has claimed it,
     /// and the `bytes` of all those claims have arrived.
     pub fn claim(&self, step: u32, bytes: u32) {
-        wait(self.free(step), 1 - self.parity(step));
-        gpu_asm!(
-            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {bytes};",
-            barrier = in(_) read::<u32>(self.full(step)), bytes = in(_) read::<u32>(bytes),
-            options(explicit_mem, writes_address_space shared),
-        );
+        barrier::wait(self.free(step), 1 - self.parity(step));
+        barrier::expect(self.full(step), bytes);
     }
 
     /// Starts to copy a box of 64 rows to a tile of a claimed stage, in every cube of the cluster if `to_all` is set.
@@ -97,7 +90,7 @@ impl Ring {
     }
 
     pub fn await_full(&self, step: u32) {
-        wait(self.full(step), self.parity(step));
+        barrier::wait(self.full(step), self.parity(step));
     }
 
     /// Says that this warp has read a step's stage.
@@ -124,30 +117,10 @@ impl Ring {
     }
 
     fn free(&self, step: u32) -> u32 {
-        self.full(step) + 8
+        self.full(step) + barrier::BYTES
     }
 
     fn parity(&self, step: u32) -> u32 {
         step / self.stages % 2
     }
-}
-
-#[cube]
-fn initialise(barrier: u32, arrivals: u32) {
-    gpu_asm!(
-        "mbarrier.init.shared::cta.b64 [{barrier}], {arrivals};",
-        barrier = in(_) read::<u32>(barrier), arrivals = in(_) read::<u32>(arrivals),
-        options(explicit_mem, writes_address_space shared),
-    );
-}
-
-/// Waits until the phase of this parity is over. A new barrier counts as having ended an odd one.
-#[cube]
-fn wait(barrier: u32, parity: u32) {
-    gpu_asm!(
-        "{{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [{barrier}], {parity};",
-        "@!done bra again; }}",
-        barrier = in(_) read::<u32>(barrier), parity = in(_) read::<u32>(parity),
-        options(explicit_mem, writes_address_space shared),
-    );
 }

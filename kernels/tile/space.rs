@@ -102,7 +102,7 @@ impl Space {
         let engine = comptime![launch.engine];
         let base = if comptime![engine.is_hardware()] {
             let shared = Shared::<[u32]>::new_aligned_slice(comptime![bytes.max(4) as usize / 4], 1024usize);
-            ptx::shared_address(shared.as_ptr())
+            ptx::shared_address::<u32>(shared.as_ptr())
         } else {
             CUBE_POS as u32 * comptime![Space::scratch_len(bytes)]
         };

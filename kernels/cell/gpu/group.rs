@@ -1,8 +1,8 @@
-//! The sequences that a cube takes through one direction, and where their values lie.
+//! The sequences that a crew takes through one direction, and where their values lie.
 
 use cubecl::prelude::*;
 
-use crate::kernels::portable::Chunks;
+use crate::kernels::{portable::Chunks, tile::prefetch};
 
 /// A step that no sequence has.
 pub const NO_STEP: usize = i32::MAX as usize;
@@ -43,9 +43,10 @@ pub struct Site<N: Size> {
 
 #[cube]
 impl<N: Size> Group<N> {
-    /// Ends a cube that only pads the grid.
-    pub fn open(chunks: &Chunks, leg: &Leg) -> Group<N> {
-        let first_sequence = CUBE_POS / leg.directions * N::value();
+    /// Ends a crew that only pads the grid.
+    pub fn open(chunks: &Chunks, leg: &Leg, #[comptime] crew_cubes: usize) -> Group<N> {
+        let crew = CUBE_POS / crew_cubes;
+        let first_sequence = crew / leg.directions * N::value();
         if first_sequence >= chunks.sequences {
             terminate!();
         }
@@ -61,7 +62,7 @@ impl<N: Size> Group<N> {
             longest = longest.max(length);
         }
         Group::<N> {
-            direction: CUBE_POS % leg.directions,
+            direction: crew % leg.directions,
             steps: longest.min(leg.end_step) - leg.first_step,
             first_sequence,
             sequences: chunks.sequences,
@@ -116,6 +117,17 @@ impl<N: Size> Site<N> {
             values.insert(lane, data[self.index(lane, vectors, vector)]);
         }
         values
+    }
+
+    /// Asks a CUDA device to bring all the vectors into its second cache.
+    pub fn prefetch<E: Float>(&self, data: &[E], #[comptime] vectors: usize) {
+        #[unroll]
+        for lane in 0..N::value() {
+            #[unroll]
+            for vector in 0..vectors {
+                prefetch::<E>(data[self.index(lane, vectors, vector)..].as_ptr());
+            }
+        }
     }
 
     pub fn store<E: Float>(

@@ -1,5 +1,5 @@
-//! The GRU and the Elman cell on a GPU. A cube takes a few sequences through one direction, with the
-//! time loop inside it and a unit for each column of the state.
+//! The GRU and the Elman cell on a GPU. A crew takes a few sequences through one direction, with the
+//! time loop inside it. It is one cube, or on Hopper a cluster whose registers hold more of the weights.
 
 mod backward;
 mod blueprint;
@@ -7,6 +7,7 @@ mod board;
 mod forward;
 mod group;
 mod packing;
+mod seat;
 mod weight_grads;
 mod weights;
 
@@ -16,14 +17,18 @@ use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 pub use self::blueprint::Multiplier;
-use self::{blueprint::Blueprint, board::SpillLaunch, group::LegLaunch};
+use self::{
+    blueprint::{Blueprint, Card},
+    board::SpillLaunch,
+    group::LegLaunch,
+};
 use crate::kernels::{
     Cell, Kernel, Planned, Problem, Spec,
     cube::{check_fits, empty, is_cuda, required, unpack},
     dense::contiguous,
     portable::{Chunking, Launch, Map, Rows, element},
     probe,
-    tile::hardware,
+    tile::{Engine, hardware},
 };
 
 /// A display's driver resets the device after a launch of a few seconds. So one launch takes no more
@@ -49,9 +54,14 @@ pub fn plan(
     if !device.client().properties().supports_type(element(dtype)) {
         return Err(format!("this device cannot compute with {}", dtype.name()));
     }
+    let card = match hardware(device) {
+        Ok((Engine::Wgmma, _)) => Card::Hopper,
+        _ if is_cuda(device) => Card::Cuda,
+        _ => Card::Baseline,
+    };
     let blueprint = Blueprint {
         approximate: is_cuda(device) && dtype != DType::F32,
-        ..Blueprint::new(cell, problem.value_size, multiplier, is_cuda(device))
+        ..Blueprint::new(cell, problem.value_size, multiplier, card)
     };
     let chunking = Chunking::new(&problem.sequences, problem.sequences.time, device)?;
     let rnn = Rnn { problem: problem.clone(), blueprint, chunking };
@@ -72,7 +82,7 @@ struct Rnn {
 }
 
 impl Rnn {
-    fn cubes(&self) -> usize {
+    fn crews(&self) -> usize {
         self.problem.sequences.count().div_ceil(self.blueprint.lanes) * self.problem.value_heads
     }
 
@@ -84,8 +94,8 @@ impl Rnn {
 
     /// All cubes' boards of this many planes, unless they are in shared memory.
     fn spill(&self, planes: usize) -> Option<Spec> {
-        let shape = [self.cubes(), planes, self.blueprint.columns(), self.blueprint.lanes];
-        self.blueprint.shared_bytes(planes).is_none().then(|| Spec::new(shape, DType::F32))
+        let shape = [self.crews(), planes, self.blueprint.columns(), self.blueprint.lanes];
+        self.blueprint.board_bytes(planes).is_none().then(|| Spec::new(shape, DType::F32))
     }
 
     /// The steps of each launch, in order. There is at least one launch.
@@ -94,6 +104,20 @@ impl Rnn {
         let weights = self.blueprint.gates() * self.blueprint.columns().pow(2);
         let steps = (MAX_LEG_WEIGHTS / weights).clamp(1, MAX_LEG_STEPS);
         (0..longest).step_by(steps).map(|first| first..first + steps).collect()
+    }
+
+    fn launch(&self, beside: &CubeTensor, planes: usize) -> Launch {
+        let blueprint = self.blueprint;
+        if blueprint.cubes > 1 {
+            return Launch::in_clusters(beside, self.crews(), blueprint.cubes, blueprint.units());
+        }
+        let sums_bytes = blueprint.partial_sums() * blueprint.vector_bytes();
+        Launch::new(
+            beside,
+            self.crews(),
+            blueprint.units(),
+            blueprint.board_bytes(planes).unwrap_or(0) + sums_bytes,
+        )
     }
 
     /// Takes a copy of `start`, or zeros, through the legs, and returns what it has become.
@@ -111,8 +135,7 @@ impl Rnn {
         let spill = self.spill(planes).map(|spec| empty(beside, &spec));
         let Problem { value_size: size, value_heads: directions, .. } = self.problem;
         for steps in legs {
-            let shared_bytes = self.blueprint.shared_bytes(planes).unwrap_or(0);
-            let launch = Launch::new(beside, self.cubes(), self.blueprint.units, shared_bytes);
+            let launch = self.launch(beside, planes);
             let leg = LegLaunch::new(size, directions, steps.start, steps.end, has_state.into());
             launch_leg(&launch, leg, spill.as_ref(), &states);
             has_state = true;

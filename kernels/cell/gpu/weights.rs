@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use super::{
     blueprint::{Blueprint, Multiplier, SLAB},
     board::Board,
+    seat::Seat,
 };
 use crate::kernels::tile::{Narrow, Quad, Words, rolled};
 
@@ -19,10 +20,12 @@ pub struct Stage {
 
 /// A unit's view of one direction's [packed](super::packing) weights.
 #[derive(CubeType)]
-pub struct Weights {
+pub struct Weights<N: Size> {
     first: usize,
+    seat: Seat,
     resident: Array<Words>,
     narrow: Narrow,
+    partial_sums: Shared<[Vector<f32, N>]>,
     #[cube(comptime)]
     blueprint: Blueprint,
 }
@@ -35,17 +38,29 @@ struct Sums<N: Size> {
 }
 
 #[cube]
-impl Weights {
-    pub fn open(packed: &[Words], direction: usize, #[comptime] blueprint: Blueprint) -> Weights {
+impl<N: Size> Weights<N> {
+    pub fn open(
+        packed: &[Words],
+        direction: usize,
+        seat: Seat,
+        #[comptime] blueprint: Blueprint,
+    ) -> Weights<N> {
         let first = direction * comptime!(blueprint.direction_words());
         let words = comptime!(blueprint.resident * blueprint.slab_words());
+        let own = first
+            + seat.column(0usize)
+            + seat.split * comptime!(blueprint.own_slabs() * blueprint.slab_words() * blueprint.columns());
         let mut resident = Array::<Words>::new(comptime!(words.max(1)));
         #[unroll]
         for word in 0..words {
-            resident[word] = packed[first + UNIT_POS as usize + comptime!(word * blueprint.columns())];
+            resident[word] = packed[own + comptime!(word * blueprint.columns())];
         }
-        let narrow = Narrow::new(blueprint.units, comptime!(blueprint.multiplier != Multiplier::Emulated));
-        Weights { first, resident, narrow, blueprint }
+        let narrow = Narrow::new(
+            comptime!(blueprint.units()),
+            comptime!(blueprint.multiplier != Multiplier::Emulated),
+        );
+        let partial_sums = Shared::<[Vector<f32, N>]>::new_slice(comptime!(blueprint.partial_sums().max(1)));
+        Weights::<N> { first, seat, resident, narrow, partial_sums, blueprint }
     }
 
     pub fn bias(&self, packed: &[Words], #[comptime] gate: usize, column: usize) -> f32 {
@@ -55,8 +70,8 @@ impl Weights {
     }
 
     /// This column of each gate's product with the board's planes from `plane` on, or zero for a gate
-    /// outside the stage. Every unit of the cube must take part.
-    pub fn products<N: Size>(
+    /// outside the stage. Every unit of the cube must take part, and only those that lead get whole sums.
+    pub fn products(
         &mut self,
         packed: &[Words],
         board: &Board<N>,
@@ -68,20 +83,30 @@ impl Weights {
         let blueprint = comptime!(self.blueprint);
         let (resident, batch) = comptime!((blueprint.resident, blueprint.batch()));
         let (slab_words, parts) = comptime!((blueprint.slab_words(), blueprint.parts()));
+        let first_slab = self.seat.split * comptime!(blueprint.own_slabs());
         let mut sums = Sums::<N>::zeros(comptime!(blueprint.gates()));
         #[unroll]
         for slab in 0..resident {
             let first = comptime!(slab * slab_words);
-            sums.add_slab(&mut self.narrow, &self.resident, board, plane, slab, first, stage, blueprint);
+            sums.add_slab(
+                &mut self.narrow,
+                &self.resident,
+                board,
+                plane,
+                first_slab + slab,
+                first,
+                stage,
+                blueprint,
+            );
         }
 
-        let batches = comptime!((blueprint.slabs() - resident) / batch);
+        let batches = comptime!((blueprint.own_slabs() - resident) / batch);
         if comptime!(batches > 0) {
             let mut words = Array::<Words>::new(comptime!(batch * slab_words));
             for count in 0..rolled(comptime!(batches as u32)) as usize {
                 // Every other step goes the other way, and so begins with what the cache still holds.
                 let index = select(step.is_multiple_of(2), count, comptime!(batches - 1) - count);
-                let slab = resident + index * batch;
+                let slab = first_slab + resident + index * batch;
                 let start = self.first + column + slab * comptime!(slab_words * blueprint.columns());
                 #[unroll]
                 for word in 0..comptime!(batch * slab_words) {
@@ -99,7 +124,32 @@ impl Weights {
         if comptime!(blueprint.is_narrow()) {
             sums.take_own(stage);
         }
+        if comptime!(blueprint.splits > 1) {
+            self.join(&mut sums.by_gate, stage);
+        }
         sums.by_gate
+    }
+
+    /// Adds the other units' sums to those of the unit that leads, in a fixed order.
+    fn join(&mut self, sums: &mut Array<Vector<f32, N>>, #[comptime] stage: Stage) {
+        let (width, gates) = comptime!((self.blueprint.width, self.blueprint.gates()));
+        let place = UNIT_POS as usize % width;
+        if !self.seat.leads() {
+            #[unroll]
+            for gate in comptime!(stage.first_gate)..comptime!(stage.end_gate) {
+                self.partial_sums[((self.seat.split - 1) * gates + gate) * width + place] = sums[gate];
+            }
+        }
+        sync_cube();
+        if self.seat.leads() {
+            #[unroll]
+            for other in 0..comptime!(self.blueprint.splits - 1) {
+                #[unroll]
+                for gate in comptime!(stage.first_gate)..comptime!(stage.end_gate) {
+                    sums[gate] += self.partial_sums[comptime!((other * gates + gate) * width) + place];
+                }
+            }
+        }
     }
 }
 

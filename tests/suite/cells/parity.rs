@@ -7,7 +7,7 @@ use burn_recurrent::{
 };
 
 use super::case::{CELLS, Case, INPUTS, check, is_exact, kernels, rows};
-use crate::support::{Array, Layout, Random, Report, Target, Tolerance, targets};
+use crate::support::{Array, Layout, Random, Report, Target, Tolerance, in_fresh_process_with, targets};
 
 fn small(cell: Cell) -> Case {
     Case::random(cell, [2, 12], rows(2, 7))
@@ -78,6 +78,24 @@ fn sizes() {
 #[test]
 fn a_hidden_size_of_1024() {
     check([Case::random(Cell::Gru, [1, 1024], rows(2, 2))]);
+}
+
+/// Hopper shares these among the 2 to 8 cubes of a cluster, and Ada gives each to one cube.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn large_states_with_and_without_clusters() {
+    let test = concat!(module_path!(), "::large_states_with_and_without_clusters");
+    for card in ["own", "ada"] {
+        let answer = in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", card)], || {
+            let cases = [(Cell::Gru, [2, 256]), (Cell::GruResetBefore, [1, 300]), (Cell::Tanh, [1, 512])];
+            let documents = Documents::from_lengths(&[21, 0, 3, 18, 7]).unwrap();
+            check(cases.map(|(cell, sizes)| Case::random(cell, sizes, documents.clone())));
+            String::new()
+        });
+        if answer.is_none() {
+            return;
+        }
+    }
 }
 
 /// A GPU takes 4,096 steps in a launch. The reference would be slow, so the CPU path stands in for it.

@@ -101,8 +101,8 @@ fn portable_kernels_keep_to_the_webgpu_baseline() {
     in_fresh_process(concat!(module_path!(), "::portable_kernels_keep_to_the_webgpu_baseline"), || {
         let logs = Logs::capture();
         for target in kernels().iter().filter(|target| target.device_name == "wgpu" && !target.is_chunked()) {
-            // The benchmark's size, and the least that does not fit in shared memory.
-            for (cell, size) in [(Cell::Gru, 256), (Cell::GruResetBefore, 257)] {
+            // The benchmark's size, the least that does not fit in shared memory, and one that would just fill it.
+            for (cell, size) in [(Cell::Gru, 256), (Cell::GruResetBefore, 257), (Cell::GruResetBefore, 512)] {
                 let case = Case::random(cell, [1, size], Documents::from_lengths(&[1, 1]).unwrap());
                 case.run(target).unwrap();
                 let shaders = logs.take_compilations();
