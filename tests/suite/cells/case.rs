@@ -72,17 +72,24 @@ impl Case {
         let ([batch, time], channels) = (documents.dims(), directions * cell.gates() * size);
         let (state, bound) = ([documents.count(), directions, size], (size as f32).powf(-0.5));
         let mut random = Random::new((time * size) as u64);
-        let (mut x, mut weight) =
+        let (x, weight) =
             (random.normal(&[batch, time, channels]), random.uniform(&[size, channels], -bound..bound));
-        if cell == Cell::Relu {
-            // Away from the kink, where any rounding would switch a whole gradient on or off.
-            (x, weight) = (x.map(|x| x + 2.0 * x.signum()).rounded(DType::F32), weight.map(|w| w / 4.0));
-        }
         let inputs = [x, weight, random.uniform(&[channels], -0.5..0.5), random.uniform(&state, -1.0..1.0)];
         let cotangents =
             [("y", random.normal(&[batch, time, directions * size])), ("state", random.normal(&state))];
         let cotangents = cotangents.map(|(name, array)| (name.into(), array)).into();
         Self::of(cell, documents, INPUTS.map(String::from).into_iter().zip(inputs).collect(), cotangents)
+            .away_from_the_kink()
+    }
+
+    /// Keeps a ReLU's sums far from zero, where any rounding would switch a whole gradient on or off.
+    pub fn away_from_the_kink(mut self) -> Self {
+        if self.cell == Cell::Relu {
+            let x = self.inputs["x"].map(|x| x + 2.0 * x.signum()).rounded(DType::F32);
+            let weight = self.inputs["weight"].map(|weight| weight / 4.0);
+            self.inputs.extend([("x".into(), x), ("weight".into(), weight)]);
+        }
+        self
     }
 
     pub fn of(cell: Cell, documents: Documents, inputs: Arrays, cotangents: Arrays) -> Self {

@@ -21,7 +21,9 @@ pub fn check_fixture(fixture: &Fixture, report: &mut Report, counts: &mut Counts
     for target in targets().into_iter().filter(|target| target.dtype != DType::F16) {
         counts.entry(format!("{target} for {}", fixture.kind)).or_default().ran += 1;
         if !is_exact(&target) {
-            layer.projected().check_on(&[target], report);
+            // Only the tensor cores round the state.
+            let case = layer.projected();
+            if target.is_chunked() { case.away_from_the_kink() } else { case }.check_on(&[target], report);
         } else if let Some(got) = report.attempt(&fixture.name, &target, || Ok(layer.run(&target))) {
             report.compare(&fixture.name, &target, &got, &layer.expected(), |_| Tolerance::F32);
         }
