@@ -65,9 +65,9 @@ impl LanguageModel {
     ) -> Result<(Tensor<3>, ModelState), Error> {
         let pass = self.begin(tokens.dims(), &tokens.device(), documents)?;
         let states = self.start_states(state)?;
-        self.check_logits(&pass)?;
+        pass.check_products([[self.config.width, self.config.vocabulary]])?;
         self.plan_stack(&pass, documents)?;
-        let (flow, state) = self.stack(&pass, ids(tokens), documents, states, drop)?;
+        let (flow, state) = self.stack(&pass, ids(tokens), documents, states)?;
         let (x, head) = self.head_operands(&pass, flow);
         Ok((pass.wide(pass.product(x, head)), state))
     }
@@ -75,7 +75,6 @@ impl LanguageModel {
     /// Says which path each recurrence would take for these tokens, in the order of the blocks.
     pub fn plans(&self, tokens: &Tensor<2, Int>, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
         let pass = self.begin(tokens.dims(), &tokens.device(), documents)?;
-        self.check_logits(&pass)?;
         self.plan_stack(&pass, documents)
     }
 
@@ -100,10 +99,6 @@ impl LanguageModel {
     fn map_blocks(self, change: impl Fn(Block) -> Block) -> Self {
         let change = |residual: Residual| Residual { block: change(residual.block), ..residual };
         Self { blocks: self.blocks.into_iter().map(change).collect(), ..self }
-    }
-
-    fn check_logits(&self, pass: &Pass) -> Result<(), Error> {
-        pass.check_products([[self.config.width, self.config.vocabulary]])
     }
 }
 
@@ -130,6 +125,11 @@ impl LanguageModel {
         setup.begin_from("tokens", dims, weight.dtype(), device, documents)
     }
 
+    #[cfg(feature = "gpu")]
+    pub(crate) fn stored_embedding(&self) -> Tensor<2> {
+        self.embedding.weight.base()
+    }
+
     /// A state for each block.
     pub(crate) fn start_states(&self, state: Option<ModelState>) -> Result<Vec<State>, Error> {
         let count = self.blocks.len();
@@ -152,18 +152,16 @@ impl LanguageModel {
         self.blocks.iter().filter_map(|residual| residual.block.plan(&x, documents).transpose()).collect()
     }
 
-    /// The embedding and every block. `observe` is shown what enters each block.
+    /// The embedding and every block.
     pub(crate) fn stack(
         &self,
         pass: &Pass,
         ids: Tensor<2>,
         documents: Option<&Documents>,
         states: Vec<State>,
-        mut observe: impl FnMut(Flow),
     ) -> Result<(Flow, ModelState), Error> {
         let (mut flow, mut final_states) = (self.embed(pass, ids), Vec::new());
         for (index, state) in states.into_iter().enumerate() {
-            observe(flow.clone());
             let final_state;
             (flow, final_state) = self.block(index, pass, flow, documents, state)?;
             final_states.push(final_state);

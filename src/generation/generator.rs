@@ -72,6 +72,19 @@ impl Generator {
         model: &LanguageModel,
         prompts: &[Prompt],
     ) -> Result<Self, Error> {
+        #[cfg(feature = "gpu")]
+        if let Some(replay) = config.replay.then(|| Replay::new(model)).flatten() {
+            let generator = replay.stream.executes(|| Self::without_replay(config, model, prompts))?;
+            return Ok(Self { replay: Some(replay), ..generator });
+        }
+        Self::without_replay(config, model, prompts)
+    }
+
+    fn without_replay(
+        config: &GenerationConfig,
+        model: &LanguageModel,
+        prompts: &[Prompt],
+    ) -> Result<Self, Error> {
         let vocabulary = model.config().vocabulary;
         check(prompts, vocabulary)?;
         let sampler = Sampler::new(config, vocabulary)
@@ -84,7 +97,7 @@ impl Generator {
         };
         let mut generator = Self {
             #[cfg(feature = "gpu")]
-            replay: config.replay.then(Replay::default),
+            replay: None,
             passes: Passes::new(model),
             sampler,
             end_tokens: config.end_tokens.clone(),
@@ -108,18 +121,19 @@ impl Generator {
         Ok(sequences)
     }
 
-    fn advance(&mut self, mut state: ModelState) -> Result<(), Error> {
+    fn advance(&mut self, state: ModelState) -> Result<(), Error> {
         let (rows, tokens): (Vec<_>, Vec<_>) =
             self.live.iter().map(|live| (live.row, live.last_token)).unzip();
-        if state.sequences().is_some_and(|count| count > rows.len()) {
-            state = state.select(&rows)?;
-        }
+        let has_finished_rows = state.sequences().is_some_and(|count| count > rows.len());
+        let live_state = || if has_finished_rows { state.select(&rows) } else { Ok(state) };
         #[cfg(feature = "gpu")]
         if let Some(replay) = &mut self.replay {
-            let front = replay.step(&self.passes, &tokens, state, self.tokens_left)?;
+            let front = replay
+                .stream
+                .executes(|| replay.step(&self.passes, &tokens, live_state()?, self.tokens_left))?;
             return self.draw(front);
         }
-        self.draw(self.passes.step(&tokens, state)?)
+        self.draw(self.passes.step(&tokens, live_state()?)?)
     }
 
     fn draw(&mut self, Front { logits, state }: Front) -> Result<(), Error> {

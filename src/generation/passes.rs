@@ -92,7 +92,7 @@ impl Passes {
     fn stack(&self, ids: Tensor<2>, state: Option<ModelState>) -> Result<(Flow, ModelState), Error> {
         let (pass, states) =
             (self.model.begin(ids.dims(), &self.device, None)?, self.model.start_states(state)?);
-        self.model.stack(&pass, ids, None, states, drop)
+        self.model.stack(&pass, ids, None, states)
     }
 
     fn last_logits(&self, Flow { stream, addend, .. }: Flow) -> Result<Tensor<3>, Error> {
@@ -111,7 +111,7 @@ impl Passes {
         if self.is_cpu() { rayon::scope(|_| work()) } else { work() }
     }
 
-    pub fn is_cpu(&self) -> bool {
+    fn is_cpu(&self) -> bool {
         self.device == Device::flex()
     }
 }

@@ -3,7 +3,7 @@
 use std::{fmt, iter::zip};
 
 use burn::{
-    backend::{TensorMetadata, fusion::custom::StreamId},
+    backend::{DispatchDevice, TensorMetadata, fusion::custom::StreamId},
     tensor::{DType, Tensor},
 };
 
@@ -14,21 +14,33 @@ use super::{
 use crate::{
     Error,
     kernels::warn_once,
-    models::ModelState,
-    ops::backend::graph::{Graph, duplicate, overwrite},
+    models::{LanguageModel, ModelState},
+    ops::backend::graph::{Graph, duplicate, home_stream, overwrite},
 };
 
 /// A recording costs a few rounds. It waits for this many with the same sequences, and needs as many to come.
 const PATIENCE: usize = 8;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Replay {
-    /// The last round's number of sequences and its stream, and how many rounds in a row had those.
-    last: Option<((usize, StreamId), usize)>,
+    /// That of the model's weights. All of the generator's work goes there, whichever thread asks for it.
+    pub stream: StreamId,
+    /// The last round's number of sequences, and how many rounds in a row had it.
+    last: Option<(usize, usize)>,
     recording: Option<Recording>,
 }
 
 impl Replay {
+    /// Only a GPU replays.
+    pub fn new(model: &LanguageModel) -> Option<Self> {
+        let weight = model.stored_embedding().without_autodiff();
+        matches!(weight.device().as_dispatch(), DispatchDevice::Cube(_)).then(|| Self {
+            stream: home_stream(weight.into_dispatch()),
+            last: None,
+            recording: None,
+        })
+    }
+
     /// As [`Passes::step`]. `state` must be that of the last round, less any finished sequences.
     pub fn step(
         &mut self,
@@ -37,14 +49,14 @@ impl Replay {
         state: ModelState,
         rounds_left: usize,
     ) -> Result<Front, Error> {
-        let key = (tokens.len(), StreamId::current());
-        let repeats = self.last.filter(|&(last, _)| last == key).map_or(0, |(_, repeats)| repeats);
-        self.last = Some((key, repeats + 1));
+        assert!(StreamId::current() == self.stream, "a generator keeps to one stream");
+        let repeats = self.last.filter(|&(last, _)| last == tokens.len()).map_or(0, |(_, repeats)| repeats);
+        self.last = Some((tokens.len(), repeats + 1));
         if repeats == 0 {
             self.recording = None;
         }
         // A cache is longer at each round.
-        if repeats == PATIENCE && rounds_left >= PATIENCE && !passes.is_cpu() && !state.has_cache() {
+        if repeats == PATIENCE && rounds_left >= PATIENCE && !state.has_cache() {
             self.recording = Recording::new(passes, tokens, &state)
                 .inspect_err(|reason| warn_once(format!("new tokens are not replayed as a graph: {reason}")))
                 .ok();
@@ -92,7 +104,7 @@ impl Recording {
             Some(passes.upload(tokens, self.ids.dims()).into_dispatch()),
         );
         // SAFETY: `self` holds what the graph reads and writes, and `passes` holds the weights. The generator
-        // uses its clone of the state only once the logits have arrived. The key shows that this stream recorded.
+        // uses its clone of the state only once the logits have arrived. `step` has checked the stream.
         unsafe { self.graph.replay(NAME) }?;
         Ok(Front { logits: download(self.logits.clone())?, state: self.state.clone() })
     }

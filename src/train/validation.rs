@@ -94,7 +94,7 @@ impl<'a> Judge<'a> {
         let Lesson { inputs, targets, documents, start } = batch.lesson(start);
         let pass = model.begin(rows.dims(), &inputs.device(), documents.as_ref())?;
         model.plan_stack(&pass, documents.as_ref())?;
-        let (flow, end) = model.stack(&pass, inputs, documents.as_ref(), model.start_states(start)?, drop)?;
+        let (flow, end) = model.stack(&pass, inputs, documents.as_ref(), model.start_states(start)?)?;
         let (x, head) = model.head_operands(&pass, flow);
         let loss = Array::download(CrossEntropy::new().mean_of_checked_head(x, head, targets)?)?.values[0];
         self.carried.ends = Vec::from_iter(kept(batch, &end, false));

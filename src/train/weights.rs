@@ -81,10 +81,15 @@ pub(super) fn update<M: Module, R>(
     result
 }
 
-/// A tensor that takes a gradient, with the checkpointing of the autodiff `device`.
+/// A tensor that takes a gradient.
 pub(super) fn leaf<const D: usize>(tensor: Tensor<D>, device: &Device) -> Tensor<D> {
+    with_autodiff(tensor, device).require_grad()
+}
+
+/// The tensor has the checkpointing of the autodiff `device`.
+pub(super) fn with_autodiff<const D: usize>(tensor: Tensor<D>, device: &Device) -> Tensor<D> {
     let checkpointing = device.gradient_checkpointing_strategy().into_iter();
-    checkpointing.fold(tensor.autodiff(), Tensor::with_gradient_checkpointing_strategy).require_grad()
+    checkpointing.fold(tensor.autodiff(), Tensor::with_gradient_checkpointing_strategy)
 }
 
 /// An empty parameter counts as frozen.

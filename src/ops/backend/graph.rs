@@ -1,11 +1,14 @@
 //! Records work on a GPU, so that it can be launched again as a whole.
 
 use burn::{
-    backend::{Backend, BackendGraph, Dispatch, DispatchTensor, ExecutionError, TensorMetadata},
+    backend::{
+        Backend, BackendGraph, Dispatch, DispatchTensor, ExecutionError, TensorMetadata,
+        fusion::custom::StreamId,
+    },
     tensor::Device,
 };
 
-use super::untracked::on_gpu;
+use super::untracked::{launched, on_gpu};
 use crate::{
     Error,
     kernels::{Spec, portable::train::copy},
@@ -45,6 +48,12 @@ impl Graph {
         unsafe { Dispatch::graph_replay(self.device.as_dispatch(), &self.graph) }
             .map_err(|error| Error::unsupported(caller, format!("the step's graph did not start: {error}")))
     }
+}
+
+/// The stream that allocated a tensor without autodiff. CUDA records only work on its own stream's tensors: for any
+/// other, CubeCL makes a third stream wait, which spoils the recording.
+pub(crate) fn home_stream(tensor: DispatchTensor) -> StreamId {
+    launched(tensor).handle.stream
 }
 
 /// The same f32 values, in a contiguous buffer that nothing else holds.

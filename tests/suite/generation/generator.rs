@@ -81,7 +81,7 @@ fn a_sequence_does_not_depend_on_its_batch() {
     }
 }
 
-/// Sequences leave during replays, and the generator moves to another thread.
+/// Sequences leave during replays. The model, the generator's start and its end each have their own thread.
 #[test]
 fn replay_changes_no_token() {
     in_fresh_process(concat!(module_path!(), "::replay_changes_no_token"), || {
@@ -92,8 +92,10 @@ fn replay_changes_no_token() {
             for (model, has_cache) in [(hybrid(64, 8), false), (with_attention(64, 8), true)] {
                 let model = with_random_weights(&model, &device, DType::F32);
                 let draw = |replay| {
+                    let (config, model, prompts) =
+                        (config.clone().with_replay(replay), model.clone(), prompts.clone());
                     let mut generator =
-                        config.clone().with_replay(replay).start(&model, prompts.clone()).unwrap();
+                        thread::spawn(move || config.start(&model, prompts).unwrap()).join().unwrap();
                     let first = Vec::from_iter(generator.by_ref().take(60).map(Result::unwrap));
                     let rest =
                         thread::spawn(|| Vec::from_iter(generator.map(Result::unwrap))).join().unwrap();

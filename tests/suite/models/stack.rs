@@ -157,7 +157,8 @@ fn what_cannot_run_is_refused_before_the_embedding() {
             let result = model.with_path(Path::Portable).try_forward(many(1 << 15, &device), None, None);
             refused(result, &["portable path cannot"]);
         } else {
-            // Only the logits are too large.
+            // Only the logits are too large, and a trainer never holds them all.
+            assert_eq!(model.plans(&many(1 << 8, &device), None).unwrap().len(), 4);
             refused(model.try_forward(many(1 << 8, &device), None, None), &["to 65536 channels", "at most"]);
         }
     }

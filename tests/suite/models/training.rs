@@ -4,6 +4,7 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     env, fs,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
 };
 
 use burn::{
@@ -20,7 +21,7 @@ use burn_recurrent::{
 use super::{hybrid, tokens};
 use crate::{
     blocks::harness::weights,
-    support::{devices, in_fresh_process},
+    support::{Logs, devices, in_fresh_process},
 };
 
 pub const TIME: usize = 36;
@@ -103,6 +104,31 @@ fn two_processes_save_the_same_bytes() {
     for ours in files(false).lines() {
         assert!(theirs.lines().any(|line| line == ours), "the files differ on {ours:.4}");
     }
+}
+
+#[test]
+fn a_trainer_that_moves_to_another_thread_trains_the_same() {
+    in_fresh_process(
+        concat!(module_path!(), "::a_trainer_that_moves_to_another_thread_trains_the_same"),
+        || {
+            let logs = Logs::capture();
+            let finish =
+                |mut run: Run| ([(); 4].map(|()| run.step().replayed)[3], weights(&run.trainer.model()));
+            for (name, device) in devices() {
+                let [moving, staying] =
+                    [(); 2].map(|()| Run::new(&hybrid(32, 64), &device.clone().autodiff(), true));
+                let (moved, got) = thread::spawn(move || finish(moving)).join().unwrap();
+                let warnings = logs.take_with("made on another thread").len();
+                let (stayed, want) = finish(staying);
+                assert!(got == want, "the weights differ on {name}");
+                assert_eq!(
+                    (moved, stayed, warnings),
+                    (name == "wgpu", name != "cpu", usize::from(name == "cuda"))
+                );
+            }
+            String::new()
+        },
+    );
 }
 
 #[test]

@@ -215,6 +215,7 @@ fn every_device_tunes_as_the_cpu_does_with_and_without_replay_and_recomputation(
             Tuning::lora(4, 8.0).with_frozen(["blocks.2"]),
             Tuning::start_states(),
             Tuning::weights().with_only(["blocks.3-5"]),
+            Tuning::weights().with_only(["head"]),
         ] {
             let train = |config: TrainerConfig, precision, device: &Device| {
                 let model = hybrid(32, 32).with_precision(precision);
@@ -237,7 +238,8 @@ fn every_device_tunes_as_the_cpu_does_with_and_without_replay_and_recomputation(
                     report.compare(&tuning, name, &eager, &want, |_| tolerance);
                     for recompute in [false, true] {
                         let is_same = train(config().with_recompute(recompute), precision, &device) == eager;
-                        assert!(is_same, "{tuning} on {name}, with recompute = {recompute}");
+                        let case = format!("{tuning} in {precision:?}, with recompute = {recompute}");
+                        report.attempt(case, name, || is_same.then_some(()).ok_or("the bits differ".into()));
                     }
                 }
             }
