@@ -17,25 +17,26 @@ use super::{
 /// Sums in which each batch counts once for each of its targets, so the mean is that of one large batch.
 #[derive(Default)]
 pub(super) struct Average {
-    /// The count of targets, the loss, and each weight's gradient. None shares a graph's buffer.
+    count: Option<Tensor<1>>,
+    /// The loss, and each weight's gradient. None shares its buffer.
     sums: Vec<Option<AnyRank>>,
 }
 
 impl Average {
     pub fn add(&mut self, targets: Tensor<1>, loss: Tensor<1>, gradients: Vec<Option<AnyRank>>) {
-        let weighted = [Some(loss)].into_iter().chain(gradients).map(|mean| Some(scaled(mean?, &targets)));
-        let terms: Vec<_> = [Some(targets.clone())].into_iter().chain(weighted).collect();
-        self.sums.resize(terms.len(), None);
-        for (sum, term) in zip(&mut self.sums, terms) {
-            *sum = sum.take().into_iter().chain(term).reduce(add);
+        self.count = Some(self.count.take().into_iter().fold(targets.clone(), add));
+        self.sums.resize(1 + gradients.len(), None);
+        for (sum, mean) in zip(&mut self.sums, [Some(loss)].into_iter().chain(gradients)) {
+            if let Some(mean) = mean {
+                *sum = Some(add_weighted(sum.take(), mean, &targets));
+            }
         }
     }
 
     /// The mean loss and gradients.
     pub fn finish(self) -> (Tensor<1>, Vec<Option<AnyRank>>) {
-        let mut sums = self.sums.into_iter();
-        let share = sums.next().flatten().expect("a step has a batch").clamp_min(1.0).recip();
-        let mut means = sums.map(|sum| Some(scaled(sum?, &share)));
+        let share = self.count.expect("a step has a batch").clamp_min(1.0).recip();
+        let mut means = self.sums.into_iter().map(|sum| Some(scaled(sum?, &share)));
         (means.next().flatten().expect("a batch has a loss"), means.collect())
     }
 }
@@ -49,6 +50,27 @@ pub(super) fn count_targets(Lesson { targets, documents, .. }: &Lesson) -> Tenso
     let mut inside = vec![0f32; counted.dims()[0]];
     documents.spans().for_each(|span| inside[span].fill(1.0));
     total(Array { shape: vec![inside.len()], values: inside }.upload(&targets.device()) * counted)
+}
+
+/// `sum`, which this function made, plus `term` times a `[1]` weight.
+fn add_weighted(sum: Option<AnyRank>, term: AnyRank, weight: &Tensor<1>) -> AnyRank {
+    #[cfg(feature = "gpu")]
+    if term.dtype() == DType::F32
+        && matches!(term.device().as_dispatch(), burn::backend::DispatchDevice::Cube(_))
+    {
+        use crate::{
+            kernels::{Spec, portable::train::accumulate},
+            ops::backend::untracked::on_gpu,
+        };
+
+        let spec = Spec::new(term.shape(), DType::F32);
+        let tensors = [term, weight.clone()].into_iter().chain(sum).map(Tensor::into_dispatch).collect();
+        let mut results = on_gpu("add_weighted", tensors, vec![spec], |tensors| {
+            vec![accumulate::add_weighted(tensors.get(2).cloned(), tensors[0].clone(), &tensors[1])]
+        });
+        return Tensor::from_dispatch(results.remove(0));
+    }
+    sum.into_iter().fold(scaled(term, weight), add)
 }
 
 /// The tensor times a `[1]` factor.

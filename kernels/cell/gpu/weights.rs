@@ -130,7 +130,9 @@ impl<N: Size> Weights<N> {
         sums.by_gate
     }
 
-    /// Adds the other units' sums to those of the unit that leads, in a fixed order.
+    /// Adds the other units' sums to those of the unit that leads, in a fixed order. The board's barrier keeps the
+    /// next call's from overwriting them too soon. A cluster's does so by waiting for what the leaders then
+    /// post, an order that compute-sanitizer's racecheck does not follow.
     fn join(&mut self, sums: &mut Array<Vector<f32, N>>, #[comptime] stage: Stage) {
         let (width, gates) = comptime!((self.blueprint.width, self.blueprint.gates()));
         let place = UNIT_POS as usize % width;

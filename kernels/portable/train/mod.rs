@@ -1,5 +1,6 @@
 //! The embedding, the loss and the optimizer. On CUDA, the last two go past WebGPU's baseline.
 
+pub mod accumulate;
 pub mod adamw;
 pub mod buckets;
 pub mod copy;

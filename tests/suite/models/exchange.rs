@@ -67,7 +67,9 @@ fn train_every_way(name: &str, device: &Device) -> Results {
     let model = |is_tied| random(shape.clone().with_tied_head(is_tied));
 
     let tied = train(config(), &model(true), device);
-    assert!(train(config().with_replay(false), &model(true), device) == tied, "without replay on {name}");
+    let (eager, route) = (train(config().with_replay(false), &model(true), device), std::env::var(VARIABLE));
+    let changed = Vec::from_iter(tied.keys().filter(|&key| eager[key] != tied[key]));
+    assert!(changed.is_empty(), "without replay on {name}, by {route:?}: {changed:?}");
     assert!(
         train(config().with_recompute(true), &model(true), device) == tied,
         "with recomputation on {name}"
@@ -140,8 +142,8 @@ fn nccl_changes_no_bit_and_starts_before_the_backward_ends() {
         let ids = tokens(8, (0..8 * 2048).map(|place| place % 32), &device);
         for index in 0..5 {
             let step = trainer.step(1e-3, Batch::new(ids.clone(), ids.clone()).stateless()).unwrap();
+            assert_eq!(step.replayed, index >= 2, "{:?}", logs.take_warnings());
             let report = logs.take_with("sums began before the backward ended").pop().unwrap();
-            assert_eq!(step.replayed, index >= 2);
             assert_eq!(
                 !report.starts_with("0 "),
                 std::env::var(VARIABLE).unwrap() == "nccl",
