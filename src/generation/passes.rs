@@ -26,7 +26,7 @@ pub(super) struct Front {
 
 #[derive(Debug)]
 pub(super) struct Passes {
-    model: LanguageModel,
+    pub model: LanguageModel,
     device: Device,
 }
 

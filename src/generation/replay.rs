@@ -15,7 +15,7 @@ use crate::{
     Error,
     kernels::warn_once,
     models::{LanguageModel, ModelState},
-    ops::backend::graph::{Graph, duplicate, home_stream, overwrite},
+    ops::backend::graph::{Graph, check_streams, duplicate, home_stream, overwrite},
 };
 
 /// A recording costs a few rounds. It waits for this many with the same sequences, and needs as many to come.
@@ -78,6 +78,7 @@ struct Recording {
 
 impl Recording {
     fn new(passes: &Passes, tokens: &[u32], start: &ModelState) -> Result<Self, String> {
+        check_streams(&passes.model)?;
         if start.parts().iter().any(|part| part.dtype() != DType::F32) {
             return Err("the state is not f32".into());
         }

@@ -2,9 +2,8 @@
 //! batches keep their shape. The update stays outside, so a recording that fails spoils nothing.
 
 use burn::{
-    backend::{DispatchDevice, DispatchTensor, fusion::custom::StreamId},
-    module::{Module, ModuleVisitor, Param},
-    tensor::{Device, Tensor},
+    backend::{DispatchDevice, fusion::custom::StreamId},
+    tensor::Device,
 };
 
 use super::{
@@ -38,12 +37,10 @@ struct Key {
 impl Key {
     /// Documents upload tables, which only CUDA can do while it records.
     fn can_be_recorded(&self) -> bool {
-        self.documents.is_none() || is_on_cuda(&self.device)
+        let device = self.device.clone().without_autodiff();
+        self.documents.is_none()
+            || matches!(device.as_dispatch(), DispatchDevice::Cube(device) if is_cuda(device))
     }
-}
-
-fn is_on_cuda(device: &Device) -> bool {
-    matches!(device.clone().without_autodiff().as_dispatch(), DispatchDevice::Cube(device) if is_cuda(device))
 }
 
 pub(super) struct Replay {
@@ -129,12 +126,8 @@ impl Recording {
         Lesson { inputs, targets, documents, start }: Lesson,
         mut exchange: Option<&mut Exchange>,
     ) -> Result<Self, String> {
-        let mut weights = all_weights(objective.model).into_iter();
-        let device = inputs.device();
-        if is_on_cuda(&device) && weights.any(|weight| graph::home_stream(weight) != StreamId::current()) {
-            return Err("the model or the trainer was made on another thread".into());
-        }
-        let start = start.map(|state| state.map_parts(graph::duplicate));
+        graph::check_streams(objective.model)?;
+        let (device, start) = (inputs.device(), start.map(|state| state.map_parts(graph::duplicate)));
         let lesson = Lesson { inputs: duplicate(inputs), targets: duplicate(targets), documents, start };
         let (graph, outcome) =
             Graph::record(&device, || objective.differentiate(&lesson, exchange.as_deref_mut()))?;
@@ -156,20 +149,6 @@ impl Recording {
         unsafe { self.graph.replay("Trainer") }?;
         Ok(Outcome { loss: duplicate(self.outcome.loss.clone()), ..self.outcome.clone() })
     }
-}
-
-fn all_weights(model: &LanguageModel) -> Vec<DispatchTensor> {
-    struct List(Vec<DispatchTensor>);
-
-    impl ModuleVisitor for List {
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(param.base().without_autodiff().into_dispatch());
-        }
-    }
-
-    let mut list = List(Vec::new());
-    model.visit(&mut list);
-    list.0
 }
 
 /// The same model, with trainable weights that no clone shares.

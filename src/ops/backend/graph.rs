@@ -2,16 +2,17 @@
 
 use burn::{
     backend::{
-        Backend, BackendGraph, Dispatch, DispatchTensor, ExecutionError, TensorMetadata,
+        Backend, BackendGraph, Dispatch, DispatchDevice, DispatchTensor, ExecutionError, TensorMetadata,
         fusion::custom::StreamId,
     },
-    tensor::Device,
+    module::{Module, ModuleVisitor, Param},
+    tensor::{Device, Tensor},
 };
 
 use super::untracked::{launched, on_gpu};
 use crate::{
     Error,
-    kernels::{Spec, portable::train::copy},
+    kernels::{Spec, cube::is_cuda, portable::train::copy},
 };
 
 pub(crate) struct Graph {
@@ -50,10 +51,29 @@ impl Graph {
     }
 }
 
-/// The stream that allocated a tensor without autodiff. CUDA records only work on its own stream's tensors: for any
-/// other, CubeCL makes a third stream wait, which spoils the recording.
+/// The stream that allocated a tensor without autodiff.
 pub(crate) fn home_stream(tensor: DispatchTensor) -> StreamId {
     launched(tensor).handle.stream
+}
+
+/// CUDA records only work on the current stream's tensors. For any other, CubeCL makes a third stream
+/// wait, which spoils the recording.
+pub(crate) fn check_streams(module: &impl Module) -> Result<(), String> {
+    struct Search {
+        has_foreign_weight: bool,
+    }
+
+    impl ModuleVisitor for Search {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let weight = param.base().without_autodiff();
+            self.has_foreign_weight |= matches!(weight.device().as_dispatch(), DispatchDevice::Cube(device) if is_cuda(device))
+                && home_stream(weight.into_dispatch()) != StreamId::current();
+        }
+    }
+
+    let mut search = Search { has_foreign_weight: false };
+    module.visit(&mut search);
+    if search.has_foreign_weight { Err("some weights were made on another thread".into()) } else { Ok(()) }
 }
 
 /// The same f32 values, in a contiguous buffer that nothing else holds.
