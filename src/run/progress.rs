@@ -51,7 +51,7 @@ impl Progress {
         let looked_up = if model.tied_head { 0 } else { model.vocabulary * model.width };
 
         let style =
-            ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}").expect("the template is valid");
+            ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("the template is valid");
         let has_bar = !is_quiet && io::stdout().is_terminal();
         let bar = if has_bar { ProgressBar::new(schedule.steps as u64) } else { ProgressBar::hidden() };
         Ok(Self {

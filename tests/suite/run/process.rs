@@ -97,6 +97,19 @@ pub fn failed(output: Output) -> Result<(), String> {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_narrow_terminal_gets_a_progress_bar_with_every_figure() {
+    let terminal =
+        ["bash", "-c", r#"SHELL=$BASH script -qec "stty rows 24 cols 80 && ${*@Q}" /dev/null"#, "terminal"];
+    let desk = Desk::new();
+    let mut command = desk.command(&terminal, "--config job.toml --steps 30 --peak-tflops 0.001");
+    let text = succeeded(command.env("TERM", "xterm").output().unwrap());
+    let bar = text.split(['\r', '\n']).find(|line| line.contains('░') && line.contains(" 1/30  loss "));
+    let bar = bar.unwrap_or_else(|| panic!("there is no bar in {text:?}"));
+    assert!(["tokens/s", "% utilisation", " left"].iter().all(|part| bar.contains(part)), "{bar:?}");
+}
+
+#[test]
 fn a_run_prints_plain_lines_and_leaves_a_model() {
     if let Ok(flags) = env::var(ARGUMENTS) {
         let command =
