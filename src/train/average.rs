@@ -13,6 +13,11 @@ use super::{
     total::total,
     weights::{AnyRank, add, reshaped},
 };
+#[cfg(feature = "gpu")]
+use crate::{
+    kernels::portable::train::accumulate,
+    ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu},
+};
 
 /// Sums in which each batch counts once for each of its targets, so the mean is that of one large batch.
 #[derive(Default)]
@@ -55,20 +60,11 @@ pub(super) fn count_targets(Lesson { targets, documents, .. }: &Lesson) -> Tenso
 /// `sum`, which this function made, plus `term` times a `[1]` weight.
 fn add_weighted(sum: Option<AnyRank>, term: AnyRank, weight: &Tensor<1>) -> AnyRank {
     #[cfg(feature = "gpu")]
-    if term.dtype() == DType::F32
-        && matches!(term.device().as_dispatch(), burn::backend::DispatchDevice::Cube(_))
-    {
-        use crate::{
-            kernels::{Spec, portable::train::accumulate},
-            ops::backend::untracked::on_gpu,
-        };
-
-        let spec = Spec::new(term.shape(), DType::F32);
+    if is_f32_on_gpu(&term) {
         let tensors = [term, weight.clone()].into_iter().chain(sum).map(Tensor::into_dispatch).collect();
-        let mut results = on_gpu("add_weighted", tensors, vec![spec], |tensors| {
-            vec![accumulate::add_weighted(tensors.get(2).cloned(), tensors[0].clone(), &tensors[1])]
-        });
-        return Tensor::from_dispatch(results.remove(0));
+        return Tensor::from_dispatch(like_first_on_gpu("add_weighted", tensors, |tensors| {
+            accumulate::add_weighted(tensors.get(2).cloned(), tensors[0].clone(), &tensors[1])
+        }));
     }
     sum.into_iter().fold(scaled(term, weight), add)
 }

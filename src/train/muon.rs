@@ -18,6 +18,11 @@ use crate::{
     models::{LanguageModel, names},
     ops::{check_linear, linear},
 };
+#[cfg(feature = "gpu")]
+use crate::{
+    kernels::portable::train::copy,
+    ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu},
+};
 
 const NAME: &str = "MuonConfig";
 /// The odd quintic of Keller Jordan's Muon, which drives singular values to about 1 in few rounds.
@@ -178,25 +183,16 @@ fn orthogonalised(matrix: Tensor<2>, rounds: usize, dtype: DType) -> Tensor<2> {
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU's addresses matter"))]
 fn assign(weight: AnyRank, new: AnyRank, owns: bool) -> AnyRank {
     #[cfg(feature = "gpu")]
-    if new.dtype() == DType::F32
-        && matches!(new.device().as_dispatch(), burn::backend::DispatchDevice::Cube(_))
-    {
-        use crate::{
-            kernels::{Spec, portable::train::copy},
-            ops::backend::untracked::on_gpu,
-        };
-
-        let spec = Spec::new(new.shape(), DType::F32);
-        let tensors = vec![weight.into_dispatch(), new.into_dispatch()];
-        let results = on_gpu("assign", tensors, vec![spec], move |tensors| {
-            let (weight, new) = (tensors[0].clone(), tensors[1].clone());
+    if is_f32_on_gpu(&new) {
+        let tensors = vec![new.into_dispatch(), weight.into_dispatch()];
+        return Tensor::from_dispatch(like_first_on_gpu("assign", tensors, move |tensors| {
+            let (new, weight) = (tensors[0].clone(), tensors[1].clone());
             if !owns {
-                return vec![copy::duplicate(new)];
+                return copy::duplicate(new);
             }
             copy::overwrite(&weight, Some(new));
-            vec![weight]
-        });
-        return Tensor::from_dispatch(results.into_iter().next().expect("there is one result"));
+            weight
+        }));
     }
     new
 }

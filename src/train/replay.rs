@@ -1,10 +1,7 @@
 //! Records a step's forward and backward on a GPU, and replays them as one graph for as long as the
 //! batches keep their shape. The update stays outside, so a recording that fails spoils nothing.
 
-use burn::{
-    backend::{DispatchDevice, fusion::custom::StreamId},
-    tensor::Device,
-};
+use burn::{backend::fusion::custom::StreamId, tensor::Device};
 
 use super::{
     batch::Lesson,
@@ -14,7 +11,7 @@ use super::{
 };
 use crate::{
     Documents, Error,
-    kernels::{cube::is_cuda, warn_once},
+    kernels::warn_once,
     models::{LanguageModel, ModelState},
     ops::backend::graph::{self, Graph, overwrite},
 };
@@ -37,9 +34,7 @@ struct Key {
 impl Key {
     /// Documents upload tables, which only CUDA can do while it records.
     fn can_be_recorded(&self) -> bool {
-        let device = self.device.clone().without_autodiff();
-        self.documents.is_none()
-            || matches!(device.as_dispatch(), DispatchDevice::Cube(device) if is_cuda(device))
+        self.documents.is_none() || graph::is_on_cuda(&self.device)
     }
 }
 

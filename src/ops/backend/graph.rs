@@ -2,17 +2,17 @@
 
 use burn::{
     backend::{
-        Backend, BackendGraph, Dispatch, DispatchDevice, DispatchTensor, ExecutionError, TensorMetadata,
+        Backend, BackendGraph, Dispatch, DispatchDevice, DispatchTensor, ExecutionError,
         fusion::custom::StreamId,
     },
     module::{Module, ModuleVisitor, Param},
     tensor::{Device, Tensor},
 };
 
-use super::untracked::{launched, on_gpu};
+use super::untracked::{launched, like_first_on_gpu, on_gpu};
 use crate::{
     Error,
-    kernels::{Spec, cube::is_cuda, portable::train::copy},
+    kernels::{cube::is_cuda, portable::train::copy},
 };
 
 pub(crate) struct Graph {
@@ -51,6 +51,10 @@ impl Graph {
     }
 }
 
+pub(crate) fn is_on_cuda(device: &Device) -> bool {
+    matches!(device.clone().without_autodiff().as_dispatch(), DispatchDevice::Cube(device) if is_cuda(device))
+}
+
 /// The stream that allocated a tensor without autodiff.
 pub(crate) fn home_stream(tensor: DispatchTensor) -> StreamId {
     launched(tensor).handle.stream
@@ -66,8 +70,8 @@ pub(crate) fn check_streams(module: &impl Module) -> Result<(), String> {
     impl ModuleVisitor for Search {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
             let weight = param.base().without_autodiff();
-            self.has_foreign_weight |= matches!(weight.device().as_dispatch(), DispatchDevice::Cube(device) if is_cuda(device))
-                && home_stream(weight.into_dispatch()) != StreamId::current();
+            self.has_foreign_weight |=
+                is_on_cuda(&weight.device()) && home_stream(weight.into_dispatch()) != StreamId::current();
         }
     }
 
@@ -78,11 +82,7 @@ pub(crate) fn check_streams(module: &impl Module) -> Result<(), String> {
 
 /// The same f32 values, in a contiguous buffer that nothing else holds.
 pub(crate) fn duplicate(tensor: DispatchTensor) -> DispatchTensor {
-    let spec = Spec::new(tensor.shape(), tensor.dtype());
-    let mut copies = on_gpu("duplicate", vec![tensor], vec![spec], |tensors| {
-        tensors.into_iter().map(copy::duplicate).collect()
-    });
-    copies.remove(0)
+    like_first_on_gpu("duplicate", vec![tensor], |mut tensors| copy::duplicate(tensors.remove(0)))
 }
 
 /// Fills a [`duplicate`] from `source`, or with zeros. Burn does not know of this write, so it must be

@@ -13,7 +13,7 @@ pub(crate) fn on_cpu(
 }
 
 #[cfg(feature = "gpu")]
-pub(crate) use gpu::{launched, on_gpu, start_reading};
+pub(crate) use gpu::{is_f32_on_gpu, launched, like_first_on_gpu, on_gpu, start_reading};
 
 #[cfg(feature = "gpu")]
 mod gpu {
@@ -23,7 +23,10 @@ mod gpu {
         task::{Context, Poll, Waker},
     };
 
-    use burn::backend::{Cube, DispatchTensor};
+    use burn::{
+        backend::{Cube, DispatchDevice, DispatchTensor, TensorMetadata},
+        tensor::{DType, Tensor},
+    };
     use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 
     use super::{super::fusion::queue, unwrap, wrap};
@@ -40,6 +43,21 @@ mod gpu {
         let results =
             queue(name, tensors, results, move |tensors| launch(tensors.into_iter().flatten().collect()));
         results.into_iter().map(wrap::<Cube>).collect()
+    }
+
+    /// As [`on_gpu`], for one result with the shape and the dtype of the first tensor.
+    pub(crate) fn like_first_on_gpu(
+        name: &'static str,
+        tensors: Vec<DispatchTensor>,
+        launch: impl Fn(Vec<CubeTensor>) -> CubeTensor + Send + Sync + 'static,
+    ) -> DispatchTensor {
+        let spec = Spec::new(tensors[0].shape(), tensors[0].dtype());
+        on_gpu(name, tensors, vec![spec], move |tensors| vec![launch(tensors)]).remove(0)
+    }
+
+    /// Whether the training kernels can take this tensor, which has no autodiff.
+    pub(crate) fn is_f32_on_gpu<const D: usize>(tensor: &Tensor<D>) -> bool {
+        tensor.dtype() == DType::F32 && matches!(tensor.device().as_dispatch(), DispatchDevice::Cube(_))
     }
 
     /// The tensor's buffer, once everything in its queue has been launched. The device may still be busy.
