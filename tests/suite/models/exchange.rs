@@ -69,7 +69,7 @@ fn train_every_way(name: &str, device: &Device) -> Results {
     let tied = train(config(), &model(true), device);
     let (eager, route) = (train(config().with_replay(false), &model(true), device), std::env::var(VARIABLE));
     let changed = Vec::from_iter(tied.keys().filter(|&key| eager[key] != tied[key]));
-    assert!(changed.is_empty(), "without replay on {name}, by {route:?}: {changed:?}");
+    assert!(eager == tied, "without replay on {name}, by {route:?}: {changed:?}");
     assert!(
         train(config().with_recompute(true), &model(true), device) == tied,
         "with recomputation on {name}"
