@@ -20,6 +20,11 @@ impl Spec {
     }
 }
 
+/// The dtype of gates, states and sums beside activations of `dtype`.
+pub fn wide_dtype(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
 /// A differentiable function, planned for one set of shapes, over one backend's tensors `T`.
 ///
 /// Tensors may arrive with any strides. An absent input or gradient stands for zeros.
@@ -48,3 +53,9 @@ pub trait Kernel<T>: Debug + Send + Sync {
 
 /// A kernel, or the capability or limit that rules it out.
 pub type Planned<T> = Result<Arc<dyn Kernel<T>>, String>;
+
+/// The inputs or the outputs' gradients of a kernel that has no optional ones.
+pub fn present<T, const N: usize>(tensors: Vec<Option<T>>) -> [T; N] {
+    let mut tensors = tensors.into_iter().flatten();
+    std::array::from_fn(|_| tensors.next().expect("no tensor of this kernel is optional"))
+}

@@ -27,6 +27,14 @@ pub fn with_single_step<T: 'static>(
     }
 }
 
+/// A kernel that has a single step of its own.
+pub fn stepping<T: 'static, K>(sequences: &Sequences, new: impl Fn() -> K) -> Arc<dyn Kernel<T>>
+where
+    K: Kernel<T> + SingleStep<T>,
+{
+    with_single_step(Arc::new(new()), is_single_step(sequences).then(new))
+}
+
 struct Either<T, S> {
     whole: Arc<dyn Kernel<T>>,
     step: S,

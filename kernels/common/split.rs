@@ -12,7 +12,7 @@ use burn::{
 #[cfg(feature = "gpu")]
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 
-use super::{Kernel, Spec};
+use crate::common::{Kernel, Spec};
 
 /// Consecutive ranges of a tensor's last axis, its channels, which cover them all.
 #[derive(Debug)]
@@ -47,8 +47,11 @@ impl Splittable for CubeTensor {
     type Backend = CubeBackend;
 
     fn channels(self, range: Range<usize>) -> Self {
+        if range.len() == self.shape()[self.rank() - 1] {
+            return self;
+        }
         let (shape, strides) = (with_channels(self.shape(), range.len()), self.meta.strides().clone());
-        super::cube::view(&self, range.start * strides[self.rank() - 1], shape, &strides)
+        crate::common::gpu::cube::view(&self, range.start * strides[self.rank() - 1], shape, &strides)
             .unwrap_or_else(|| slice::<CubeBackend>(self, range))
     }
 }

@@ -5,7 +5,7 @@ use std::{iter::zip, marker::PhantomData, ops::Range};
 use burn::backend::{Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps};
 
 use super::float::Float;
-use crate::kernels::{Sequences, Spec};
+use crate::common::{Sequences, Spec};
 
 pub const CACHE_LINE: usize = 64;
 

@@ -15,7 +15,7 @@ pub fn enable() {
         return;
     }
     if cfg!(target_os = "linux") && !has_build_id() {
-        return log::info!("compiled kernels are not kept: link this program with `-Wl,--build-id`");
+        return log::warn!("compiled kernels are not kept: link this program with `-Wl,--build-id`");
     }
     let settings = serde_json::json!({
         "compilation": { "cache": true },

@@ -1,20 +1,27 @@
 //! Cuts sequences into chunks, and tells kernels where both lie.
 
+use std::ops::Range;
+
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-use super::baseline::{Launch, element};
-use crate::kernels::{
-    Sequences, Spec,
-    cube::{check_fits, upload},
+use super::{
+    baseline::{Launch, element},
+    cube::check_fits,
+    sums::column_sums_in_order,
+    tables::words,
 };
+use crate::common::{Sequences, Spec};
 
 /// A sequence's entry in the table: its first token, its end and its first chunk.
 const ENTRY: usize = 3;
-const CLEARING_UNITS: usize = 64;
+const CLEARING_UNITS: usize = 128;
+/// By one cube.
+const CLEARED_TOKENS: usize = 8;
 
-/// Chunks of up to `length` tokens, numbered in order. An empty sequence has one empty chunk.
+/// Chunks of up to `length` tokens, numbered in order. An empty sequence has one empty chunk. Under a
+/// capacity the last sequence is empty, and has as many as are left over.
 #[derive(Clone, Debug)]
 pub struct Chunking {
     sequences: Sequences,
@@ -24,47 +31,57 @@ pub struct Chunking {
 
 impl Chunking {
     pub fn new(sequences: &Sequences, length: usize, device: &CubeDevice) -> Result<Self, String> {
-        let mut chunking = Self { sequences: sequences.clone(), length, count: 0 };
+        let count = match sequences.capacity() {
+            None if sequences.is_packed() => {
+                sequences.spans().map(|span| chunks_in(span.len(), length)).sum()
+            }
+            _ => sequences.chunks(length),
+        };
         if sequences.is_packed() {
-            chunking.count = sequences.spans().map(|span| chunking.chunks_in(span.len())).sum();
-            let entries = (ENTRY * sequences.count() + chunking.count).max(sequences.tokens());
+            let entries = (ENTRY * sequences.count() + count).max(sequences.tokens());
             check_fits(device, "the table of documents", &Spec::new([entries], DType::U32), 1)?;
-        } else {
-            chunking.count = sequences.batch * chunking.chunks_in(sequences.time);
         }
-        Ok(chunking)
+        Ok(Self { sequences: sequences.clone(), length, count })
     }
 
     pub fn count(&self) -> usize {
         self.count
     }
 
-    /// Puts on the device what one forward or backward needs. Whole rows need nothing.
+    /// Puts on the device what a forward or a backward needs. Whole rows need nothing.
     pub fn upload(&self, beside: &CubeTensor) -> Uploaded<'_> {
-        let table = self.sequences.is_packed().then(|| upload(beside, &self.table()));
-        let padding = self.sequences.has_padding().then(|| upload(beside, &self.padding()));
+        let &Self { ref sequences, length, count } = self;
+        let table = sequences.table(beside, ("chunks", vec![length]), move |own| table(own, length, count));
+        let padding = sequences.has_padding().then(|| sequences.padding_table(beside)).flatten();
         Uploaded { chunking: self, table, padding }
     }
 
-    fn chunks_in(&self, tokens: usize) -> usize {
-        tokens.div_ceil(self.length).max(1)
+    /// [`column_sums`](super::column_sums) of partials with a row for each chunk. Empty chunks at the end
+    /// change no bit of them.
+    pub fn column_sums(
+        &self,
+        partials: &CubeTensor,
+        [all_planes, columns]: [usize; 2],
+        planes: Range<usize>,
+        shape: &[usize],
+    ) -> CubeTensor {
+        let of_whole_rows = self.sequences.batch * chunks_in(self.sequences.time, self.length);
+        column_sums_in_order(partials, [self.count, all_planes, columns], of_whole_rows, planes, shape)
     }
+}
 
-    /// The entry of each sequence, then the sequence of each chunk.
-    fn table(&self) -> Vec<u32> {
-        let (mut entries, mut owners) = (Vec::new(), Vec::new());
-        for (index, span) in self.sequences.spans().enumerate() {
-            entries.extend([span.start, span.end, owners.len()]);
-            owners.resize(owners.len() + self.chunks_in(span.len()), index);
-        }
-        entries.into_iter().chain(owners).map(|value| value as u32).collect()
-    }
+fn chunks_in(tokens: usize, length: usize) -> usize {
+    tokens.div_ceil(length).max(1)
+}
 
-    fn padding(&self) -> Vec<u32> {
-        let starts = self.sequences.spans().map(|span| span.start).chain([self.sequences.tokens()]);
-        let previous_ends = [0].into_iter().chain(self.sequences.spans().map(|span| span.end));
-        previous_ends.zip(starts).flat_map(|(end, start)| end as u32..start as u32).collect()
+/// The entry of each sequence, then the sequence of each of `count` chunks.
+fn table(sequences: &Sequences, length: usize, count: usize) -> Vec<u32> {
+    let (mut entries, mut owners) = (Vec::new(), Vec::new());
+    for (index, span) in sequences.spans().enumerate() {
+        entries.extend([span.start, span.end, owners.len()].map(|word| word as u32));
+        owners.resize(owners.len() + chunks_in(span.len(), length), [index]);
     }
+    entries.into_iter().chain(words(owners, count, [sequences.count() - 1])).collect()
 }
 
 pub struct Uploaded<'a> {
@@ -75,12 +92,12 @@ pub struct Uploaded<'a> {
 
 impl Uploaded<'_> {
     pub fn bind(&self, launch: &Launch) -> ChunksLaunch {
-        let chunking @ Chunking { sequences, length, count } = self.chunking;
+        let Chunking { sequences, length, count } = self.chunking;
         ChunksLaunch::new(
             launch.bind_optional(self.table.as_ref()),
             self.table.is_some().into(),
             sequences.time,
-            chunking.chunks_in(sequences.time),
+            chunks_in(sequences.time, *length),
             *length,
             sequences.count(),
             *count,
@@ -90,10 +107,10 @@ impl Uploaded<'_> {
     /// Zeroes the tokens of a contiguous `[batch, time, ..]` result that no sequence wrote.
     pub fn clear_padding(&self, result: CubeTensor) -> CubeTensor {
         if let Some(padding) = &self.padding {
-            let count = padding.meta.num_elements();
-            let launch = Launch::new(&result, count, CLEARING_UNITS, 0);
-            let width = result.meta.num_elements() / self.chunking.sequences.tokens();
-            // SAFETY: `padding` lists `count` tokens, and `result` has `width` elements for each token.
+            let tokens = self.chunking.sequences.tokens();
+            let launch = Launch::new(&result, tokens.div_ceil(CLEARED_TOKENS), CLEARING_UNITS, 0);
+            let width = result.meta.num_elements() / tokens;
+            // SAFETY: `padding` has a flag for each token, and `result` has `width` elements for each.
             unsafe {
                 clear_tokens::launch_unchecked(
                     &launch.client,
@@ -101,7 +118,7 @@ impl Uploaded<'_> {
                     launch.dim(),
                     launch.bind(padding),
                     launch.bind(&result),
-                    count,
+                    tokens,
                     width,
                     element(result.dtype),
                 );
@@ -164,23 +181,24 @@ impl Chunks {
             sequence = self.table[self.sequences * ENTRY + index] as usize;
         }
         let span = self.span(sequence);
-        let start = span.start + (index - span.first_chunk) * self.length;
+        let start = span.end.min(span.start + (index - span.first_chunk) * self.length);
         Chunk { start, end: span.end.min(start + self.length), sequence, span }
     }
 }
 
 #[cube(launch_unchecked)]
 fn clear_tokens<E: Float>(
-    tokens: &[u32],
+    is_padding: &[u32],
     result: &mut [E],
-    count: usize,
+    tokens: usize,
     width: usize,
     #[define(E)] _dtype: ElemType,
 ) {
-    if CUBE_POS < count {
-        let row = tokens[CUBE_POS] as usize * width;
-        for column in range_stepped(UNIT_POS as usize, width, CLEARING_UNITS) {
-            result[row + column] = E::cast_from(0.0f32);
+    for token in CUBE_POS * CLEARED_TOKENS..tokens.min((CUBE_POS + 1) * CLEARED_TOKENS) {
+        if is_padding[token] != 0 {
+            for column in range_stepped(UNIT_POS as usize, width, CLEARING_UNITS) {
+                result[token * width + column] = E::cast_from(0.0f32);
+            }
         }
     }
 }

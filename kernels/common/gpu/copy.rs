@@ -4,8 +4,12 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{item, unit_for_each};
-use crate::kernels::{Spec, cube::empty, dense::contiguous};
+use super::{
+    cube::empty,
+    dense::contiguous,
+    items::{item, unit_for_each},
+};
+use crate::common::Spec;
 
 /// The same values in a contiguous buffer of their own.
 pub fn duplicate(source: CubeTensor) -> CubeTensor {
@@ -14,13 +18,14 @@ pub fn duplicate(source: CubeTensor) -> CubeTensor {
     target
 }
 
-/// Fills the contiguous `target` from another buffer, or with zeros, whoever else holds it.
+/// Fills the contiguous `target` from another buffer and then with zeros, whoever else holds it.
 pub fn overwrite(target: &CubeTensor, source: Option<CubeTensor>) {
     let (source, length) = (source.map(contiguous), target.meta.num_elements());
-    assert!(target.is_contiguous() && target.dtype == DType::F32);
-    assert!(source.iter().all(|source| source.meta.num_elements() == length && source.dtype == DType::F32));
+    let copied = source.as_ref().map_or(0, |source| source.meta.num_elements());
+    assert!(target.is_contiguous() && copied <= length);
+    assert!(source.iter().chain([target]).all(|tensor| tensor.dtype == DType::F32));
     let launch = unit_for_each(target, length);
-    // SAFETY: both hold `length` values, and an absent source is not read.
+    // SAFETY: the target holds `length` values, and the source `copied`.
     unsafe {
         copy_or_clear::launch_unchecked(
             &launch.client,
@@ -28,17 +33,17 @@ pub fn overwrite(target: &CubeTensor, source: Option<CubeTensor>) {
             launch.dim(),
             launch.bind_optional(source.as_ref()),
             launch.bind(target),
-            source.is_some().into(),
+            copied,
             length,
         );
     }
 }
 
 #[cube(launch_unchecked)]
-fn copy_or_clear(source: &[f32], target: &mut [f32], has_source: u32, length: usize) {
+fn copy_or_clear(source: &[f32], target: &mut [f32], copied: usize, length: usize) {
     if item() < length {
         let mut value = 0.0f32;
-        if has_source != 0 {
+        if item() < copied {
             value = source[item()];
         }
         target[item()] = value;

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::{CubeDevice, ops::numeric::empty_device_contiguous_dtype, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
-use super::Spec;
+use crate::common::Spec;
 
 pub fn is_cuda(device: &CubeDevice) -> bool {
     cfg!(feature = "cuda") && matches!(device, CubeDevice::Cuda(_))

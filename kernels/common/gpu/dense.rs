@@ -7,10 +7,8 @@ use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-use super::{
-    Spec,
-    cube::{empty, grid},
-};
+use super::cube::{empty, grid};
+use crate::common::Spec;
 
 const UNITS: usize = 256;
 const RANK: usize = 4;

@@ -1,28 +1,19 @@
-//! The embedding, the loss and the optimizer. On CUDA, the last two go past WebGPU's baseline.
-
-pub mod accumulate;
-pub mod adamw;
-pub mod buckets;
-pub mod copy;
-mod embedding;
-mod loss;
-mod softmax;
+//! Launches with one unit for each item, and sums over a cube.
 
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-pub use self::embedding::Lookup;
 use super::baseline::Launch;
 
-const UNITS: usize = 256;
+pub const UNITS: usize = 256;
 
 /// A launch with at least one unit for each item.
-fn unit_for_each(beside: &CubeTensor, items: usize) -> Launch {
+pub fn unit_for_each(beside: &CubeTensor, items: usize) -> Launch {
     Launch::new(beside, items.div_ceil(UNITS), UNITS, 0)
 }
 
 /// For a launch that may pass the baseline. The kernel must not touch a placeholder.
-fn buffer_or_placeholder(client: &Client, tensor: Option<&CubeTensor>) -> BufferArg {
+pub fn buffer_or_placeholder(client: &Client, tensor: Option<&CubeTensor>) -> BufferArg {
     match tensor {
         Some(tensor) => tensor.clone().into_buffer_arg(),
         // SAFETY: a length of zero lies within any allocation.
@@ -31,13 +22,13 @@ fn buffer_or_placeholder(client: &Client, tensor: Option<&CubeTensor>) -> Buffer
 }
 
 #[cube]
-fn item() -> usize {
+pub fn item() -> usize {
     CUBE_POS * UNITS + UNIT_POS as usize
 }
 
 /// The sum over a cube of [`UNITS`], added as a tree. Every unit must call it.
 #[cube]
-fn cube_sum(value: f32) -> f32 {
+pub fn cube_sum(value: f32) -> f32 {
     let unit = UNIT_POS as usize;
     let mut sums = Shared::<[f32]>::new_slice(UNITS);
     sums[unit] = value;

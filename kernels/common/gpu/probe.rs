@@ -22,14 +22,25 @@ pub fn check_if_software(device: &CubeDevice) -> Result<(), String> {
     if is_software(device) { check(device) } else { Ok(()) }
 }
 
+/// Refuses a device on which the tensor-core kernels cannot run.
+pub fn check_tensor_cores(device: &CubeDevice) -> Result<(), String> {
+    crate::common::tile::hardware(device).map(drop)
+}
+
 /// Starts the device and runs one long loop on it. The verdict is kept for later calls.
 pub fn check(device: &CubeDevice) -> Result<(), String> {
     static VERDICTS: LazyLock<Mutex<HashMap<CubeDevice, Result<(), String>>>> = LazyLock::new(Mutex::default);
     let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
     // CubeCL reports a driver that does not start, or a compiler that is missing, by panicking.
     let verdict = verdicts.entry(device.clone()).or_insert_with(|| {
-        catch_unwind(|| run(&device.client()))
-            .unwrap_or_else(|_| Err(format!("the driver or the kernel compiler of {device:?} did not start")))
+        catch_unwind(|| run(&device.client())).unwrap_or_else(|panic| {
+            let cause =
+                panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(format!(
+                "the driver or the kernel compiler of {device:?} did not start: {}",
+                cause.unwrap_or("it panicked")
+            ))
+        })
     });
     verdict.clone()
 }

@@ -4,8 +4,12 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::baseline::{Launch, element};
-use crate::kernels::{Spec, cube::empty, dense::contiguous};
+use super::{
+    baseline::{Launch, element},
+    cube::empty,
+    dense::contiguous,
+};
+use crate::common::Spec;
 
 /// The units that share a row.
 const LANES: usize = 16;
@@ -155,7 +159,7 @@ impl Rows {
         self.dims[..3].iter().product()
     }
 
-    pub(super) fn bind<E: Float>(&self, launch: &Launch) -> SourceLaunch<E> {
+    pub fn bind<E: Float>(&self, launch: &Launch) -> SourceLaunch<E> {
         let ([_, middle, inner, width], [outer_step, middle_step, inner_step, step]) =
             (self.dims, self.strides);
         let data = launch.bind(&self.tensor);

@@ -6,8 +6,8 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::baseline::Launch;
-use crate::kernels::{Spec, cube::empty};
+use super::{baseline::Launch, cube::empty};
+use crate::common::Spec;
 
 const UNITS: usize = 256;
 /// The loads that each unit keeps in flight.
@@ -17,7 +17,18 @@ const BATCH: usize = 4;
 /// result is laid out as `[columns, planes]`, and is given `shape`.
 pub fn column_sums(
     partials: &CubeTensor,
+    dims: [usize; 3],
+    planes: Range<usize>,
+    shape: &[usize],
+) -> CubeTensor {
+    column_sums_in_order(partials, dims, dims[0], planes, shape)
+}
+
+/// [`column_sums`] in the order that suits `usual_rows`, however many there are.
+pub(super) fn column_sums_in_order(
+    partials: &CubeTensor,
     [rows, all_planes, columns]: [usize; 3],
+    usual_rows: usize,
     planes: Range<usize>,
     shape: &[usize],
 ) -> CubeTensor {
@@ -25,7 +36,7 @@ pub fn column_sums(
     assert_eq!(sums.meta.num_elements(), planes.len() * columns);
     assert!(planes.end <= all_planes && rows * all_planes * columns <= partials.meta.num_elements());
     // The more rows there are, the more units share a column. Eight lanes still read whole sectors.
-    let lanes = (UNITS * BATCH / rows.next_power_of_two()).clamp(8, UNITS);
+    let lanes = (UNITS * BATCH / usual_rows.next_power_of_two()).clamp(8, UNITS);
     let cubes = (planes.len() * columns).div_ceil(lanes);
     let launch = Launch::new(partials, cubes, UNITS, UNITS * size_of::<f32>());
     // SAFETY: the assertions above bound every index.

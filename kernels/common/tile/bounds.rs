@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, Rows, Space,
+    Fragment, Rows, SharedMemory,
     fragment::{FragmentExpand, pair, trips},
     lane,
 };
@@ -20,14 +20,14 @@ impl Fragment {
     }
 
     /// The largest element of each of this thread's rows. Every thread must take part.
-    pub fn row_maxima(&self, space: &Space) -> Rows {
+    pub fn row_maxima(&self, smem: &SharedMemory) -> Rows {
         let mut maxima = pair(self.values[0usize], self.values[2usize]);
         for i in 1..trips(16usize, self.hardware) {
             let e = i / 2 * 4 + i % 2;
             maxima = maxima.max(pair(self.values[e], self.values[e + 2]));
         }
         for step in 0..trips(2usize, self.hardware) as u32 {
-            maxima = maxima.max(space.shuffle(maxima, lane() ^ (1u32 << step)));
+            maxima = maxima.max(smem.shuffle(maxima, lane() ^ (1u32 << step)));
         }
         maxima
     }

@@ -1,13 +1,13 @@
-//! Tiles that wait in a cube's space without being rounded.
+//! Tiles that wait in a cube's shared memory without being rounded.
 
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, SIDE, Space,
+    Fragment, SIDE, SharedMemory,
     fragment::{FragmentExpand, row, trips},
     lane,
     ptx::{self, Quad},
-    space::SpaceExpand,
+    shared_memory::SharedMemoryExpand,
 };
 
 /// A thread's sixteen elements of a row move in four parts. This is element `i` of one of its eight.
@@ -22,7 +22,7 @@ fn part_address(tiles: u32, part: usize, row: u32) -> u32 {
 }
 
 #[cube]
-impl Space {
+impl SharedMemory {
     /// Keeps a fragment in two consecutive tiles. It crosses every warp's rows of them.
     pub fn put_exact(&self, tiles: u32, fragment: &Fragment) {
         for part in 0..trips(8usize, self.is_hardware()) {

@@ -3,16 +3,16 @@
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, Region, Rows, SIDE, Space, THREADS, TILE,
+    Fragment, Region, Rows, SIDE, SharedMemory, THREADS, TILE,
     fragment::{FragmentExpand, column, pair, row, trips},
     lane,
-    matrix::first_granule,
+    matrix::first_vector16,
     ptx::{self, Pair, Quad, Words},
-    space::{SpaceExpand, granule_address},
+    shared_memory::{SharedMemoryExpand, vector16_address},
 };
 
 #[cube]
-impl Space {
+impl SharedMemory {
     /// Starts to copy `count` consecutive vectors of f32 bits, from vector `first` of `source`.
     pub fn fetch_vectors(&self, source: &[Words], first: u32, address: u32, #[comptime] count: u32) {
         if UNIT_POS_X < comptime![count * 16] {
@@ -83,6 +83,45 @@ impl Fragment {
         }
     }
 
+    /// Writes this to the 16 KiB at `address`, for the same thread of another warpgroup.
+    pub fn stash(&self, smem: &SharedMemory, address: u32) {
+        for block in 0..trips(8usize, self.hardware) {
+            let mut quad = Quad::empty();
+            #[unroll]
+            for i in 0..4usize {
+                quad.insert(i, self.values[block * 4 + i]);
+            }
+            smem.set_quad(address + (block as u32 * THREADS + UNIT_POS_X) * 16, quad);
+        }
+    }
+
+    /// Multiplies each element by the one that [`stash`](Self::stash) wrote.
+    pub fn multiply_stashed(&mut self, smem: &SharedMemory, address: u32) {
+        for block in 0..trips(8usize, self.hardware) {
+            let quad = smem.quad(address + (block as u32 * THREADS + UNIT_POS_X) * 16);
+            #[unroll]
+            for i in 0..4usize {
+                self.values[block * 4 + i] *= quad.extract(i);
+            }
+        }
+    }
+
+    /// Adds what [`emit_pairs`](Self::emit_pairs) would replace.
+    #[allow(dead_code, reason = "only CUDA has the products that use it")]
+    pub fn add_pairs(&mut self, source: &[Pair], first: u32, pitch: u32, rows: u32, pairs: u32) {
+        for half in 0..trips(2usize, self.hardware) {
+            let (row, place) = (row(2 * half), column(0usize) / 2);
+            let (start, left) =
+                (first + row * pitch + place, select(row < rows, pairs as i32 - place as i32, 0i32));
+            for block in 0..trips(8usize, self.hardware) {
+                // What lies outside reads the buffer's first pair, so that no load waits for a branch.
+                let terms = source[select(left > block as i32 * 4, start as usize + block * 4, 0usize)];
+                self.values[block * 4 + half * 2] += terms.extract(0usize);
+                self.values[block * 4 + half * 2 + 1] += terms.extract(1usize);
+            }
+        }
+    }
+
     /// Writes the first `rows` rows and `pairs` pairs of columns, with `pitch` pairs from one row to the next.
     #[allow(dead_code, reason = "only CUDA has the products that use it")]
     pub fn emit_pairs(&self, target: &mut [Pair], first: u32, pitch: u32, rows: u32, pairs: u32) {
@@ -131,39 +170,39 @@ impl Floats {
 
     /// Starts to copy a region's left and right halves to two tiles. Loaded straight to registers,
     /// it would come in several batches, each waiting for the one before.
-    pub fn fetch(&self, space: &Space, region: Region, tiles: u32) {
-        if space.is_hardware() {
-            let (first_row, granule) = first_granule(space);
+    pub fn fetch(&self, smem: &SharedMemory, region: Region, tiles: u32) {
+        if smem.is_hardware() {
+            let (first_row, vector16) = first_vector16(smem);
             #[unroll]
             for copy in 0..8u32 {
                 let (half, skipped) = (comptime![copy / 4], comptime![copy % 4 * 4]);
-                let (row, column) = (first_row + skipped, region.block * SIDE + half * 32 + granule * 4);
+                let (row, column) = (first_row + skipped, region.block * SIDE + half * 32 + vector16 * 4);
                 let index =
                     ((region.first_row + row) * self.heads + region.head) * (self.size / 2) + column / 2;
                 let rows = select(column < self.size, region.rows as i32 - first_row as i32, 0i32);
-                let address = space.shared(granule_address(tiles + half * TILE, row, granule));
+                let address = smem.shared(vector16_address(tiles + half * TILE, row, vector16));
                 ptx::copy_async_or_zero::<Pair>(address, self.data[index as usize..].as_ptr(), rows, skipped);
             }
         }
     }
 
     /// The region that was fetched to `tiles` and awaited. This warp's rows of them are then free.
-    pub fn take(&self, space: &Space, region: Region, tiles: u32) -> Fragment {
-        let mut fragment = space.filled(0.0f32);
-        space.warp_barrier();
-        for i in 0..trips(16usize, space.is_hardware()) {
+    pub fn take(&self, smem: &SharedMemory, region: Region, tiles: u32) -> Fragment {
+        let mut fragment = smem.filled(0.0f32);
+        smem.warp_barrier();
+        for i in 0..trips(16usize, smem.is_hardware()) {
             let e = 2 * i;
             let mut values = Pair::new(0.0f32);
-            if space.is_hardware() {
-                let granule = granule_address(tiles + (e / 16) as u32 * TILE, row(e), column(e) % 32 / 4);
-                values = space.pair(granule + column(e) % 4 * 4);
+            if smem.is_hardware() {
+                let vector16 = vector16_address(tiles + (e / 16) as u32 * TILE, row(e), column(e) % 32 / 4);
+                values = smem.pair(vector16 + column(e) % 4 * 4);
             } else if self.holds(region, e) {
                 values = self.data[self.index(region, e)];
             }
             fragment.values[e] = values.extract(0usize);
             fragment.values[e + 1] = values.extract(1usize);
         }
-        space.warp_barrier();
+        smem.warp_barrier();
         fragment
     }
 
@@ -206,17 +245,17 @@ impl StateBuffer {
     /// A fragment for each of `key_blocks` blocks of keys, with one block of values, or zeros.
     pub fn read(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         is_wanted: bool,
         matrix: u32,
         value_block: u32,
         #[comptime] key_blocks: u32,
     ) -> Sequence<Fragment> {
-        let hardware = space.is_hardware();
+        let hardware = smem.is_hardware();
         let mut blocks = Sequence::<Fragment>::new();
         #[unroll]
         for block in 0..key_blocks {
-            let mut fragment = space.filled(0.0f32);
+            let mut fragment = smem.filled(0.0f32);
             if is_wanted && self.keys > 0 {
                 for e in 0..trips(32usize, hardware) {
                     let (key, value) = self.place(block, value_block, e);

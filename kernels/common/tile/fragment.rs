@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{
-    Format, Space, lane,
+    Format, SharedMemory, lane,
     ptx::{self, Pair, Quad, Words},
     warp,
 };
@@ -220,7 +220,7 @@ impl Fragment {
         }
     }
 
-    /// This thread's part of each row's sum. [`Space::sum_rows`] completes it.
+    /// This thread's part of each row's sum. [`SharedMemory::sum_rows`] completes it.
     pub fn row_sums(&self) -> Rows {
         self.row_dots(&Fragment::filled(1.0f32, self.hardware))
     }
@@ -239,21 +239,34 @@ impl Fragment {
     }
 
     /// `exp(sign x)` of each element.
-    pub fn exp(&self, space: &Space, #[comptime] sign: i32) -> Fragment {
+    pub fn exp(&self, smem: &SharedMemory, #[comptime] sign: i32) -> Fragment {
         let mut result = Fragment::uninitialised(self.hardware);
         for e in 0..trips(32usize, self.hardware) {
-            result.values[e] = space.exp2(self.values[e] * comptime![sign as f32 * std::f32::consts::LOG2_E]);
+            result.values[e] = smem.exp2(self.values[e] * comptime![sign as f32 * std::f32::consts::LOG2_E]);
+        }
+        result
+    }
+
+    /// `exp(x)`, or NaN in all of this thread's elements if `is_void`. It costs no more than [`exp`](Self::exp).
+    pub fn exp_or_nan(&self, smem: &SharedMemory, is_void: bool) -> Fragment {
+        // From bits, since WGSL refuses a constant NaN.
+        let bits =
+            select(is_void, comptime![f32::NAN.to_bits()], comptime![std::f32::consts::LOG2_E.to_bits()]);
+        let factor = f32::reinterpret(bits);
+        let mut result = Fragment::uninitialised(self.hardware);
+        for e in 0..trips(32usize, self.hardware) {
+            result.values[e] = smem.exp2(self.values[e] * factor);
         }
         result
     }
 
     /// `2^(x[column] − x[row])` above the diagonal, and on it if `has_diagonal`. Zero elsewhere.
-    pub fn decays(space: &Space, rows: Rows, columns: &Columns, has_diagonal: bool) -> Fragment {
-        let hardware = space.is_hardware();
-        let first = own_offset(space.thread()) + select(has_diagonal, 0i32, 1i32);
+    pub fn decays(smem: &SharedMemory, rows: Rows, columns: &Columns, has_diagonal: bool) -> Fragment {
+        let hardware = smem.is_hardware();
+        let first = own_offset(smem.thread()) + select(has_diagonal, 0i32, 1i32);
         let mut result = Fragment::uninitialised(hardware);
         for e in 0..trips(32usize, hardware) {
-            let decay = space.exp2(of_column(columns, e) - of_row(rows, e));
+            let decay = smem.exp2(of_column(columns, e) - of_row(rows, e));
             result.values[e] = select(first <= element_offset(e), decay, 0.0f32);
         }
         result
@@ -264,7 +277,7 @@ impl Fragment {
         self.pack(Format::Bf16)
     }
 
-    pub(super) fn pack(&self, #[comptime] format: Format) -> Packed {
+    pub fn pack(&self, #[comptime] format: Format) -> Packed {
         let mut packed = Packed::uninitialised(self.hardware);
         packed.set(self, format);
         packed
@@ -283,7 +296,7 @@ impl Columns {
 
 #[cube]
 impl Packed {
-    pub(super) fn uninitialised(#[comptime] hardware: bool) -> Packed {
+    pub fn uninitialised(#[comptime] hardware: bool) -> Packed {
         Packed { words: Array::<u32>::new(comptime![if hardware { 16 } else { EMULATED_LEN }]) }
     }
 
@@ -317,7 +330,7 @@ impl Packed {
     }
 
     /// The words of sixteen columns.
-    pub(super) fn block(&self, #[comptime] block: usize) -> Words {
+    pub fn block(&self, #[comptime] block: usize) -> Words {
         ptx::gather::<u32, Const<4>>(&self.words, comptime![block * 4])
     }
 }

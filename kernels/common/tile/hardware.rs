@@ -2,14 +2,16 @@
 
 use std::sync::LazyLock;
 
+use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 
 use super::Engine;
-use crate::kernels::cube::is_cuda;
+use crate::common::gpu::cube::is_cuda;
 
-/// Makes a newer card plan as Ada does, so that one card can test both plans.
-static PLANS_AS_ADA: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("BURN_RECURRENT_PLAN_AS").is_some_and(|card| card == "ada"));
+/// `ampere`, `ada` or `turing` makes a newer card plan as those do, so that one card can test all plans.
+static PLANS_AS: LazyLock<String> =
+    LazyLock::new(|| std::env::var("BURN_RECURRENT_PLAN_AS").unwrap_or_default());
+const AMPERE_SHARED_BYTES: u32 = 163 << 10;
 const ADA_SHARED_BYTES: u32 = 99 << 10;
 
 /// The device's engine, and the shared memory that a cube may have.
@@ -22,10 +24,24 @@ pub fn hardware(device: &CubeDevice) -> Result<(Engine, u32), String> {
         &client.properties().identity.fingerprint,
         client.properties().hardware.max_shared_memory_size as u32,
     );
+    let target = if *PLANS_AS == "turing" { "ptx_sm75" } else { target.as_str() };
     match target.strip_prefix("ptx_sm").and_then(|version| version.parse::<u32>().ok()) {
-        Some(80..) if *PLANS_AS_ADA => Ok((Engine::Mma, shared_bytes.min(ADA_SHARED_BYTES))),
+        Some(80..) if *PLANS_AS == "ada" => Ok((Engine::Mma, shared_bytes.min(ADA_SHARED_BYTES))),
+        Some(80..) if *PLANS_AS == "ampere" => Ok((Engine::Mma, shared_bytes.min(AMPERE_SHARED_BYTES))),
         Some(90) => Ok((Engine::Wgmma, shared_bytes)),
         Some(80..) => Ok((Engine::Mma, shared_bytes)),
         _ => Err(format!("it needs compute capability 8.0 or later, not {target}")),
+    }
+}
+
+const HOPPER_SHARED_BYTES: u32 = 227 << 10;
+
+/// What multiplies tiles of these activations, and the shared memory that a cube may have.
+pub fn engine(dtype: DType, device: &CubeDevice, emulate: bool) -> Result<(Engine, u32), String> {
+    match (emulate, dtype) {
+        (true, DType::F32) => Ok((Engine::Loops, HOPPER_SHARED_BYTES)),
+        (true, _) => Err(format!("it needs f32 activations, not {}", dtype.name())),
+        (false, DType::BF16 | DType::F16) => hardware(device),
+        (false, _) => Err(format!("it needs bf16 or f16 activations, not {}", dtype.name())),
     }
 }

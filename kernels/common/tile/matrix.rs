@@ -4,19 +4,19 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, SIDE, Space, TILE,
+    Fragment, SIDE, SharedMemory, TILE,
     fragment::trips,
     ptx::{self, Words},
-    space::granule_address,
+    shared_memory::vector16_address,
 };
 
 /// The elements that move in one access.
-pub const GRANULE: usize = 8;
+pub const VECTOR16_LEN: usize = 8;
 
-/// Whether a tensor starts at a granule, and these `strides` through it are whole granules.
-pub fn is_in_granules(tensor: &CubeTensor, strides: &[usize]) -> bool {
+/// Whether a tensor starts at a 16-byte vector, and these `strides` through it are whole 16-byte vectors.
+pub fn is_vector16_aligned(tensor: &CubeTensor, strides: &[usize]) -> bool {
     tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
-        && strides.iter().all(|stride| stride.is_multiple_of(GRANULE))
+        && strides.iter().all(|stride| stride.is_multiple_of(VECTOR16_LEN))
 }
 
 /// How a [`Matrix`] stores its elements.
@@ -55,7 +55,7 @@ impl Region {
     }
 }
 
-/// A `[rows, heads, size]` tensor of activations. Its size and strides count granules of eight
+/// A `[rows, heads, size]` tensor of activations. Its size and strides count 16-byte vectors of eight
 /// elements, which move in one access.
 #[derive(CubeType, CubeLaunch)]
 pub struct Matrix {
@@ -70,23 +70,23 @@ pub struct Matrix {
     pub is_tiles: bool,
 }
 
-/// A thread moves one granule in each of four rows, which lie four apart among its warp's rows.
+/// A thread moves one 16-byte vector in each of four rows, which lie four apart among its warp's rows.
 #[derive(CubeType)]
 struct Share {
-    /// The first granule's index in the matrix.
+    /// The first 16-byte vector's index in the matrix.
     index: u32,
-    /// From one row's granule to the next's.
+    /// From one row's 16-byte vector to the next's.
     step: u32,
     /// The rows that the region has from the first on.
     rows: i32,
-    /// The first granule's address within a tile.
+    /// The first 16-byte vector's address within a tile.
     offset: u32,
 }
 
-/// The row and the granule that this thread moves first.
+/// The row and the 16-byte vector that this thread moves first.
 #[cube]
-pub(super) fn first_granule(space: &Space) -> (u32, u32) {
-    let thread = space.thread();
+pub(super) fn first_vector16(smem: &SharedMemory) -> (u32, u32) {
+    let thread = smem.thread();
     (thread / 32 * 16 + thread % 32 / 8, thread % 8)
 }
 
@@ -108,13 +108,13 @@ impl Share {
 
 #[cube]
 impl Matrix {
-    fn share(&self, space: &Space, region: Region) -> Share {
-        let (row, granule) = first_granule(space);
-        let offset = granule_address(0u32, row, granule);
+    fn share(&self, smem: &SharedMemory, region: Region) -> Share {
+        let (row, vector16) = first_vector16(smem);
+        let offset = vector16_address(0u32, row, vector16);
         if comptime![self.is_tiles] {
-            Share { index: (region.first_row + row) * 8 + granule, step: 32u32, rows: 16i32, offset }
+            Share { index: (region.first_row + row) * 8 + vector16, step: 32u32, rows: 16i32, offset }
         } else {
-            let column = region.block * 8 + granule;
+            let column = region.block * 8 + vector16;
             Share {
                 index: (region.first_row + row) * self.row_stride + region.head * self.head_stride + column,
                 step: 4 * self.row_stride,
@@ -124,13 +124,13 @@ impl Matrix {
         }
     }
 
-    /// Starts to copy a region to a tile. See [`Space::commit_copies`].
-    pub fn fetch(&self, space: &Space, region: Region, tile: u32) {
-        let share = self.share(space, region);
+    /// Starts to copy a region to a tile. See [`SharedMemory::commit_copies`].
+    pub fn fetch(&self, smem: &SharedMemory, region: Region, tile: u32) {
+        let share = self.share(smem, region);
         if comptime![self.format == Format::Bf16] {
             #[unroll]
             for pass in 0..4u32 {
-                let address = space.shared(share.address(tile, pass));
+                let address = smem.shared(share.address(tile, pass));
                 if self.is_tiles {
                     ptx::copy_async(address, self.data[share.index(0u32)..].as_ptr(), comptime![pass * 512]);
                 } else {
@@ -143,14 +143,14 @@ impl Matrix {
                 }
             }
         } else {
-            for pass in 0..trips(4usize, space.is_hardware()) as u32 {
-                self.convert(space, &share, tile, pass);
+            for pass in 0..trips(4usize, smem.is_hardware()) as u32 {
+                self.convert(smem, &share, tile, pass);
             }
         }
     }
 
-    /// Copies a granule that does not have the tile's format.
-    fn convert(&self, space: &Space, share: &Share, tile: u32, pass: u32) {
+    /// Copies a 16-byte vector that does not have the tile's format.
+    fn convert(&self, smem: &SharedMemory, share: &Share, tile: u32, pass: u32) {
         let (address, holds) = (share.address(tile, pass), share.holds(pass));
         let index = select(holds, share.index(pass), 0usize);
         if comptime![self.format == Format::F16] {
@@ -159,18 +159,18 @@ impl Matrix {
             for i in 0..4usize {
                 words.insert(i, select(holds, ptx::f16_pair_to_bf16(words.extract(i)), 0u32));
             }
-            space.set_words(address, words);
+            smem.set_words(address, words);
         } else {
             for i in 0..trips(8usize, false) {
                 let bits = self.data[index * 2 + i / 4].extract_dynamic(i % 4);
-                space.set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
+                smem.set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
             }
         }
     }
 
     /// Asks the L2 cache for a region that will be fetched later.
-    pub fn anticipate(&self, space: &Space, region: Region) {
-        if space.is_hardware() && UNIT_POS_X < region.rows {
+    pub fn anticipate(&self, smem: &SharedMemory, region: Region) {
+        if smem.is_hardware() && UNIT_POS_X < region.rows {
             let index = (region.first_row + UNIT_POS_X) * self.row_stride
                 + region.head * self.head_stride
                 + region.block * 8;
@@ -179,7 +179,7 @@ impl Matrix {
     }
 
     /// Fetches a region and the blocks of columns after it to consecutive tiles.
-    pub fn fetch_blocks(&self, space: &Space, region: Region, tiles: u32, #[comptime] blocks: u32) {
+    pub fn fetch_blocks(&self, smem: &SharedMemory, region: Region, tiles: u32, #[comptime] blocks: u32) {
         #[unroll]
         for block in 0..blocks {
             let region = Region {
@@ -188,23 +188,23 @@ impl Matrix {
                 head: region.head,
                 block: region.block + block,
             };
-            self.fetch(space, region, tiles + block * TILE);
+            self.fetch(smem, region, tiles + block * TILE);
         }
     }
 
     /// Copies this warp's rows of a tile, which has this matrix's format, to a region.
-    pub fn store(&mut self, space: &Space, region: Region, tile: u32) {
-        let share = self.share(space, region);
-        space.warp_barrier();
-        if space.is_hardware() {
+    pub fn store(&mut self, smem: &SharedMemory, region: Region, tile: u32) {
+        let share = self.share(smem, region);
+        smem.warp_barrier();
+        if smem.is_hardware() {
             // All four loads go first, so that their latencies overlap.
-            let mut granules = Array::<Words>::new(4usize);
+            let mut vector16s = Array::<Words>::new(4usize);
             for pass in 0..4u32 {
-                granules[pass as usize] = space.words(share.address(tile, pass));
+                vector16s[pass as usize] = smem.words(share.address(tile, pass));
             }
             for pass in 0..4u32 {
                 if share.holds(pass) {
-                    self.data[share.index(pass)] = granules[pass as usize];
+                    self.data[share.index(pass)] = vector16s[pass as usize];
                 }
             }
         } else {
@@ -214,34 +214,34 @@ impl Matrix {
                 #[unroll]
                 for i in 0..4usize {
                     let address = share.address(tile, pass) + half * 8 + comptime![2 * i as u32];
-                    words.insert(i, u32::reinterpret(space.float(address)));
+                    words.insert(i, u32::reinterpret(smem.float(address)));
                 }
                 if share.holds(pass) {
                     self.data[share.index(pass) * 2 + half as usize] = words;
                 }
             }
         }
-        space.warp_barrier();
+        smem.warp_barrier();
     }
 
     /// Rounds a fragment into a region, by way of a tile that no other warp is reading.
-    pub fn emit(&mut self, space: &Space, region: Region, fragment: &Fragment, tile: u32) {
-        space.warp_barrier();
-        space.put_packed(tile, &fragment.pack(self.format));
-        self.store(space, region, tile);
+    pub fn emit(&mut self, smem: &SharedMemory, region: Region, fragment: &Fragment, tile: u32) {
+        smem.warp_barrier();
+        smem.put_packed(tile, &fragment.pack(self.format));
+        self.store(smem, region, tile);
     }
 
     /// Rounds a fragment's transpose to this matrix's format, to be stored after a barrier.
-    pub fn put_transposed(&self, space: &Space, tile: u32, fragment: &Fragment) {
-        space.put_transposed(tile, &fragment.pack(self.format));
+    pub fn put_transposed(&self, smem: &SharedMemory, tile: u32, fragment: &Fragment) {
+        smem.put_transposed(tile, &fragment.pack(self.format));
     }
 
     /// Copies an operand to a region. If its format has to change, that happens in the tile `spare`.
-    pub fn store_operand(&mut self, space: &Space, region: Region, tile: u32, spare: u32) {
+    pub fn store_operand(&mut self, smem: &SharedMemory, region: Region, tile: u32, spare: u32) {
         if comptime![self.format == Format::F16] {
-            self.emit(space, region, &space.get(tile), spare);
+            self.emit(smem, region, &smem.get(tile), spare);
         } else {
-            self.store(space, region, tile);
+            self.store(smem, region, tile);
         }
     }
 }

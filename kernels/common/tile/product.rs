@@ -3,14 +3,14 @@
 use cubecl::prelude::*;
 
 use super::{
-    Engine, Fragment, Packed, SIDE, Space, TILE,
+    Engine, Fragment, Packed, SIDE, SharedMemory, TILE,
     fragment::{FragmentExpand, column, row, trips},
     ptx::{self, Accumulator, Quad, Wgmma, Words},
-    space::{SpaceExpand, block_address, element_address, transposed_block_address},
+    shared_memory::{SharedMemoryExpand, block_address, element_address, transposed_block_address},
     warp,
 };
 
-/// A tile in a [`Space`], as a factor of a product.
+/// A tile in a [`SharedMemory`], as a factor of a product.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Operand {
@@ -31,9 +31,9 @@ pub fn transposed(tile: u32) -> Operand {
 
 #[cube]
 impl Operand {
-    fn element(&self, space: &Space, block: u32, row: u32, column: u32) -> f32 {
+    fn element(&self, smem: &SharedMemory, block: u32, row: u32, column: u32) -> f32 {
         let tile = self.tile + block * TILE;
-        space.float(if self.transposed {
+        smem.float(if self.transposed {
             element_address(tile, column, row)
         } else {
             element_address(tile, row, column)
@@ -41,7 +41,13 @@ impl Operand {
     }
 
     /// The four 8×8 quarters of a 16×16 block, down and then across, for `mma.sync`.
-    fn quarters(&self, space: &Space, block_row: u32, block_column: u32, #[comptime] is_left: bool) -> Words {
+    pub(super) fn quarters(
+        &self,
+        smem: &SharedMemory,
+        block_row: u32,
+        block_column: u32,
+        #[comptime] is_left: bool,
+    ) -> Words {
         let tile = self.tile;
         let address = if self.transposed {
             transposed_block_address(tile, block_row, block_column)
@@ -49,7 +55,7 @@ impl Operand {
             block_address(tile, block_row, block_column)
         };
         // A left operand's registers hold pairs along a row, and a right operand's along a column.
-        ptx::load_matrices(space.shared(address), comptime![self.transposed == is_left])
+        ptx::load_matrices(smem.shared(address), comptime![self.transposed == is_left])
     }
 
     fn shifted(&self, blocks: u32) -> Operand {
@@ -58,7 +64,7 @@ impl Operand {
 }
 
 #[cube]
-impl Space {
+impl SharedMemory {
     /// The sum of the products of `blocks` consecutive tiles of `left` and of `right`.
     pub fn product(&self, left: Operand, right: Operand, #[comptime] blocks: u32) -> Fragment {
         let mut result = self.start_product(left, right, blocks);

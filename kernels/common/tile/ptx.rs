@@ -183,12 +183,25 @@ pub fn recip(x: f32) -> f32 {
     y
 }
 
-/// A 16×16 by 16×8 product, added to `c`.
+#[cube]
+pub fn root(x: f32) -> f32 {
+    let y: f32;
+    gpu_asm!("sqrt.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) read::<f32>(x), options(pure, nomem));
+    y
+}
+
+/// A 16×16 by 16×8 product of bf16, added to `c`.
 #[cube]
 pub fn mma(a: Words, b0: u32, b1: u32, c: Quad) -> Quad {
+    mma_of(a, b0, b1, c, "bf16")
+}
+
+/// [`mma`] of `kind`, which is `bf16` or `f16`.
+#[cube]
+pub fn mma_of(a: Words, b0: u32, b1: u32, c: Quad, #[comptime] kind: &str) -> Quad {
     let d: Quad;
     gpu_asm!(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {d}, {a}, {{{b0}, {b1}}}, {c};",
+        "mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {d}, {a}, {{{b0}, {b1}}}, {c};",
         d = out(_) d, a = in(_) read::<Words>(a), b0 = in(_) read::<u32>(b0), b1 = in(_) read::<u32>(b1), c = in(_) read::<Quad>(c), options(nomem),
     );
     d

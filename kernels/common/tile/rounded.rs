@@ -1,4 +1,4 @@
-//! Operands that pass from one kernel's registers to another's, without taking any of its space.
+//! Operands that pass from one kernel's registers to another's, without taking any of its shared memory.
 
 use cubecl::prelude::*;
 

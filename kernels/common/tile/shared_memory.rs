@@ -3,15 +3,15 @@
 use cubecl::prelude::*;
 
 use super::{
-    Engine, Format, Fragment, MOST_TEAMS, Packed, TILE,
+    Engine, Format, Fragment, MOST_WARPGROUPS, Packed, TILE,
     fragment::{Columns, Rows, column, pair, row, thread, trips},
     ptx::{self, Pair, Quad, Words},
 };
 
-/// What every kernel is launched with, to open its [`Space`].
+/// What every kernel is launched with, to open its [`SharedMemory`].
 #[derive(CubeType, CubeLaunch)]
 pub struct Launch {
-    /// [`Space::scratch_len`] values for each cube.
+    /// [`SharedMemory::scratch_len`] values for each cube.
     pub scratch: Box<[f32]>,
     pub cubes: u32,
     #[cube(comptime)]
@@ -20,13 +20,13 @@ pub struct Launch {
 
 /// Memory that the threads of a cube share, addressed in bytes.
 ///
-/// A tile's rows are 128 bytes long, and their 16-byte granules are swizzled so that neither rows
+/// A tile's rows are 128 bytes long, and their 16-byte vectors are swizzled so that neither rows
 /// nor columns meet a bank conflict. Warp `w` owns rows `16w..16w + 16`: it alone puts, gets, loads
 /// and stores them, so only a product or a transpose needs a [`barrier`](Self::barrier) before it.
 ///
 /// [`Engine::Loops`] keeps an f32 in the scratch buffer for every two bytes.
 #[derive(CubeType)]
-pub struct Space {
+pub struct SharedMemory {
     scratch: Box<[f32]>,
     /// The shared address of address 0, or its index in `scratch`.
     base: u32,
@@ -48,26 +48,26 @@ pub fn warp() -> u32 {
 
 /// The address of eight values of a row.
 #[cube]
-pub(super) fn granule_address(tile: u32, row: u32, granule: u32) -> u32 {
-    tile + row * 128 + (granule ^ (row % 8)) * 16
+pub(super) fn vector16_address(tile: u32, row: u32, vector16: u32) -> u32 {
+    tile + row * 128 + (vector16 ^ (row % 8)) * 16
 }
 
 #[cube]
 pub(super) fn element_address(tile: u32, row: u32, column: u32) -> u32 {
-    granule_address(tile, row, column / 8) + column % 8 * 2
+    vector16_address(tile, row, column / 8) + column % 8 * 2
 }
 
 /// This lane's row address for `ldmatrix`, to reach a 16×16 block in a fragment's order.
 #[cube]
 pub(super) fn block_address(tile: u32, block_row: u32, block_column: u32) -> u32 {
-    tile + block_row * 2048 + granule_address(0, lane() % 16, block_column * 2 + lane() / 16)
+    tile + block_row * 2048 + vector16_address(0, lane() % 16, block_column * 2 + lane() / 16)
 }
 
 /// Does as [`block_address`] for the tile's transpose, with `ldmatrix.trans`.
 #[cube]
 pub(super) fn transposed_block_address(tile: u32, block_row: u32, block_column: u32) -> u32 {
     tile + block_column * 2048
-        + granule_address(0, lane() % 8 + lane() / 16 * 8, block_row * 2 + lane() / 8 % 2)
+        + vector16_address(0, lane() % 8 + lane() / 16 * 8, block_row * 2 + lane() / 8 % 2)
 }
 
 /// This lane's address for the `block`th sixteen columns of a fragment.
@@ -85,17 +85,17 @@ fn own_element_address(tile: u32, e: usize, #[comptime] transpose: bool) -> u32 
     }
 }
 
-impl Space {
-    /// The f32s that a cube needs under [`Engine::Loops`]. A last tile for each team stands in for registers.
+impl SharedMemory {
+    /// The f32s that a cube needs under [`Engine::Loops`]. A last tile for each warpgroup stands in for registers.
     pub fn scratch_len(bytes: u32) -> u32 {
-        (bytes.next_multiple_of(TILE) + MOST_TEAMS * TILE) / 2
+        (bytes.next_multiple_of(TILE) + MOST_WARPGROUPS * TILE) / 2
     }
 }
 
 #[cube]
-impl Space {
-    /// Opens `bytes` of space, or ends a cube that only pads the grid.
-    pub fn open(launch: Launch, #[comptime] bytes: u32) -> Space {
+impl SharedMemory {
+    /// Opens `bytes` of shared memory, or ends a cube that only pads the grid.
+    pub fn open(launch: Launch, #[comptime] bytes: u32) -> SharedMemory {
         if CUBE_POS as u32 >= launch.cubes {
             terminate!();
         }
@@ -104,9 +104,9 @@ impl Space {
             let shared = Shared::<[u32]>::new_aligned_slice(comptime![bytes.max(4) as usize / 4], 1024usize);
             ptx::shared_address::<u32>(shared.as_ptr())
         } else {
-            CUBE_POS as u32 * comptime![Space::scratch_len(bytes)]
+            CUBE_POS as u32 * comptime![SharedMemory::scratch_len(bytes)]
         };
-        Space { scratch: launch.scratch, base, bytes, engine }
+        SharedMemory { scratch: launch.scratch, base, bytes, engine }
     }
 
     pub(super) fn is_hardware(&self) -> comptime_type!(bool) {
@@ -179,9 +179,9 @@ impl Space {
         }
     }
 
-    /// Which of the cube's teams this thread is in. The shuffle tells the compiler that a warp agrees
+    /// Which of the cube's warpgroups this thread is in. The shuffle tells the compiler that a warp agrees
     /// on it, which keeps the addresses made from it out of the threads' registers.
-    pub fn team(&self) -> u32 {
+    pub fn warpgroup(&self) -> u32 {
         if self.is_hardware() { plane_shuffle(UNIT_POS_Y, 0u32) } else { UNIT_POS_Y }
     }
 
@@ -229,7 +229,7 @@ impl Space {
         if self.is_hardware() {
             ptx::store::<f32>(self.shared(address), value, ".f32");
         } else {
-            // SAFETY: the threads of a cube all write to its space, as to shared memory; the kernels'
+            // SAFETY: the threads of a cube all write to its shared memory, as to shared memory; the kernels'
             // barriers order those writes.
             let scratch = unsafe { self.scratch.as_mut_unchecked() };
             scratch[(self.base + address / 2) as usize] = value;
@@ -263,6 +263,17 @@ impl Space {
                 quad.insert(i, self.float(address + comptime![4 * i as u32]));
             }
             quad
+        }
+    }
+
+    pub(super) fn set_quad(&self, address: u32, quad: Quad) {
+        if self.is_hardware() {
+            ptx::store::<Quad>(self.shared(address), quad, ".v4.f32");
+        } else {
+            #[unroll]
+            for i in 0..4usize {
+                self.set_float(address + comptime![4 * i as u32], quad.extract(i));
+            }
         }
     }
 

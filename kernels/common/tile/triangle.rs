@@ -3,17 +3,17 @@
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, SIDE, Space, TILE, Triangle, WARPS,
+    Fragment, SIDE, SharedMemory, TILE, Triangle, WARPS,
     fragment::{Rows, column, row, trips},
     lane, plain,
     ptx::{self, Quad, Words},
-    space::{SpaceExpand, granule_address},
+    shared_memory::{SharedMemoryExpand, vector16_address},
     warp,
 };
 
 /// An f32 matrix's rows are padded by one access, so that a column spreads over the banks.
 const PITCH: u32 = SIDE * 4 + 16;
-/// The space that [`Space::invert`] needs for its matrix.
+/// The shared memory that [`SharedMemory::invert`] needs for its matrix.
 pub const SYSTEM_BYTES: u32 = SIDE * PITCH;
 
 const HALF: u32 = SIDE / 2;
@@ -32,7 +32,7 @@ fn quad_of(values: &Array<f32>, index: usize) -> Quad {
 }
 
 #[cube]
-impl Space {
+impl SharedMemory {
     /// Puts a fragment in two consecutive tiles whose sum keeps 16 of its bits.
     pub fn put_split(&self, tiles: u32, fragment: &Fragment) {
         let mut rest = fragment.copy();
@@ -81,15 +81,19 @@ impl Space {
         }
         self.warp_barrier();
         if part < 2 {
-            for granule in 0..trips(4usize, hardware) {
-                let (first, second) = (quad_of(&x, 2 * granule), quad_of(&x, 2 * granule + 1));
-                self.set_quads(diagonal + lane() * PITCH + granule as u32 * 32, first, second);
-                self.set_granule(granule_address(result, own_row, half * 4 + granule as u32), first, second);
+            for vector16 in 0..trips(4usize, hardware) {
+                let (first, second) = (quad_of(&x, 2 * vector16), quad_of(&x, 2 * vector16 + 1));
+                self.set_quads(diagonal + lane() * PITCH + vector16 as u32 * 32, first, second);
+                self.set_vector16(
+                    vector16_address(result, own_row, half * 4 + vector16 as u32),
+                    first,
+                    second,
+                );
             }
         } else {
-            for granule in 0..2u32 {
+            for vector16 in 0..2u32 {
                 let zeros = Quad::new(0.0f32);
-                self.set_granule(granule_address(result, HALF + lane(), half * 2 + granule), zeros, zeros);
+                self.set_vector16(vector16_address(result, HALF + lane(), half * 2 + vector16), zeros, zeros);
             }
         }
         self.rendezvous();
@@ -100,7 +104,7 @@ impl Space {
         self.set_quads(own + LOWER + part * 32, first, second);
         self.rendezvous();
         let (first, second) = self.combine_rows(system + LOWER + rows, own + LOWER, 2 * part + 2);
-        self.set_granule(granule_address(result, lane(), 4 + part), first, second);
+        self.set_vector16(vector16_address(result, lane(), 4 + part), first, second);
         self.rendezvous();
     }
 
@@ -155,8 +159,8 @@ impl Space {
         }
     }
 
-    /// Rounds eight values to a granule of a tile.
-    fn set_granule(&self, address: u32, first: Quad, second: Quad) {
+    /// Rounds eight values to a 16-byte vector of a tile.
+    fn set_vector16(&self, address: u32, first: Quad, second: Quad) {
         if self.is_hardware() {
             let mut words = Words::empty();
             #[unroll]

@@ -2,9 +2,9 @@
 
 use cubecl::prelude::*;
 
-use super::ptx::read;
+use crate::common::tile::ptx::read;
 
-/// The space that a barrier takes.
+/// The shared memory that a barrier takes.
 pub const BYTES: u32 = 8;
 
 #[cube]

@@ -9,11 +9,12 @@ use cubecl::{
     prelude::*,
 };
 
-use super::{barrier, ptx::read};
+use super::barrier;
+use crate::common::tile::ptx::read;
 
 /// The most cubes that every card with clusters puts in one.
 pub const MAX_CLUSTER: usize = 8;
-/// The space that a [`Broadcast`] takes. A cube can be a turn ahead of another, so two barriers alternate.
+/// The shared memory that a [`Broadcast`] takes. A cube can be a turn ahead of another, so two barriers alternate.
 pub const BROADCAST_BYTES: usize = 2 * barrier::BYTES as usize;
 
 #[derive(CubeType)]

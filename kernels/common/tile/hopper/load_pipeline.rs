@@ -1,51 +1,58 @@
-//! A ring of stages that Hopper's copy engine fills, for the warps of one team, while other teams empty it.
+//! A pipeline of stages that TMA fills, for the warps of one warpgroup, while other warpgroups empty it.
 //!
-//! The cubes of a cluster may step through their rings together, so that one copy can fill a tile in each.
+//! The cubes of a cluster may step through their pipelines together, so that one copy can fill a tile in each.
 
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use super::{Space, WARPS, barrier, lane, ptx::read};
+use super::barrier;
+use crate::common::tile::{SharedMemory, WARPS, lane, ptx::read};
 
 /// 16-bit elements in boxes as wide as a tile, with a tile's swizzle. What lies outside reads as zero.
 pub type Source = TensorMap<u16, Tiled>;
 
-/// What [`Ring::fetch`] takes for a source.
+/// What [`LoadPipeline::fetch`] takes for a source.
 #[cube]
 pub fn address_of(source: &Source) -> u64 {
     tensor_map_address::<u16, Tiled>(source)
 }
 
-/// The cubes of a cluster, in any kernel that has a ring.
-pub const CLUSTER: u32 = 2;
+/// The cubes of a cluster, in any kernel that has a pipeline.
+pub const CLUSTER_CUBES: u32 = 2;
 
-/// The space that a ring's barriers take, for each stage.
-pub const RING_STAGE_BYTES: u32 = 2 * barrier::BYTES;
+/// The shared memory that a pipeline's barriers take, for each stage.
+pub const PIPELINE_STAGE_BYTES: u32 = 2 * barrier::BYTES;
 
 /// Each stage has one barrier that says that it is full, and one that says that it is free.
 /// Both sides number their steps alike, and step `n` has stage `n % stages`.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub struct Ring {
+pub struct LoadPipeline {
     barriers: u32,
     #[cube(comptime)]
     stages: u32,
-    /// 1, or all of a [`CLUSTER`].
+    /// 1, or all of a [`CLUSTER_CUBES`].
     cubes: u32,
 }
 
 #[cube]
-impl Ring {
+impl LoadPipeline {
     /// Every thread of the `cubes` cubes that step together must call this. In each, `readers` warps will empty each stage.
-    pub fn open(space: &Space, barriers: u32, readers: u32, cubes: u32, #[comptime] stages: u32) -> Ring {
-        let ring = Ring { barriers: space.shared(barriers), stages, cubes };
+    pub fn open(
+        smem: &SharedMemory,
+        barriers: u32,
+        readers: u32,
+        cubes: u32,
+        #[comptime] stages: u32,
+    ) -> LoadPipeline {
+        let pipeline = LoadPipeline { barriers: smem.shared(barriers), stages, cubes };
         if UNIT_POS < stages {
-            barrier::initialise(ring.full(UNIT_POS), WARPS);
-            barrier::initialise(ring.free(UNIT_POS), readers * cubes);
+            barrier::initialise(pipeline.full(UNIT_POS), WARPS);
+            barrier::initialise(pipeline.free(UNIT_POS), readers * cubes);
         }
-        space.barrier();
-        ring.meet();
-        ring
+        smem.barrier();
+        pipeline.meet();
+        pipeline
     }
 
     /// Waits for every thread of those cubes. A cube must not end while another may still signal it.
@@ -59,7 +66,7 @@ impl Ring {
         step % self.stages
     }
 
-    /// Waits for a step's stage to be free. It will be full once each warp of a team has claimed it,
+    /// Waits for a step's stage to be free. It will be full once each warp of a warpgroup has claimed it,
     /// and the `bytes` of all those claims have arrived.
     pub fn claim(&self, step: u32, bytes: u32) {
         barrier::wait(self.free(step), 1 - self.parity(step));
@@ -70,7 +77,7 @@ impl Ring {
     #[allow(clippy::too_many_arguments)]
     pub fn fetch(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         step: u32,
         source: u64,
         row: u32,
@@ -79,11 +86,11 @@ impl Ring {
         #[comptime] to_all: bool,
     ) {
         let suffix = comptime![if to_all { ".multicast::cluster" } else { "" }];
-        let mask = comptime![if to_all { format!(", {}", (1 << CLUSTER) - 1) } else { String::new() }];
+        let mask = comptime![if to_all { format!(", {}", (1 << CLUSTER_CUBES) - 1) } else { String::new() }];
         gpu_asm!(
             "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}",
             "[{tile}], [{source}, {{{column}, {row}}}], [{barrier}]{mask};",
-            tile = in(_) read::<u32>(space.shared(tile)), source = in(_) read::<u64>(source),
+            tile = in(_) read::<u32>(smem.shared(tile)), source = in(_) read::<u64>(source),
             column = in(_) read::<u32>(column), row = in(_) read::<u32>(row), barrier = in(_) read::<u32>(self.full(step)),
             options(explicit_mem, writes_address_space shared),
         );
@@ -96,7 +103,7 @@ impl Ring {
     /// Says that this warp has read a step's stage.
     pub fn release(&self, step: u32) {
         if self.cubes > 1 {
-            if lane() < CLUSTER {
+            if lane() < CLUSTER_CUBES {
                 gpu_asm!(
                     "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {barrier}, {cube};",
                     "mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
@@ -113,7 +120,7 @@ impl Ring {
     }
 
     fn full(&self, step: u32) -> u32 {
-        self.barriers + self.stage(step) * RING_STAGE_BYTES
+        self.barriers + self.stage(step) * PIPELINE_STAGE_BYTES
     }
 
     fn free(&self, step: u32) -> u32 {

@@ -1,12 +1,12 @@
-//! A team's sum of products over a row of up to four tiles, by Hopper's widest `wgmma`.
+//! A warpgroup's sum of products over a row of up to four tiles, by Hopper's widest `wgmma`.
 //!
 //! The sum lies in registers with names of their own. The compiler then sees no copy of it between
 //! one product and the next, and lets a product start before the last has ended.
 
 use cubecl::prelude::*;
 
-use super::{
-    Format, Fragment, SIDE, Space, TILE,
+use crate::common::tile::{
+    Format, Fragment, SIDE, SharedMemory, TILE,
     ptx::{self, Accumulator, read},
 };
 
@@ -52,9 +52,9 @@ fn moves_of(block: u32) -> String {
 
 /// The low word of a descriptor: a tile's address, and the distance from one tile of columns to the next.
 #[cube]
-fn descriptor(space: &Space, tile: u32) -> u32 {
+fn descriptor(smem: &SharedMemory, tile: u32) -> u32 {
     // In a cluster, an address has its cube's rank in the high bits, which would add to the distance.
-    ((space.shared(tile) & 0x3_ffffu32) >> 4) | comptime![(TILE >> 4) << 16]
+    ((smem.shared(tile) & 0x3_ffffu32) >> 4) | comptime![(TILE >> 4) << 16]
 }
 
 #[derive(CubeType)]
@@ -78,7 +78,7 @@ impl WideSum {
     /// Starts to add the product of the tile `left` and `blocks` tiles from `right` on.
     pub fn start(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         left: u32,
         right: u32,
         #[comptime] blocks: u32,
@@ -87,7 +87,7 @@ impl WideSum {
         let instructions = comptime![shape.instructions(blocks)];
         gpu_asm!(
             "{{ /* {left} {right} */ {instructions} }}",
-            left = in(_) read::<u32>(descriptor(space, left)), right = in(_) read::<u32>(descriptor(space, right)),
+            left = in(_) read::<u32>(descriptor(smem, left)), right = in(_) read::<u32>(descriptor(smem, right)),
             options(explicit_mem, reads_address_space shared),
         );
     }
