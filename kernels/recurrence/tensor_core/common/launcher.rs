@@ -1,17 +1,19 @@
 //! Turns a plan and its tensors into the arguments of launches.
 
-use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{geometry::GeometryLaunch, plan::Plan, state::EndsLaunch};
-use crate::kernels::{
-    HeadMapping, Operation, Spec, cube,
-    dense::{self, contiguous},
-    tile::{
-        FloatsLaunch, Format, GRANULE, LaunchLaunch, MatrixLaunch, SIDE, StateBufferLaunch, THREADS, WARPS,
-        is_in_granules,
+use crate::{
+    common::{
+        Spec,
+        gpu::{cube, dense},
+        tile::{
+            LaunchLaunch, StateBufferLaunch, THREADS, VECTOR16_LEN, WARPS,
+            arguments::{Grid, buffer},
+        },
     },
+    recurrence::HeadMapping,
 };
 
 /// Builds the arguments of one forward's or one backward's launches.
@@ -20,13 +22,6 @@ pub struct Launcher<'a> {
     /// The table of a packed batch.
     table: CubeTensor,
     unused: CubeTensor,
-}
-
-/// The first arguments of any launch.
-pub struct Grid {
-    pub count: CubeCount,
-    pub dim: CubeDim,
-    pub launch: LaunchLaunch,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +40,7 @@ pub struct Scan {
 
 impl<'a> Launcher<'a> {
     pub fn new(plan: &'a Plan, beside: &CubeTensor) -> Self {
-        let unused = cube::empty(beside, &Spec::new([1, 1, 1, GRANULE], plan.tiles(1).dtype));
+        let unused = cube::empty(beside, &Spec::new([1, 1, 1, VECTOR16_LEN], plan.tiles(1).dtype));
         let table = plan.table(beside).unwrap_or_else(|| unused.clone());
         Self { plan, table, unused }
     }
@@ -95,23 +90,23 @@ impl<'a> Launcher<'a> {
     }
 
     /// Launches a scan from the state `start` to the state `end`, after a first launch to summarise
-    /// the pieces if the sequences are split. A forward scan writes `transitions`, and a backward reads it.
-    /// Its cubes, summaries apart, have a team for each of `teams` value blocks.
+    /// the segments if the sequences are split. A forward scan writes `transitions`, and a backward reads it.
+    /// Its cubes, summaries apart, have a warpgroup for each of `warpgroups` value blocks.
     pub fn scan(
         &self,
         direction: Direction,
         bytes: u32,
-        teams: usize,
+        warpgroups: usize,
         [start, end]: [Option<&CubeTensor>; 2],
         transitions: &CubeTensor,
         mut launch: impl FnMut(Scan),
     ) {
         let plan = self.plan;
-        let locals = if plan.schedule.is_split { self.empty(&plan.locals()) } else { self.unused() };
-        let mut pass = |is_summary: bool, blocks: usize, teams: usize| {
+        let locals = if plan.schedule.is_split() { self.empty(&plan.locals()) } else { self.unused() };
+        let mut pass = |is_summary: bool, blocks: usize, warpgroups: usize| {
             launch(Scan {
                 grid: Grid {
-                    dim: CubeDim::new_2d(THREADS, teams as u32),
+                    dim: CubeDim::new_2d(THREADS, warpgroups as u32),
                     ..self.grid(plan.walks(blocks), bytes)
                 },
                 geometry: self.scan_geometry(is_summary, blocks),
@@ -125,12 +120,12 @@ impl<'a> Launcher<'a> {
                 is_summary,
             });
         };
-        if plan.schedule.is_split {
+        if plan.schedule.is_split() {
             let transition_blocks =
                 if direction == Direction::Forward { plan.transition_blocks() } else { 0 };
             pass(true, plan.value_blocks + transition_blocks, 1);
         }
-        pass(false, plan.value_blocks / teams, teams);
+        pass(false, plan.value_blocks / warpgroups, warpgroups);
     }
 
     pub fn geometry(&self) -> GeometryLaunch {
@@ -149,9 +144,9 @@ impl<'a> Launcher<'a> {
             buffer(&self.table),
             time as u32,
             schedule.chunks as u32,
-            schedule.pieces as u32,
-            schedule.piece_chunks as u32,
-            schedule.stretch_chunks as u32,
+            schedule.segments as u32,
+            schedule.segment_chunks as u32,
+            schedule.rules.interval_chunks as u32,
             problem.value_heads as u32,
             problem.key_heads as u32,
             group as u32,
@@ -167,9 +162,11 @@ impl<'a> Launcher<'a> {
     /// A dense start or final state. An absent one reads as zeros, and ignores writes.
     fn state(&self, state: Option<&CubeTensor>) -> StateBufferLaunch {
         let (keys, values) = (self.plan.problem.key_size as u32, self.plan.problem.value_size as u32);
+        let description = self.plan.problem.description();
         let (key_stride, value_stride) =
-            if self.plan.problem.operation == Operation::Ssd { (1, keys) } else { (values, 1) };
-        let values_by_keys = !matches!(self.plan.problem.operation, Operation::Wkv7 { .. });
+            if description.is_state_transposed() { (1, keys) } else { (values, 1) };
+        // How the scans hold it in registers.
+        let values_by_keys = description.form.has_gates();
         match state {
             Some(state) => {
                 StateBufferLaunch::new(buffer(state), keys, values, key_stride, value_stride, values_by_keys)
@@ -177,58 +174,4 @@ impl<'a> Launcher<'a> {
             None => StateBufferLaunch::new(buffer(&self.unused()), 0, 0, 0, 0, values_by_keys),
         }
     }
-}
-
-pub fn buffer(tensor: &CubeTensor) -> BufferArg {
-    tensor.clone().into_buffer_arg()
-}
-
-fn format(tensor: &CubeTensor) -> Format {
-    match tensor.dtype {
-        DType::BF16 => Format::Bf16,
-        DType::F16 => Format::F16,
-        _ => Format::F32,
-    }
-}
-
-/// The row and head strides of `[batch, time, heads, size]` activations that can be read in place.
-fn granule_strides(tensor: &CubeTensor) -> Option<[u32; 2]> {
-    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
-    let stride = |dim: usize| if shape[dim] == 1 { 0 } else { strides[dim] };
-    let row = if shape[1] == 1 { stride(0) } else { stride(1) };
-    let rows_are_even = shape[0] == 1 || strides[0] == row * shape[1];
-    let is_aligned = is_in_granules(tensor, &[row, stride(2)]);
-    let can_index = tensor.handle.size() / 16 <= i32::MAX as u64;
-    (!tensor.meta.is_tiled() && strides[3] == 1 && rows_are_even && is_aligned && can_index)
-        .then_some([(row / GRANULE) as u32, (stride(2) / GRANULE) as u32])
-}
-
-/// The activations themselves if a [`matrix`] can be made of them, and otherwise a dense copy.
-pub fn readable(tensor: CubeTensor) -> CubeTensor {
-    if granule_strides(&tensor).is_some() { tensor } else { contiguous(tensor) }
-}
-
-/// [`readable`] activations.
-pub fn matrix(tensor: &CubeTensor) -> MatrixLaunch {
-    let [row, head] = granule_strides(tensor).expect("a dense tensor's rows are whole granules");
-    MatrixLaunch::new(
-        buffer(tensor),
-        row,
-        head,
-        (tensor.meta.shape()[3] / GRANULE) as u32,
-        format(tensor),
-        false,
-    )
-}
-
-/// A buffer of [`Plan::tiles`].
-pub fn tiles(tensor: &CubeTensor) -> MatrixLaunch {
-    let granules = SIDE / GRANULE as u32;
-    MatrixLaunch::new(buffer(tensor), granules, 0, granules, format(tensor), true)
-}
-
-/// A dense f32 `[batch, time, heads, size]` tensor.
-pub fn floats(tensor: &CubeTensor) -> FloatsLaunch {
-    let shape = tensor.meta.shape();
-    FloatsLaunch::new(buffer(tensor), shape[2] as u32, shape[3] as u32)
 }

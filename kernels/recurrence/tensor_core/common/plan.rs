@@ -1,33 +1,24 @@
 //! The engine, the schedule and the buffer sizes of a chunked recurrence, within the device's limits.
 
-use std::sync::OnceLock;
-
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use super::schedule::Schedule;
-use crate::kernels::{
-    Operation, Problem, Spec, cube,
-    tile::{Engine, GRANULE, SIDE, Space, hardware},
+use super::schedule::{Rules, Schedule};
+use crate::{
+    common::{
+        Spec,
+        gpu::cube,
+        tile::{Engine, SIDE, SharedMemory, VECTOR16_LEN, engine},
+    },
+    recurrence::{Description, Problem},
 };
 
-const HOPPER_SHARED_BYTES: u32 = 227 << 10;
 /// The scans' shared memory and registers allow this many cubes on an SM.
 const CUBES_PER_SM: usize = 2;
-/// The chunks between the states that Mamba2 saves. A state is as large as two chunks of `x`.
-pub const LINEAR_STRETCH: u32 = 4;
+/// The checkpoint interval that the kernels of the linear form are compiled for.
+pub const LINEAR_INTERVAL: u32 = Description::SSD.checkpoint_interval as u32;
 /// What a device that does not count its SMs is scheduled as, so that long sequences are split.
 const EMULATED_SMS: u32 = 16;
-
-/// What multiplies tiles of these activations, and the space that a cube may have.
-pub fn engine(dtype: DType, device: &CubeDevice, emulate: bool) -> Result<(Engine, u32), String> {
-    match (emulate, dtype) {
-        (true, DType::F32) => Ok((Engine::Loops, HOPPER_SHARED_BYTES)),
-        (true, _) => Err(format!("it needs f32 activations, not {}", dtype.name())),
-        (false, DType::BF16 | DType::F16) => hardware(device),
-        (false, _) => Err(format!("it needs bf16 or f16 activations, not {}", dtype.name())),
-    }
-}
 
 #[derive(Debug)]
 pub struct Plan {
@@ -38,7 +29,6 @@ pub struct Plan {
     /// The cubes of a scan that the device runs at a time.
     pub parallel_cubes: usize,
     pub schedule: Schedule,
-    table: OnceLock<CubeTensor>,
     pub key_blocks: usize,
     pub value_blocks: usize,
 }
@@ -47,26 +37,25 @@ impl Plan {
     pub fn new(problem: &Problem, device: &CubeDevice, emulate: bool) -> Result<Self, String> {
         let (engine, shared_bytes) = engine(problem.dtype, device, emulate)?;
         let Problem { key_size, value_size, .. } = *problem;
-        if key_size % GRANULE != 0 || value_size % GRANULE != 0 {
+        if key_size % VECTOR16_LEN != 0 || value_size % VECTOR16_LEN != 0 {
             return Err(format!(
-                "it needs head sizes that are multiples of {GRANULE}, not {key_size} and {value_size}"
+                "it needs head sizes that are multiples of {VECTOR16_LEN}, not {key_size} and {value_size}"
             ));
         }
         let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
         let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
         let parallel_cubes = CUBES_PER_SM * sms as usize;
-        let parallel_pieces = parallel_cubes / (problem.value_heads * value_blocks);
-        let stretch_chunks = if problem.operation == Operation::Ssd { LINEAR_STRETCH as usize } else { 1 };
-        // RWKV-7's pieces take nearly three times the work of a whole walk.
-        let least_gain = if matches!(problem.operation, Operation::Wkv7 { .. }) { 3 } else { 1 };
+        let parallel_segments = parallel_cubes / (problem.value_heads * value_blocks);
+        let Description { checkpoint_interval, min_split_gain, .. } = *problem.description();
+        let rules =
+            Rules { parallel_segments, least_gain: min_split_gain, interval_chunks: checkpoint_interval };
         let plan = Self {
             problem: problem.clone(),
             device: device.clone(),
             engine,
             shared_bytes,
             parallel_cubes,
-            schedule: Schedule::new(&problem.sequences, parallel_pieces, least_gain, stretch_chunks),
-            table: OnceLock::new(),
+            schedule: Schedule::new(&problem.sequences, rules),
             key_blocks,
             value_blocks,
         };
@@ -75,19 +64,19 @@ impl Plan {
         plan.check_tiles("the output", &problem.output())?;
         plan.check_tiles("the saved states", &plan.states())?;
         plan.check_floats("the state", &problem.state(), 1)?;
-        plan.check_floats("the pieces' states", &plan.locals(), 4)?;
-        plan.check_floats("the pieces' transitions", &plan.transitions(), 4)?;
+        plan.check_floats("the segments' states", &plan.locals(), 4)?;
+        plan.check_floats("the segments' transitions", &plan.transitions(), 4)?;
         Ok(plan)
     }
 
-    /// The [`Schedule::table`] of a packed batch, uploaded once for the forward and the backward.
+    /// The [`Schedule::table`] of a packed batch.
     pub fn table(&self, beside: &CubeTensor) -> Option<CubeTensor> {
-        let sequences = &self.problem.sequences;
-        let upload = || cube::upload(beside, &self.schedule.table(sequences));
-        sequences.is_packed().then(|| self.table.get_or_init(upload).clone())
+        let schedule @ Schedule { rules, .. } = self.schedule;
+        let key = ("schedule", vec![rules.parallel_segments, rules.least_gain, rules.interval_chunks]);
+        self.problem.sequences.table(beside, key, move |sequences| schedule.table(sequences))
     }
 
-    /// Checks the size of a buffer that is moved in granules.
+    /// Checks the size of a buffer that is moved in 16-byte vectors.
     pub fn check_tiles(&self, name: &str, spec: &Spec) -> Result<(), String> {
         cube::check_fits(&self.device, name, spec, 16 / spec.dtype.size())
     }
@@ -96,8 +85,8 @@ impl Plan {
         cube::check_fits(&self.device, name, spec, per_access)
     }
 
-    /// Checks that `cubes` cubes can each have `bytes` of space.
-    pub fn check_space(&self, cubes: usize, bytes: u32) -> Result<(), String> {
+    /// Checks that `cubes` cubes can each have `bytes` of shared memory.
+    pub fn check_smem(&self, cubes: usize, bytes: u32) -> Result<(), String> {
         if bytes > self.shared_bytes {
             let Self { shared_bytes, problem: Problem { key_size, .. }, .. } = self;
             return Err(format!(
@@ -107,13 +96,13 @@ impl Plan {
         self.check_floats("the emulation's scratch space", &self.scratch(cubes, bytes), 1)
     }
 
-    pub fn has_space(&self, bytes: u32) -> bool {
+    pub fn has_smem(&self, bytes: u32) -> bool {
         bytes <= self.shared_bytes
     }
 
     /// Two stages if their `bytes` fit, and otherwise one.
     pub fn stages(&self, bytes: impl Fn(u32) -> u32) -> u32 {
-        if self.has_space(bytes(2)) { 2 } else { 1 }
+        if self.has_smem(bytes(2)) { 2 } else { 1 }
     }
 
     /// The number of pairs of a chunk and a value head.
@@ -126,24 +115,24 @@ impl Plan {
         self.schedule.chunks * self.problem.key_heads
     }
 
-    /// Whether a piece's transition is a matrix, and not just a decay.
+    /// Whether a segment's transition is a matrix, and not just a decay.
     pub fn is_dense(&self) -> bool {
-        self.problem.operation != Operation::Ssd
+        self.problem.description().form.has_probe()
     }
 
     /// The blocks of columns that a forward summary walks beside the values.
     pub fn transition_blocks(&self) -> usize {
-        if self.schedule.is_split && self.is_dense() { self.key_blocks } else { 0 }
+        if self.schedule.is_split() && self.is_dense() { self.key_blocks } else { 0 }
     }
 
-    /// The number of cubes in a scan with this many blocks for each piece and head.
+    /// The number of cubes in a scan with this many blocks for each segment and head.
     pub fn walks(&self, blocks: usize) -> usize {
-        self.schedule.pieces * self.problem.value_heads * blocks
+        self.schedule.segments * self.problem.value_heads * blocks
     }
 
-    /// Checks that every launch of a scan can have `bytes` of space.
-    pub fn check_scan_space(&self, bytes: u32) -> Result<(), String> {
-        self.check_space(self.walks(self.value_blocks + self.transition_blocks()), bytes)
+    /// Checks that every launch of a scan can have `bytes` of shared memory.
+    pub fn check_scan_smem(&self, bytes: u32) -> Result<(), String> {
+        self.check_smem(self.walks(self.value_blocks + self.transition_blocks()), bytes)
     }
 
     pub fn locals(&self) -> Spec {
@@ -155,8 +144,8 @@ impl Plan {
     }
 
     fn summaries(&self, fragments: usize) -> Spec {
-        let floats = if self.schedule.is_split { self.walks(fragments) * (SIDE * SIDE) as usize } else { 4 };
-        Spec::new([floats], DType::F32)
+        let floats = self.schedule.summaries * self.problem.value_heads * fragments * (SIDE * SIDE) as usize;
+        Spec::new([floats.max(4)], DType::F32)
     }
 
     /// A buffer with this many operand tiles for each item.
@@ -169,10 +158,10 @@ impl Plan {
         Spec::new([tiles.max(1), SIDE as usize, SIDE as usize], dtype)
     }
 
-    /// A state for each stretch and value head.
+    /// A state for each interval and value head.
     pub fn states(&self) -> Spec {
         self.tile_buffer(
-            self.schedule.stretches * self.problem.value_heads * self.key_blocks * self.value_blocks,
+            self.schedule.intervals * self.problem.value_heads * self.key_blocks * self.value_blocks,
         )
     }
 
@@ -186,7 +175,7 @@ impl Plan {
     }
 
     pub fn scratch(&self, cubes: usize, bytes: u32) -> Spec {
-        let per_cube = Space::scratch_len(bytes) as usize;
+        let per_cube = SharedMemory::scratch_len(bytes) as usize;
         Spec::new(if self.engine.is_hardware() { [1, 1] } else { [cubes.max(1), per_cube] }, DType::F32)
     }
 }

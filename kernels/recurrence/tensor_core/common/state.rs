@@ -1,25 +1,27 @@
 //! A state, or its gradient, that a cube carries from chunk to chunk in registers.
 //!
-//! A piece of a sequence maps its start state `S` to `transition S + local`. Where a sequence is
+//! A segment of a sequence maps its start state `S` to `transition S + local`. Where a sequence is
 //! split, a first launch of the scan only summarises: it finds `local` from a zero state, and the
 //! columns of `transition` as further blocks of values, from the identity and with nothing written.
-//! The first piece starts from the real state, so its `local` is its end state. In the second
-//! launch, each piece applies to that the summaries that lie between.
+//! The first segment starts from the real state, so its `local` is its end state. In the second
+//! launch, each segment applies to that the summaries that lie between.
 //! A gradient goes the other way, through the same transitions transposed.
 
 use cubecl::prelude::*;
 
 use super::geometry::{Geometry, Walk};
-use crate::kernels::tile::{Fragment, Matrix, Quad, Space, StateBuffer, TILE, Triangle, plain, transposed};
+use crate::common::tile::{
+    Fragment, Matrix, Quad, SharedMemory, StateBuffer, TILE, Triangle, plain, transposed,
+};
 
 /// Where a walk's state comes from and goes to.
 #[derive(CubeType, CubeLaunch)]
 pub struct Ends {
     pub start: StateBuffer,
     pub end: StateBuffer,
-    /// Fragments by piece, head, value block and key block.
+    /// Fragments by segment, head, value block and key block.
     pub locals: Box<[Quad]>,
-    /// Fragments by piece, head, block of columns and block of rows, or one that holds the decay.
+    /// Fragments by segment, head, block of columns and block of rows, or one that holds the decay.
     pub transitions: Box<[Quad]>,
     /// Whether a transition is a matrix, and not just a decay.
     #[cube(comptime)]
@@ -28,15 +30,15 @@ pub struct Ends {
 
 #[cube]
 impl Ends {
-    /// The state at the start of a walk that has no pieces to join.
+    /// The state at the start of a walk that has no segments to join.
     pub fn first(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         walk: Walk,
         #[comptime] key_blocks: u32,
     ) -> Sequence<Fragment> {
-        let mut state = self.start.read(space, walk.is_first, walk.state, walk.value_block, key_blocks);
+        let mut state = self.start.read(smem, walk.is_first, walk.state, walk.value_block, key_blocks);
         if self.dense {
             #[unroll]
             for block in 0..state.len() {
@@ -49,16 +51,16 @@ impl Ends {
         state
     }
 
-    /// The state at a walk's start. Each team may use `2 key_blocks + 2` of the space's first tiles.
+    /// The state at a walk's start. Each warpgroup may use `2 key_blocks + 2` of the shared memory's first tiles.
     pub fn begin(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         walk: Walk,
         #[comptime] key_blocks: u32,
     ) -> Sequence<Fragment> {
-        let mut state = self.first(space, geometry, walk, key_blocks);
-        if walk.pieces_to_join > 0 {
+        let mut state = self.first(smem, geometry, walk, key_blocks);
+        if walk.segments_to_join > 0 {
             let first = (walk.summary_to_join(geometry, 0u32) * geometry.value_blocks + walk.value_block)
                 * key_blocks;
             #[unroll]
@@ -66,8 +68,8 @@ impl Ends {
                 state.index_mut(block).reload(&self.locals, first + block as u32);
             }
         }
-        for step in 1..walk.pieces_to_join {
-            self.join(space, geometry, walk, walk.summary_to_join(geometry, step), &mut state);
+        for step in 1..walk.segments_to_join {
+            self.join(smem, geometry, walk, walk.summary_to_join(geometry, step), &mut state);
         }
         state
     }
@@ -75,7 +77,7 @@ impl Ends {
     /// Leaves the state as a summary, or as the sequence's result. `decay` is the whole walk's.
     pub fn finish(
         &mut self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         walk: Walk,
         state: &Sequence<Fragment>,
@@ -94,17 +96,17 @@ impl Ends {
                 }
             }
             if comptime![!self.dense && !walk.backwards] && walk.value_block == 0 {
-                space.filled(decay).spill(&mut self.transitions, walk.summary);
+                smem.filled(decay).spill(&mut self.transitions, walk.summary);
             }
         } else if walk.is_last {
             self.end.write(walk.state, walk.value_block, state);
         }
     }
 
-    /// Applies one piece's summary to the state.
+    /// Applies one segment's summary to the state.
     fn join(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         walk: Walk,
         summary: u32,
@@ -113,12 +115,12 @@ impl Ends {
         let blocks = comptime![state.len() as u32];
         let first_local = (summary * geometry.value_blocks + walk.value_block) * blocks;
         if self.dense {
-            // Both factors are split in two, or a slow decay would be rounded once for every piece.
-            let tiles = space.team() * comptime![(2 * blocks + 2) * TILE];
+            // Both factors are split in two, or a slow decay would be rounded once for every segment.
+            let tiles = smem.warpgroup() * comptime![(2 * blocks + 2) * TILE];
             let matrix = tiles + comptime![2 * blocks * TILE];
             #[unroll]
             for block in 0..state.len() {
-                space.put_split(tiles + comptime![2 * block as u32 * TILE], state.index(block));
+                smem.put_split(tiles + comptime![2 * block as u32 * TILE], state.index(block));
             }
             #[unroll]
             for block in 0..state.len() {
@@ -126,22 +128,22 @@ impl Ends {
                 sum.reload(&self.locals, first_local + row);
                 for column in 0..geometry.key_blocks {
                     let index = if walk.backwards { row * blocks + column } else { column * blocks + row };
-                    let mut transition = space.filled(0.0f32);
+                    let mut transition = smem.filled(0.0f32);
                     transition.reload(&self.transitions, summary * blocks * blocks + index);
-                    space.put_split(matrix, &transition);
-                    space.barrier();
+                    smem.put_split(matrix, &transition);
+                    smem.barrier();
                     let map = if comptime![walk.backwards] { transposed(matrix) } else { plain(matrix) };
                     let old = plain(tiles + 2 * column * TILE);
                     if comptime![self.start.values_by_keys] {
-                        space.add_split_product(sum, old, map);
+                        smem.add_split_product(sum, old, map);
                     } else {
-                        space.add_split_product(sum, map, old);
+                        smem.add_split_product(sum, map, old);
                     }
-                    space.rendezvous();
+                    smem.rendezvous();
                 }
             }
         } else {
-            let mut operand = space.filled(0.0f32);
+            let mut operand = smem.filled(0.0f32);
             #[unroll]
             for block in 0..state.len() {
                 operand.reload(&self.transitions, summary);
@@ -155,17 +157,17 @@ impl Ends {
 
 /// Rounds each block of the state to an operand.
 #[cube]
-pub fn put(space: &Space, tiles: u32, state: &Sequence<Fragment>) {
+pub fn put(smem: &SharedMemory, tiles: u32, state: &Sequence<Fragment>) {
     #[unroll]
     for block in 0..state.len() {
-        space.put(tiles + comptime![block as u32 * TILE], state.index(block));
+        smem.put(tiles + comptime![block as u32 * TILE], state.index(block));
     }
 }
 
 /// Keeps what [`put`] wrote, for the kernel that computes a chunk's gradients.
 #[cube]
 pub fn save(
-    space: &Space,
+    smem: &SharedMemory,
     geometry: &Geometry,
     walk: Walk,
     item: u32,
@@ -175,16 +177,16 @@ pub fn save(
 ) {
     #[unroll]
     for block in 0..key_blocks {
-        saved.store(space, geometry.state_tile(item, block, walk.value_block), tiles + block * TILE);
+        saved.store(smem, geometry.state_tile(item, block, walk.value_block), tiles + block * TILE);
     }
 }
 
 /// Starts to add `keysᵀ values`. See [`settle`].
 #[cube]
-pub fn start_outer(space: &Space, state: &mut Sequence<Fragment>, keys: u32, values: u32) {
+pub fn start_outer(smem: &SharedMemory, state: &mut Sequence<Fragment>, keys: u32, values: u32) {
     #[unroll]
     for block in 0..state.len() {
-        space.start_adding(
+        smem.start_adding(
             state.index_mut(block),
             transposed(keys + comptime![block as u32 * TILE]),
             plain(values),
@@ -193,9 +195,9 @@ pub fn start_outer(space: &Space, state: &mut Sequence<Fragment>, keys: u32, val
 }
 
 #[cube]
-pub fn settle(space: &Space, state: &mut Sequence<Fragment>) {
+pub fn settle(smem: &SharedMemory, state: &mut Sequence<Fragment>) {
     #[unroll]
     for block in 0..state.len() {
-        space.settle(state.index_mut(block));
+        smem.settle(state.index_mut(block));
     }
 }

@@ -4,9 +4,12 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 
 use super::{Prepared, VectorDecay, fused, gradients, scan, steep, vectors};
-use crate::kernels::{
-    Spec,
-    chunked::launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, tiles},
+use crate::{
+    common::{
+        Spec,
+        tile::arguments::{Grid, buffer, matrix, tiles},
+    },
+    recurrence::tensor_core::common::launcher::{Direction, Launcher, Scan},
 };
 
 /// The gradients of [`Backward::vectors`] and of the values.

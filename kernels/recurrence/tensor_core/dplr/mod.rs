@@ -17,16 +17,28 @@ use self::{
     steep::SteepLaunch,
     vectors::{ScaledLaunch, VectorsLaunch},
 };
-use super::{
-    launcher::{Direction, Grid, Launcher, Scan, buffer, floats, matrix, readable, tiles},
+use super::common::{
+    launcher::{Direction, Launcher, Scan},
     plan::Plan,
 };
-use crate::kernels::{
-    Kernel, Spec,
-    cube::{required, unpack},
-    dense::contiguous,
-    tile::{GRANULE, SIDE},
+use crate::{
+    common::{
+        Kernel, Spec,
+        gpu::{
+            cube::{required, unpack},
+            dense::contiguous,
+        },
+        tile::{
+            SIDE, VECTOR16_LEN,
+            arguments::{Grid, buffer, floats, matrix, readable, tiles},
+        },
+    },
+    recurrence::Role,
 };
+
+/// Those of what these kernels call `r`, `w`, `k`, `v`, `a`, `b` and the start state.
+const ROLES: [Role; 7] =
+    [Role::Query, Role::LogDecay, Role::Key, Role::Value, Role::Probe, Role::Correction, Role::State];
 
 #[derive(Debug)]
 pub struct VectorDecay {
@@ -69,7 +81,7 @@ impl Prepared {
 
 /// Stands in for a tensor that is not needed.
 fn placeholder(spec: &Spec) -> Spec {
-    Spec::new([GRANULE], spec.dtype)
+    Spec::new([VECTOR16_LEN], spec.dtype)
 }
 
 /// A head's `count` of blocks. If it `is_narrow`, the compiler sees that to be 1 and drops the loop,
@@ -87,18 +99,19 @@ fn vectors([r, w, k, a, b]: &[CubeTensor; 5]) -> VectorsLaunch {
 /// that run in parallel over time beat it. Lengths play no part, so a new one compiles nothing.
 fn fills_device(plan: &Plan) -> bool {
     let cubes = plan.problem.sequences.batch * plan.problem.value_heads;
-    let fit_in_pairs = plan.has_space(2 * fused::BYTES);
+    let fit_in_pairs = plan.has_smem(2 * fused::BYTES);
     fit_in_pairs && 5 * cubes >= 4 * cubes.next_multiple_of(plan.parallel_cubes)
 }
 
 impl VectorDecay {
-    pub fn new(plan: Plan, min_log_decay: Option<f64>) -> Result<Self, String> {
+    pub fn new(plan: Plan) -> Result<Self, String> {
+        let min_log_decay = plan.problem.operation.options().min_log_decay;
         let may_be_steep =
             min_log_decay.is_none_or(|bound| bound * f64::from(SIDE) < f64::from(steep::LEAST_SUM));
         let layout = |stages| scan::Layout { key_blocks: plan.key_blocks as u32, stages };
         let layout = layout(plan.stages(|stages| layout(stages).bytes()));
-        plan.check_scan_space(layout.bytes())?;
-        plan.check_space(plan.items() * plan.key_blocks, steep::gradients::BYTES)?;
+        plan.check_scan_smem(layout.bytes())?;
+        plan.check_smem(plan.items() * plan.key_blocks, steep::gradients::BYTES)?;
         let problem = &plan.problem;
         plan.check_floats(
             "`w`",
@@ -108,7 +121,7 @@ impl VectorDecay {
         let is_fused = !may_be_steep
             && [plan.key_blocks, plan.value_blocks] == [1, 1]
             && fills_device(&plan)
-            && plan.check_scan_space(fused::BYTES).is_ok();
+            && plan.check_scan_smem(fused::BYTES).is_ok();
         let kernel = Self { plan, layout, may_be_steep, is_fused };
         let [readers, .., steep_scores] = kernel.prepared();
         kernel.plan.check_tiles("the scaled vectors", &readers)?;
@@ -196,7 +209,7 @@ impl VectorDecay {
 }
 
 impl Kernel<CubeTensor> for VectorDecay {
-    /// The fields of [`Prepared`], each chunk's start state and corrections, and the pieces' transitions.
+    /// The fields of [`Prepared`], each chunk's start state and corrections, and the segments' transitions.
     fn saved(&self) -> Vec<Spec> {
         let plan = &self.plan;
         let scanned = [plan.states(), plan.tiles(plan.value_blocks), plan.transitions()];
@@ -204,7 +217,7 @@ impl Kernel<CubeTensor> for VectorDecay {
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
-        let [r, w, k, v, a, b, start] = unpack(inputs);
+        let [r, w, k, v, a, b, start] = self.plan.problem.description().by_role(inputs, ROLES);
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
         let (w, start) = (contiguous(required(w)), start.map(contiguous));
         let (plan, on) = (&self.plan, Launcher::new(&self.plan, &r));
@@ -275,7 +288,7 @@ impl Kernel<CubeTensor> for VectorDecay {
         output_grads: Vec<Option<CubeTensor>>,
         _wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
-        let [r, w, k, v, a, b, start] = unpack(inputs);
+        let [r, w, k, v, a, b, start] = self.plan.problem.description().by_role(inputs, ROLES);
         let [r, k, v, a, b] = [r, k, v, a, b].map(required).map(readable);
         let w = contiguous(required(w));
         let (problem, on) = (&self.plan.problem, Launcher::new(&self.plan, &r));
@@ -294,6 +307,7 @@ impl Kernel<CubeTensor> for VectorDecay {
             on,
         };
         let ([r, w, k, a, b], v) = backward.run(Prepared::new(saved));
-        [r, w, k, v, a, b].map(Some).into_iter().chain([backward.start_grad]).collect()
+        let [r, w, k, v, a, b] = [r, w, k, v, a, b].map(Some);
+        problem.description().in_input_order(ROLES, [r, w, k, v, a, b, backward.start_grad])
     }
 }

@@ -4,12 +4,12 @@ use cubecl::prelude::*;
 
 use super::{
     blocks,
-    steep::Steep,
+    steep::{Steep, checked_decays},
     vectors::{A, B, LOG_DECAYS, Scaled, VECTORS_END, Vectors, log_decay_sums, scale_vectors},
 };
-use crate::kernels::{
-    chunked::geometry::Geometry,
-    tile::{Fragment, Launch, Matrix, Region, Space, TILE, Triangle, plain, transposed},
+use crate::{
+    common::tile::{Fragment, Launch, Matrix, Region, SharedMemory, TILE, Triangle, plain, transposed},
+    recurrence::tensor_core::common::geometry::Geometry,
 };
 
 pub const BYTES: u32 = VECTORS_END;
@@ -28,10 +28,10 @@ pub struct Outputs {
 impl Outputs {
     /// Writes the inverse, from what each `b` (a row) gives each later `a`. It overwrites the
     /// vectors and the log-decays.
-    pub fn invert(&mut self, space: &Space, item: u32, overlaps: &mut Fragment) {
+    pub fn invert(&mut self, smem: &SharedMemory, item: u32, overlaps: &mut Fragment) {
         overlaps.keep(Triangle::StrictUpper);
-        space.invert(&*overlaps, 0u32, LOG_DECAYS);
-        self.inverses.store(space, Region::tile(item), LOG_DECAYS);
+        smem.invert(&*overlaps, 0u32, LOG_DECAYS);
+        self.inverses.store(smem, Region::tile(item), LOG_DECAYS);
     }
 }
 
@@ -45,32 +45,32 @@ pub fn prepare(
     mut outputs: Outputs,
     #[comptime] is_narrow: bool,
 ) {
-    let space = Space::open(launch, BYTES);
+    let smem = SharedMemory::open(launch, BYTES);
     let item = CUBE_POS as u32;
-    let chunk = geometry.chunk(item / geometry.heads);
+    let chunk = geometry.own_chunk(item / geometry.heads);
     outputs.steep.clear(item);
 
-    let mut overlaps = space.filled(0.0f32);
+    let mut overlaps = smem.filled(0.0f32);
     for block in 0..blocks(geometry.key_blocks, is_narrow) {
         let region = chunk.region(item % geometry.heads, block);
-        vectors.fetch(&space, region, LOG_DECAYS);
-        space.await_copies(1u32);
-        let log_decays = vectors.w.take(&space, region, LOG_DECAYS);
+        vectors.fetch(&smem, region, LOG_DECAYS);
+        smem.await_copies(1u32);
+        let log_decays = vectors.w.take(&smem, region, LOG_DECAYS);
         let least_step = log_decays.least();
-        space.put_split(LOG_DECAYS, &log_decays);
-        space.await_copies(0u32);
-        space.barrier();
+        smem.put_split(LOG_DECAYS, &log_decays);
+        smem.await_copies(0u32);
+        smem.barrier();
 
-        let sums = log_decay_sums(&space);
+        let sums = log_decay_sums(&smem);
         outputs.steep.mark(item, least_step, &sums);
-        let decays = sums.exp(&space, 1i32);
+        let decays = checked_decays(&smem, &sums, outputs.steep.is_possible == 0, least_step);
         decays.emit_last_row(&mut outputs.decays, item * geometry.key_blocks + block);
-        scale_vectors(&space, &decays);
-        space.barrier();
+        scale_vectors(&smem, &decays);
+        smem.barrier();
 
-        outputs.scaled.store(&space, &geometry, item, block);
-        space.add_product(&mut overlaps, plain(B * TILE), transposed(A * TILE));
-        space.rendezvous();
+        outputs.scaled.store(&smem, &geometry, item, block);
+        smem.add_product(&mut overlaps, plain(B * TILE), transposed(A * TILE));
+        smem.rendezvous();
     }
-    outputs.invert(&space, item, &mut overlaps);
+    outputs.invert(&smem, item, &mut overlaps);
 }

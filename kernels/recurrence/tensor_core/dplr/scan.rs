@@ -7,18 +7,18 @@ use super::{
     steep::{AK, RB, RK, SCORES, Steep},
     vectors::{A, B, K, KEY_VECTORS, R, Scaled},
 };
-use crate::kernels::{
-    chunked::{
+use crate::{
+    common::tile::{
+        Format, Fragment, Launch, Matrix, Operand, Region, SharedMemory, TILE, Triangle, VECTOR, Words,
+        plain, transposed,
+    },
+    recurrence::tensor_core::common::{
         geometry::{Geometry, Walk},
         state::{self, Ends},
     },
-    tile::{
-        Format, Fragment, Launch, Matrix, Operand, Region, Space, TILE, Triangle, VECTOR, Words, plain,
-        transposed,
-    },
 };
 
-/// How a scan lays out its space: the stages, the state, then each stage's decays.
+/// How a scan lays out its shared memory: the stages, the state, then each stage's decays.
 /// With two stages, the next chunk loads while this one is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
@@ -88,7 +88,7 @@ pub struct Inputs {
 #[cube]
 impl Inputs {
     /// Starts to load a step's chunk, if the walk has that step.
-    fn fetch(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
+    fn fetch(&self, smem: &SharedMemory, geometry: &Geometry, walk: Walk, step: u32) {
         let blocks = comptime![self.layout.key_blocks];
         if step < walk.chunks {
             let (chunk, stage) = (walk.chunk(step), stage(step, self.layout));
@@ -99,29 +99,29 @@ impl Inputs {
             for tile in 0..comptime![KEY_VECTORS * blocks] {
                 if comptime![tile / blocks != unread] || geometry.summarising == 0 {
                     let vector = comptime![tile / blocks];
-                    self.scaled.fetch(space, geometry, item, vector, tile % blocks, stage.r + tile * TILE);
+                    self.scaled.fetch(smem, geometry, item, vector, tile % blocks, stage.r + tile * TILE);
                 }
             }
-            self.values.fetch(space, chunk.region(walk.head, walk.value_block), stage.values);
-            self.inverses.fetch(space, Region::tile(item), stage.inverse);
-            space.fetch_vectors(&self.decays, item * blocks, stage.decays, blocks);
+            self.values.fetch(smem, chunk.region(walk.head, walk.value_block), stage.values);
+            self.inverses.fetch(smem, Region::tile(item), stage.inverse);
+            smem.fetch_vectors(&self.decays, item * blocks, stage.decays, blocks);
         }
-        space.commit_copies();
+        smem.commit_copies();
     }
 
     /// Makes this step's chunk, and whatever has been put, ready as operands.
-    fn begin(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
-        space.await_copies(0u32);
-        space.barrier();
+    fn begin(&self, smem: &SharedMemory, geometry: &Geometry, walk: Walk, step: u32) {
+        smem.await_copies(0u32);
+        smem.barrier();
         if comptime![self.layout.stages == 2] {
-            self.fetch(space, geometry, walk, step + 1);
+            self.fetch(smem, geometry, walk, step + 1);
         }
     }
 
-    fn end(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
+    fn end(&self, smem: &SharedMemory, geometry: &Geometry, walk: Walk, step: u32) {
         if comptime![self.layout.stages == 1] {
-            space.rendezvous();
-            self.fetch(space, geometry, walk, step + 1);
+            smem.rendezvous();
+            self.fetch(smem, geometry, walk, step + 1);
         }
     }
 
@@ -135,9 +135,9 @@ impl Inputs {
     }
 
     /// The scores, before they are masked.
-    fn scores(&self, space: &Space, pairs: Pairs) -> Fragment {
+    fn scores(&self, smem: &SharedMemory, pairs: Pairs) -> Fragment {
         let blocks = comptime![self.layout.key_blocks];
-        let mut scores = space.product(plain(pairs.rows), transposed(pairs.columns), blocks);
+        let mut scores = smem.product(plain(pairs.rows), transposed(pairs.columns), blocks);
         if pairs.is_steep {
             scores.reload_rounded(&self.steep.scores, pairs.prepared);
         }
@@ -147,21 +147,21 @@ impl Inputs {
     /// Does a [`read`] for the rows of `pairs`.
     fn read(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         pairs: Pairs,
         state: u32,
         values: u32,
         #[comptime] triangle: Triangle,
     ) -> Fragment {
-        let mut scores = self.scores(space, pairs);
-        read(space, &mut scores, pairs.rows, state, values, comptime![self.layout.key_blocks], triangle)
+        let mut scores = self.scores(smem, pairs);
+        read(smem, &mut scores, pairs.rows, state, values, comptime![self.layout.key_blocks], triangle)
     }
 }
 
 /// What the tokens at `readers` get from the state, and from `values` through their `scores` inside `triangle`.
 #[cube]
 pub fn read(
-    space: &Space,
+    smem: &SharedMemory,
     scores: &mut Fragment,
     readers: u32,
     state: u32,
@@ -169,11 +169,11 @@ pub fn read(
     #[comptime] blocks: u32,
     #[comptime] triangle: Triangle,
 ) -> Fragment {
-    let mut result = space.start_product(plain(readers), plain(state), blocks);
+    let mut result = smem.start_product(plain(readers), plain(state), blocks);
     scores.keep(triangle);
     let scores = scores.operand();
-    space.settle(&mut result);
-    space.add_register_product(&mut result, &scores, plain(values));
+    smem.settle(&mut result);
+    smem.add_register_product(&mut result, &scores, plain(values));
     result
 }
 
@@ -192,21 +192,21 @@ struct Pairs {
 /// Where keys overlap, the inverse takes small differences of large rows, so those rows pass through
 /// the two tiles at `spare` in two parts.
 #[cube]
-pub fn chain(space: &Space, unchained: &Fragment, inverse: Operand, spare: u32, tile: u32) {
-    space.rendezvous();
-    space.put_split(spare, unchained);
-    space.barrier();
-    let mut corrections = space.product(inverse, plain(spare), 1u32);
-    space.add_product(&mut corrections, inverse, plain(spare + TILE));
-    space.put(tile, &corrections);
-    space.barrier();
+pub fn chain(smem: &SharedMemory, unchained: &Fragment, inverse: Operand, spare: u32, tile: u32) {
+    smem.rendezvous();
+    smem.put_split(spare, unchained);
+    smem.barrier();
+    let mut corrections = smem.product(inverse, plain(spare), 1u32);
+    smem.add_product(&mut corrections, inverse, plain(spare + TILE));
+    smem.put(tile, &corrections);
+    smem.barrier();
 }
 
 #[cube]
-pub fn decay(space: &Space, state: &mut Sequence<Fragment>, decays: u32) {
+pub fn decay(smem: &SharedMemory, state: &mut Sequence<Fragment>, decays: u32) {
     #[unroll]
     for block in 0..state.len() {
-        state.index_mut(block).scale_rows(space.rows(decays + comptime![block as u32 * VECTOR]));
+        state.index_mut(block).scale_rows(smem.rows(decays + comptime![block as u32 * VECTOR]));
     }
 }
 
@@ -226,63 +226,63 @@ pub fn forward(
 ) {
     let layout = comptime![inputs.layout];
     let blocks = comptime![layout.key_blocks];
-    let space = Space::open(launch, comptime![layout.bytes()]);
+    let smem = SharedMemory::open(launch, comptime![layout.bytes()]);
     let state_tiles = comptime![layout.state()].runtime();
     let walk = geometry.walk(0u32, false);
-    let mut state = ends.begin(&space, &geometry, walk, blocks);
-    inputs.fetch(&space, &geometry, walk, 0u32);
+    let mut state = ends.begin(&smem, &geometry, walk, blocks);
+    inputs.fetch(&smem, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;
     let mut next_flag = inputs.steep_flag(&geometry, walk, 0u32);
 
     for step in 0..walk.chunks {
-        state::put(&space, state_tiles, &state);
-        inputs.begin(&space, &geometry, walk, step);
+        state::put(&smem, state_tiles, &state);
+        inputs.begin(&smem, &geometry, walk, step);
         let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let item = geometry.item(chunk.index, walk.head);
         let is_steep = next_flag != 0;
         next_flag = inputs.steep_flag(&geometry, walk, step + 1);
         if save == 1 {
-            state::save(&space, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
+            state::save(&smem, &geometry, walk, item, state_tiles, &mut saved_states, blocks);
         }
 
         let ak = Pairs { rows: stage.a, columns: stage.k, is_steep, prepared: item * SCORES + AK };
         let rk = Pairs { rows: stage.r, columns: stage.k, is_steep, prepared: item * SCORES + RK };
         let rb = Pairs { rows: stage.r, columns: stage.b, is_steep, prepared: item * SCORES + RB };
-        let corrections = inputs.read(&space, ak, state_tiles, stage.values, Triangle::StrictLower);
-        let mut result = space.filled(0.0f32);
+        let corrections = inputs.read(&smem, ak, state_tiles, stage.values, Triangle::StrictLower);
+        let mut result = smem.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
-            result.assign(&inputs.read(&space, rk, state_tiles, stage.values, Triangle::Lower));
-            let mut overlaps = inputs.scores(&space, rb);
+            result.assign(&inputs.read(&smem, rk, state_tiles, stage.values, Triangle::Lower));
+            let mut overlaps = inputs.scores(&smem, rb);
             overlaps.keep(Triangle::Lower);
             scores.set(&overlaps, Format::Bf16);
         }
         // A steep chunk's writers have already decayed to its end.
         if is_steep {
-            decay(&space, &mut state, stage.decays);
+            decay(&smem, &mut state, stage.decays);
         }
-        state::start_outer(&space, &mut state, stage.k, stage.values);
-        state::settle(&space, &mut state);
+        state::start_outer(&smem, &mut state, stage.k, stage.values);
+        state::settle(&smem, &mut state);
 
         // Only `b` is still needed of the key-sized vectors.
         let (spare, corrections_tile) = (stage.r, stage.k);
-        chain(&space, &corrections, transposed(stage.inverse), spare, corrections_tile);
-        space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
-        state::start_outer(&space, &mut state, stage.b, corrections_tile);
+        chain(&smem, &corrections, transposed(stage.inverse), spare, corrections_tile);
+        smem.start_adding_registers(&mut result, &scores, plain(corrections_tile));
+        state::start_outer(&smem, &mut state, stage.b, corrections_tile);
         if save == 1 {
-            saved_corrections.store(&space, geometry.value_tile(item, walk.value_block), corrections_tile);
+            saved_corrections.store(&smem, geometry.value_tile(item, walk.value_block), corrections_tile);
         }
-        space.settle(&mut result);
-        state::settle(&space, &mut state);
+        smem.settle(&mut result);
+        state::settle(&smem, &mut state);
         if has_output {
-            output.emit(&space, chunk.region(walk.head, walk.value_block), &result, spare);
+            output.emit(&smem, chunk.region(walk.head, walk.value_block), &result, spare);
         }
         if !is_steep {
-            decay(&space, &mut state, stage.decays);
+            decay(&smem, &mut state, stage.decays);
         }
-        inputs.end(&space, &geometry, walk, step);
+        inputs.end(&smem, &geometry, walk, step);
     }
-    ends.finish(&space, &geometry, walk, &state, 0.0f32);
+    ends.finish(&smem, &geometry, walk, &state, 0.0f32);
 }
 
 /// Writes the gradients of the values, of the start state, of each chunk's corrections, and of its
@@ -299,59 +299,59 @@ pub fn backward(
 ) {
     let layout = comptime![inputs.layout];
     let blocks = comptime![layout.key_blocks];
-    let space = Space::open(launch, comptime![layout.bytes()]);
+    let smem = SharedMemory::open(launch, comptime![layout.bytes()]);
     let state_tiles = comptime![layout.state()].runtime();
     let walk = geometry.walk(0u32, true);
-    let mut state = ends.begin(&space, &geometry, walk, blocks);
-    inputs.fetch(&space, &geometry, walk, 0u32);
+    let mut state = ends.begin(&smem, &geometry, walk, blocks);
+    inputs.fetch(&smem, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;
     let mut next_flag = inputs.steep_flag(&geometry, walk, 0u32);
 
     for step in 0..walk.chunks {
-        inputs.begin(&space, &geometry, walk, step);
+        inputs.begin(&smem, &geometry, walk, step);
         let (chunk, stage) = (walk.chunk(step), stage(step, layout));
         let item = geometry.item(chunk.index, walk.head);
         let is_steep = next_flag != 0;
         next_flag = inputs.steep_flag(&geometry, walk, step + 1);
         if !is_steep {
-            decay(&space, &mut state, stage.decays);
+            decay(&smem, &mut state, stage.decays);
         }
-        state::put(&space, state_tiles, &state);
+        state::put(&smem, state_tiles, &state);
         if is_steep {
-            decay(&space, &mut state, stage.decays);
+            decay(&smem, &mut state, stage.decays);
         }
-        space.barrier();
+        smem.barrier();
 
         let rb = Pairs { rows: stage.b, columns: stage.r, is_steep, prepared: item * SCORES + RB };
         let rk = Pairs { rows: stage.k, columns: stage.r, is_steep, prepared: item * SCORES + RK };
         let ak = Pairs { rows: stage.k, columns: stage.a, is_steep, prepared: item * SCORES + AK };
-        let corrections = inputs.read(&space, rb, state_tiles, stage.values, Triangle::Upper);
-        let mut result = space.filled(0.0f32);
+        let corrections = inputs.read(&smem, rb, state_tiles, stage.values, Triangle::Upper);
+        let mut result = smem.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
-            state::save(&space, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
-            result.assign(&inputs.read(&space, rk, state_tiles, stage.values, Triangle::Upper));
-            let mut overlaps = inputs.scores(&space, ak);
+            state::save(&smem, &geometry, walk, item, state_tiles, &mut state_grads, blocks);
+            result.assign(&inputs.read(&smem, rk, state_tiles, stage.values, Triangle::Upper));
+            let mut overlaps = inputs.scores(&smem, ak);
             overlaps.keep(Triangle::StrictUpper);
             scores.set(&overlaps, Format::Bf16);
         }
-        state::start_outer(&space, &mut state, stage.r, stage.values);
-        state::settle(&space, &mut state);
+        state::start_outer(&smem, &mut state, stage.r, stage.values);
+        state::settle(&smem, &mut state);
 
         // Only `a` is still needed of the key-sized vectors.
         let (spare, corrections_tile) = (stage.b, stage.r);
-        chain(&space, &corrections, plain(stage.inverse), spare, corrections_tile);
-        space.start_adding_registers(&mut result, &scores, plain(corrections_tile));
-        state::start_outer(&space, &mut state, stage.a, corrections_tile);
+        chain(&smem, &corrections, plain(stage.inverse), spare, corrections_tile);
+        smem.start_adding_registers(&mut result, &scores, plain(corrections_tile));
+        state::start_outer(&smem, &mut state, stage.a, corrections_tile);
         if has_output {
-            correction_grads.store(&space, chunk.region(walk.head, walk.value_block), corrections_tile);
+            correction_grads.store(&smem, chunk.region(walk.head, walk.value_block), corrections_tile);
         }
-        space.settle(&mut result);
-        state::settle(&space, &mut state);
+        smem.settle(&mut result);
+        state::settle(&smem, &mut state);
         if has_output {
-            value_grad.emit(&space, chunk.region(walk.head, walk.value_block), &result, spare);
+            value_grad.emit(&smem, chunk.region(walk.head, walk.value_block), &result, spare);
         }
-        inputs.end(&space, &geometry, walk, step);
+        inputs.end(&smem, &geometry, walk, step);
     }
-    ends.finish(&space, &geometry, walk, &state, 0.0f32);
+    ends.finish(&smem, &geometry, walk, &state, 0.0f32);
 }

@@ -2,9 +2,9 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::{
-    chunked::geometry::Geometry,
-    tile::{Floats, Fragment, Matrix, Region, Space, TILE, Triangle},
+use crate::{
+    common::tile::{Floats, Fragment, Matrix, Region, SharedMemory, TILE, Triangle},
+    recurrence::tensor_core::common::geometry::Geometry,
 };
 
 /// The order of the vectors' tiles: the two readers, then the two writers.
@@ -14,7 +14,7 @@ pub const B: u32 = 2;
 pub const K: u32 = 3;
 pub const KEY_VECTORS: u32 = 4;
 
-/// A cube that takes one chunk starts its space with the vectors, and the log-decays in two parts.
+/// A cube that takes one chunk starts its shared memory with the vectors, and the log-decays in two parts.
 pub const LOG_DECAYS: u32 = KEY_VECTORS * TILE;
 pub const VECTORS_END: u32 = LOG_DECAYS + 2 * TILE;
 
@@ -31,14 +31,14 @@ pub struct Vectors {
 #[cube]
 impl Vectors {
     /// Starts two groups of copies: the log-decays, to two `tiles`, and then the rest.
-    pub fn fetch(&self, space: &Space, region: Region, tiles: u32) {
-        self.w.fetch(space, region, tiles);
-        space.commit_copies();
-        self.r.fetch(space, region, R * TILE);
-        self.a.fetch(space, region, A * TILE);
-        self.b.fetch(space, region, B * TILE);
-        self.k.fetch(space, region, K * TILE);
-        space.commit_copies();
+    pub fn fetch(&self, smem: &SharedMemory, region: Region, tiles: u32) {
+        self.w.fetch(smem, region, tiles);
+        smem.commit_copies();
+        self.r.fetch(smem, region, R * TILE);
+        self.a.fetch(smem, region, A * TILE);
+        self.b.fetch(smem, region, B * TILE);
+        self.k.fetch(smem, region, K * TILE);
+        smem.commit_copies();
     }
 }
 
@@ -55,7 +55,7 @@ pub struct Scaled {
 impl Scaled {
     pub fn fetch(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         item: u32,
         #[comptime] vector: u32,
@@ -63,60 +63,60 @@ impl Scaled {
         tile: u32,
     ) {
         if comptime![vector == B] {
-            self.b.fetch(space, geometry.key_tile(item, key_block), tile);
+            self.b.fetch(smem, geometry.key_tile(item, key_block), tile);
         } else if comptime![vector == K] {
-            self.k.fetch(space, geometry.key_tile(item, key_block), tile);
+            self.k.fetch(smem, geometry.key_tile(item, key_block), tile);
         } else {
-            self.readers.fetch(space, geometry.key_tile(2 * item + vector, key_block), tile);
+            self.readers.fetch(smem, geometry.key_tile(2 * item + vector, key_block), tile);
         }
     }
 
-    /// Writes the four tiles at the start of the space.
-    pub fn store(&mut self, space: &Space, geometry: &Geometry, item: u32, key_block: u32) {
-        self.readers.store(space, geometry.key_tile(2 * item + R, key_block), R * TILE);
-        self.readers.store(space, geometry.key_tile(2 * item + A, key_block), A * TILE);
-        self.b.store(space, geometry.key_tile(item, key_block), B * TILE);
-        self.k.store(space, geometry.key_tile(item, key_block), K * TILE);
+    /// Writes the four tiles at the start of the shared memory.
+    pub fn store(&mut self, smem: &SharedMemory, geometry: &Geometry, item: u32, key_block: u32) {
+        self.readers.store(smem, geometry.key_tile(2 * item + R, key_block), R * TILE);
+        self.readers.store(smem, geometry.key_tile(2 * item + A, key_block), A * TILE);
+        self.b.store(smem, geometry.key_tile(item, key_block), B * TILE);
+        self.k.store(smem, geometry.key_tile(item, key_block), K * TILE);
     }
 }
 
 /// The running sum of the log-decays, through each token.
 #[cube]
-pub fn log_decay_sums(space: &Space) -> Fragment {
-    let mut sums = space.filled(0.0f32);
-    space.add_running_sum(&mut sums, LOG_DECAYS, 2u32, Triangle::Lower);
+pub fn log_decay_sums(smem: &SharedMemory) -> Fragment {
+    let mut sums = smem.filled(0.0f32);
+    smem.add_running_sum(&mut sums, LOG_DECAYS, 2u32, Triangle::Lower);
     sums
 }
 
 /// Lets the readers decay from the chunk's start, and the writers grow by as much. `decays` run
 /// through each token, and take the place of the log-decays.
 #[cube]
-pub fn scale_vectors(space: &Space, decays: &Fragment) {
-    scale(space, R, decays);
-    space.rendezvous();
-    space.put_exact(LOG_DECAYS, decays);
+pub fn scale_vectors(smem: &SharedMemory, decays: &Fragment) {
+    scale(smem, R, decays);
+    smem.rendezvous();
+    smem.put_exact(LOG_DECAYS, decays);
     let growth = decays.reciprocal();
-    scale(space, B, &growth);
-    scale(space, K, &growth);
-    space.rendezvous();
-    scale(space, A, &decays_before(space));
+    scale(smem, B, &growth);
+    scale(smem, K, &growth);
+    smem.rendezvous();
+    scale(smem, A, &decays_before(smem));
 }
 
 /// After [`scale_vectors`], the decays up to each token.
 #[cube]
-pub fn decays_before(space: &Space) -> Fragment {
-    space.exact(LOG_DECAYS, 1u32)
+pub fn decays_before(smem: &SharedMemory) -> Fragment {
+    smem.exact(LOG_DECAYS, 1u32)
 }
 
 /// After [`scale_vectors`], the decays through each token.
 #[cube]
-pub fn decays_through(space: &Space) -> Fragment {
-    space.exact(LOG_DECAYS, 0u32)
+pub fn decays_through(smem: &SharedMemory) -> Fragment {
+    smem.exact(LOG_DECAYS, 0u32)
 }
 
 #[cube]
-fn scale(space: &Space, #[comptime] vector: u32, factors: &Fragment) {
-    let mut scaled = space.get(vector * TILE);
+fn scale(smem: &SharedMemory, #[comptime] vector: u32, factors: &Fragment) {
+    let mut scaled = smem.get(vector * TILE);
     scaled.multiply(factors);
-    space.put(vector * TILE, &scaled);
+    smem.put(vector * TILE, &scaled);
 }

@@ -3,9 +3,9 @@
 use cubecl::prelude::*;
 
 use super::warp_item::{WarpItem, running_sum};
-use crate::kernels::{
-    chunked::geometry::Geometry,
-    tile::{Columns, Fragment, Launch, Rows, Space, VECTOR, Words},
+use crate::{
+    common::tile::{Columns, Fragment, Launch, Rows, SharedMemory, VECTOR, Words},
+    recurrence::tensor_core::common::geometry::Geometry,
 };
 
 /// What a query's reading of the chunk's start state is scaled by: its decay, norm and scale.
@@ -32,7 +32,7 @@ pub const fn vectors(delta: bool) -> u32 {
     if delta { RECALL + 1 } else { FINE + 1 }
 }
 
-/// A chunk's gate vectors in a [`Space`].
+/// A chunk's gate vectors in a [`SharedMemory`].
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Gates {
@@ -47,72 +47,72 @@ impl Gates {
     /// Starts to load an item's vectors from `first` through `last`.
     pub fn fetch(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         source: &[Words],
         item: u32,
         #[comptime] first: u32,
         #[comptime] last: u32,
     ) {
         let index = item * comptime![vectors(self.delta)] + first;
-        space.fetch_vectors(source, index, self.vector(first), comptime![last + 1 - first]);
+        smem.fetch_vectors(source, index, self.vector(first), comptime![last + 1 - first]);
     }
 
-    pub fn fetch_all(&self, space: &Space, source: &[Words], item: u32) {
-        self.fetch(space, source, item, READ, comptime![vectors(self.delta) - 1]);
+    pub fn fetch_all(&self, smem: &SharedMemory, source: &[Words], item: u32) {
+        self.fetch(smem, source, item, READ, comptime![vectors(self.delta) - 1]);
     }
 
     pub fn vector(&self, index: u32) -> u32 {
         self.address + index * VECTOR
     }
 
-    pub fn rows(&self, space: &Space, index: u32) -> Rows {
-        space.rows(self.vector(index))
+    pub fn rows(&self, smem: &SharedMemory, index: u32) -> Rows {
+        smem.rows(self.vector(index))
     }
 
     /// Scales each column by its token's entry of a vector.
-    pub fn scale_columns(&self, space: &Space, fragment: &mut Fragment, index: u32) {
-        fragment.scale_columns(&space.columns(self.vector(index)));
+    pub fn scale_columns(&self, smem: &SharedMemory, fragment: &mut Fragment, index: u32) {
+        fragment.scale_columns(&smem.columns(self.vector(index)));
     }
 
     /// The decay from the chunk's start through each token.
-    pub fn decay_since_start(&self, space: &Space) -> Rows {
-        space.exp2_rows(self.rows(space, COARSE)) * self.rows(space, FINE)
+    pub fn decay_since_start(&self, smem: &SharedMemory) -> Rows {
+        smem.exp2_rows(self.rows(smem, COARSE)) * self.rows(smem, FINE)
     }
 
     /// The decay from just after each token to the chunk's end.
-    pub fn decay_until_end(&self, space: &Space) -> Rows {
-        let coarse = Rows::new(self.last(space, COARSE)) - self.rows(space, COARSE);
-        space.exp2_rows(coarse) * Rows::new(self.last(space, FINE)) * space.recip_rows(self.rows(space, FINE))
+    pub fn decay_until_end(&self, smem: &SharedMemory) -> Rows {
+        let coarse = Rows::new(self.last(smem, COARSE)) - self.rows(smem, COARSE);
+        smem.exp2_rows(coarse) * Rows::new(self.last(smem, FINE)) * smem.recip_rows(self.rows(smem, FINE))
     }
 
-    pub fn whole_decay(&self, space: &Space) -> f32 {
-        space.exp2(self.last(space, COARSE)) * self.last(space, FINE)
+    pub fn whole_decay(&self, smem: &SharedMemory) -> f32 {
+        smem.exp2(self.last(smem, COARSE)) * self.last(smem, FINE)
     }
 
     /// The decay from each row's token to each column's, times the row's factor.
-    pub fn pair_decays(&self, space: &Space, factors: Rows) -> PairWeights {
+    pub fn pair_decays(&self, smem: &SharedMemory, factors: Rows) -> PairWeights {
         PairWeights {
-            rows: factors * space.recip_rows(self.rows(space, FINE)),
-            columns: space.columns(self.vector(FINE)),
-            row_exponents: self.rows(space, COARSE),
-            column_exponents: space.columns(self.vector(COARSE)),
+            rows: factors * smem.recip_rows(self.rows(smem, FINE)),
+            columns: smem.columns(self.vector(FINE)),
+            row_exponents: self.rows(smem, COARSE),
+            column_exponents: smem.columns(self.vector(COARSE)),
         }
     }
 
     /// What scales the overlap of each row's key with each column's reader: the decay between them,
     /// the row's factor, and their norms. `reader_norm` names the vector of the readers'.
-    pub fn pair_weights(&self, space: &Space, factors: Rows, reader_norm: u32) -> PairWeights {
+    pub fn pair_weights(&self, smem: &SharedMemory, factors: Rows, reader_norm: u32) -> PairWeights {
         if comptime![self.delta] {
-            let mut weights = self.pair_decays(space, factors * self.rows(space, KEY_NORM));
-            weights.columns.multiply(&space.columns(self.vector(reader_norm)));
+            let mut weights = self.pair_decays(smem, factors * self.rows(smem, KEY_NORM));
+            weights.columns.multiply(&smem.columns(self.vector(reader_norm)));
             weights
         } else {
-            self.pair_decays(space, factors)
+            self.pair_decays(smem, factors)
         }
     }
 
-    fn last(&self, space: &Space, index: u32) -> f32 {
-        space.float(self.vector(index) + comptime![VECTOR - 4])
+    fn last(&self, smem: &SharedMemory, index: u32) -> f32 {
+        smem.float(self.vector(index) + comptime![VECTOR - 4])
     }
 }
 
@@ -129,8 +129,8 @@ pub struct PairWeights {
 #[cube]
 impl PairWeights {
     /// The weights of the readers after each writer, and of the writer itself if it `sees_itself`.
-    pub fn expand(&self, space: &Space, sees_itself: bool) -> Fragment {
-        let mut weights = Fragment::decays(space, self.row_exponents, &self.column_exponents, sees_itself);
+    pub fn expand(&self, smem: &SharedMemory, sees_itself: bool) -> Fragment {
+        let mut weights = Fragment::decays(smem, self.row_exponents, &self.column_exponents, sees_itself);
         weights.scale_rows(self.rows);
         weights.scale_columns(&self.columns);
         weights
@@ -148,7 +148,7 @@ pub fn gather(
     gates: &mut [f32],
     #[comptime] delta: bool,
 ) {
-    let space = Space::open(launch, 0u32);
+    let smem = SharedMemory::open(launch, 0u32);
     let item = WarpItem::new(&geometry);
     let strength = item.read(strength);
     let log_decay = if delta { item.read(decay) } else { strength * Rows::new(decay[item.head as usize]) };
@@ -158,16 +158,16 @@ pub fn gather(
     let log2_decay = select_many(log2_decay.less_than(&lowest), lowest, log2_decay);
     let rounded = (log2_decay * Rows::new(256.0f32)).round() * Rows::new(1.0f32 / 256.0f32);
     let (coarse, fine) =
-        (running_sum(&space, rounded, false), running_sum(&space, log2_decay - rounded, false));
+        (running_sum(&smem, rounded, false), running_sum(&smem, log2_decay - rounded, false));
 
     let first = item.index * comptime![vectors(delta)];
     item.write_vector(gates, first + STRENGTH, strength);
     item.write_vector(gates, first + COARSE, coarse);
-    item.write_vector(gates, first + FINE, space.exp2_rows(fine));
+    item.write_vector(gates, first + FINE, smem.exp2_rows(fine));
     if comptime![!delta] {
-        let coarse_left = Rows::new(space.shuffle(coarse, 31u32).extract(1usize)) - coarse;
-        let fine_left = Rows::new(space.shuffle(fine, 31u32).extract(1usize)) - fine;
-        item.write_vector(gates, first + READ, space.exp2_rows(coarse + fine));
-        item.write_vector(gates, first + UNTIL_END, space.exp2_rows(coarse_left + fine_left));
+        let coarse_left = Rows::new(smem.shuffle(coarse, 31u32).extract(1usize)) - coarse;
+        let fine_left = Rows::new(smem.shuffle(fine, 31u32).extract(1usize)) - fine;
+        item.write_vector(gates, first + READ, smem.exp2_rows(coarse + fine));
+        item.write_vector(gates, first + UNTIL_END, smem.exp2_rows(coarse_left + fine_left));
     }
 }

@@ -3,52 +3,62 @@
 //! Mamba2 is the delta rule without its correction. Its `C`, `B` and `x` are the queries, keys and
 //! values, and `dt` is the strength of a write. The two share their scans.
 
-mod delta;
+mod gated_delta;
 mod gates;
-mod linear;
 mod pass;
 mod scan;
+mod ssd;
 mod step;
 mod warp_item;
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
-
-use super::{
-    launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, tiles},
-    plan::Plan,
-};
-use crate::kernels::{Kernel, Operation, Spec, cube::unpack, dense::contiguous};
 use pass::{EndGrads, Pass, Settings, Tensors};
 use scan::Layout;
+
+use super::common::{
+    launcher::{Direction, Launcher, Scan},
+    plan::{LINEAR_INTERVAL, Plan},
+};
+use crate::{
+    common::{
+        Kernel, Spec,
+        gpu::{cube::unpack, dense::contiguous},
+        tile::arguments::{Grid, buffer, matrix, readable, tiles},
+    },
+    recurrence::{Form, Role},
+};
 
 #[derive(Debug)]
 pub struct ScalarDecay(Settings);
 
 impl ScalarDecay {
     pub fn new(plan: Plan) -> Result<Self, String> {
-        let (delta, scale, epsilon) = match plan.problem.operation {
-            Operation::GatedDelta { scale, l2_norm_epsilon } => {
-                (true, scale as f32, l2_norm_epsilon.unwrap_or(0.0) as f32)
-            }
-            _ => (false, 1.0, 0.0),
-        };
-        let (key_blocks, stretch_chunks) = (plan.key_blocks as u32, plan.schedule.stretch_chunks as u32);
+        let (description, options) = (plan.problem.description(), plan.problem.operation.options());
+        let delta = description.form == Form::Delta;
+        let implemented =
+            if delta { (Role::LogDecay, 1) } else { (Role::DecayRate, LINEAR_INTERVAL as usize) };
+        if (description.decay_role(), description.checkpoint_interval) != implemented {
+            return Err(format!("its kernels do not implement {description:?}"));
+        }
+        let (scale, epsilon) = (options.scale as f32, options.l2_norm_epsilon.unwrap_or(0.0) as f32);
+        let (key_blocks, interval_chunks) =
+            (plan.key_blocks as u32, plan.schedule.rules.interval_chunks as u32);
         let layout = |stages| Layout {
             delta,
             key_blocks,
             stages,
-            stretch_chunks,
+            interval_chunks,
             backwards: false,
             is_summary: false,
         };
         let layout = layout(plan.stages(|stages| layout(stages).bytes()));
-        plan.check_scan_space(layout.bytes())?;
+        plan.check_scan_smem(layout.bytes())?;
         let gates = Spec::new([plan.problem.sequences.tokens(), plan.problem.value_heads], DType::F32);
         plan.check_floats("the gates", &gates, 1)?;
         plan.check_floats("the gates' vectors", &plan.vectors(gates::vectors(delta) as usize), 1)?;
         let settings = Settings { plan, layout, scale, epsilon };
-        if delta { delta::check(&settings) } else { linear::check(&settings.plan) }?;
+        if delta { gated_delta::check(&settings) } else { ssd::check(&settings.plan) }?;
         Ok(Self(settings))
     }
 }
@@ -67,7 +77,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let settings @ Settings { plan, layout, .. } = &self.0;
-        let (delta, inputs) = (layout.delta, Tensors::from_inputs(inputs, layout.delta));
+        let (delta, inputs) = (layout.delta, Tensors::from_inputs(inputs, plan.problem.description()));
         let start = inputs.start.clone().map(contiguous);
         let (on, specs) = (Launcher::new(plan, &inputs.q), self.saved());
         let [gates, states, transitions, inverses, errors] =
@@ -94,7 +104,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
             );
         }
         if delta {
-            delta::prepare(&pass);
+            gated_delta::prepare(&pass);
         }
         on.scan(
             Direction::Forward,
@@ -135,7 +145,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
         _wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
         let settings @ Settings { plan, layout, .. } = &self.0;
-        let inputs = Tensors::from_inputs(inputs, layout.delta);
+        let inputs = Tensors::from_inputs(inputs, plan.problem.description());
         let on = Launcher::new(plan, &inputs.q);
         saved.resize_with(5, || on.unused());
         let [gates, states, transitions, inverses, errors] = unpack(saved);
@@ -147,7 +157,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
             v: on.grad_of(&inputs.v),
         };
         let pass = Pass { settings, on, inputs, gates, states, transitions, inverses, errors };
-        let backward = if layout.delta { delta::backward } else { linear::backward };
-        backward(&pass, grads).into_input_order(layout.delta)
+        let backward = if layout.delta { gated_delta::backward } else { ssd::backward };
+        backward(&pass, grads).into_input_order(plan.problem.description())
     }
 }

@@ -3,13 +3,18 @@
 use burn_cubecl::tensor::CubeTensor;
 
 use super::scan::{self, Layout};
-use crate::kernels::{
-    chunked::{
-        launcher::{Direction, Grid, Launcher, Scan, buffer, matrix, readable, tiles},
-        plan::Plan,
+use crate::{
+    common::{
+        gpu::{cube::required, dense::contiguous},
+        tile::arguments::{Grid, buffer, matrix, readable, tiles},
     },
-    cube::{required, unpack},
-    dense::contiguous,
+    recurrence::{
+        Description, Role,
+        tensor_core::common::{
+            launcher::{Direction, Launcher, Scan},
+            plan::Plan,
+        },
+    },
 };
 
 #[derive(Debug)]
@@ -35,26 +40,30 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    pub fn from_inputs(inputs: Vec<Option<CubeTensor>>, delta: bool) -> Self {
-        let [q, k, v, decay, strength, skip, start] = if delta {
-            let [q, k, v, g, beta, start] = unpack(inputs);
-            [q, k, v, g, beta, None, start]
-        } else {
-            let [x, dt, a, b, c, skip, start] = unpack(inputs);
-            [c, b, x, a, dt, skip, start]
-        };
+    /// Those of the fields, in their order.
+    fn roles(description: &Description) -> [Role; 7] {
+        [
+            Role::Query,
+            Role::Key,
+            Role::Value,
+            description.decay_role(),
+            Role::Strength,
+            Role::Skip,
+            Role::State,
+        ]
+    }
+
+    pub fn from_inputs(inputs: Vec<Option<CubeTensor>>, description: &Description) -> Self {
+        let [q, k, v, decay, strength, skip, start] = description.by_role(inputs, Self::roles(description));
         let [q, k, v] = [q, k, v].map(required).map(readable);
         let [decay, strength] = [decay, strength].map(required).map(contiguous);
         Self { q, k, v, decay, strength, skip: skip.map(contiguous), start }
     }
 
-    pub fn into_input_order(self, delta: bool) -> Vec<Option<CubeTensor>> {
+    pub fn into_input_order(self, description: &Description) -> Vec<Option<CubeTensor>> {
         let [q, k, v, decay, strength] = [self.q, self.k, self.v, self.decay, self.strength].map(Some);
-        if delta {
-            vec![q, k, v, decay, strength, self.start]
-        } else {
-            vec![v, strength, decay, k, q, self.skip, self.start]
-        }
+        description
+            .in_input_order(Self::roles(description), [q, k, v, decay, strength, self.skip, self.start])
     }
 }
 
@@ -64,7 +73,7 @@ pub struct Pass<'a> {
     pub on: Launcher<'a>,
     pub inputs: Tensors,
     pub gates: CubeTensor,
-    /// The start state of each stretch.
+    /// The start state of each interval.
     pub states: CubeTensor,
     pub transitions: CubeTensor,
     pub inverses: CubeTensor,
@@ -94,7 +103,7 @@ impl Pass<'_> {
         )
     }
 
-    /// Runs the backward scan, and returns the gradient of each stretch's end state.
+    /// Runs the backward scan, and returns the gradient of each interval's end state.
     pub fn scan_backward(&self, grads: &EndGrads) -> CubeTensor {
         let state_grads = self.on.empty(&self.settings.plan.states());
         let (bytes, ends) = (self.settings.layout.bytes(), [grads.end.as_ref(), grads.start.as_ref()]);

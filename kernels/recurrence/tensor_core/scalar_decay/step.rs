@@ -6,9 +6,9 @@
 use cubecl::prelude::*;
 
 use super::gates::{Gates, READ, RECALL, STRENGTH};
-use crate::kernels::{
-    chunked::state,
-    tile::{Fragment, Packed, Rows, Space, TILE, Triangle, plain, transposed},
+use crate::{
+    common::tile::{Fragment, Packed, Rows, SharedMemory, TILE, Triangle, plain, transposed},
+    recurrence::tensor_core::common::state,
 };
 
 /// Where one chunk's operands lie, for one block of values.
@@ -27,10 +27,10 @@ pub struct Operands {
 
 /// Starts to add `values keys` to each block of the state.
 #[cube]
-pub fn start_writing(space: &Space, state: &mut Sequence<Fragment>, values: &Packed, keys: u32) {
+pub fn start_writing(smem: &SharedMemory, state: &mut Sequence<Fragment>, values: &Packed, keys: u32) {
     #[unroll]
     for block in 0..state.len() {
-        space.start_adding_registers(
+        smem.start_adding_registers(
             state.index_mut(block),
             values,
             plain(keys + comptime![block as u32 * TILE]),
@@ -40,42 +40,42 @@ pub fn start_writing(space: &Space, state: &mut Sequence<Fragment>, values: &Pac
 
 /// The output's gradient, scaled as it reaches the chunk's start state.
 #[cube]
-pub fn read_grad(space: &Space, at: Operands) -> Packed {
-    let mut output_grad = space.get_transposed(at.values);
-    at.gates.scale_columns(space, &mut output_grad, READ);
+pub fn read_grad(smem: &SharedMemory, at: Operands) -> Packed {
+    let mut output_grad = smem.get_transposed(at.values);
+    at.gates.scale_columns(smem, &mut output_grad, READ);
     output_grad.operand()
 }
 
 /// Starts to add the gradient that the chunk's own queries give to what each token writes.
 #[cube]
-pub fn start_written_grad(space: &Space, at: Operands, written_grad: &mut Fragment) {
-    space.start_adding(written_grad, transposed(at.values), transposed(at.scores));
+pub fn start_written_grad(smem: &SharedMemory, at: Operands, written_grad: &mut Fragment) {
+    smem.start_adding(written_grad, transposed(at.values), transposed(at.scores));
 }
 
 /// Settles [`start_written_grad`], and returns the values' gradient. It starts the last product that
 /// takes the decayed gradient of the state to the chunk's start. `from_queries` is the [`read_grad`].
 #[cube]
 pub fn carry_back(
-    space: &Space,
+    smem: &SharedMemory,
     at: Operands,
     state: &mut Sequence<Fragment>,
     written_grad: &mut Fragment,
     from_queries: &Packed,
 ) -> Fragment {
-    let strength = space.columns(at.gates.vector(STRENGTH));
-    space.settle(written_grad);
+    let strength = smem.columns(at.gates.vector(STRENGTH));
+    smem.settle(written_grad);
     if comptime![at.gates.delta] {
-        let recall = space.columns(at.gates.vector(RECALL));
-        start_writing(space, state, from_queries, at.queries);
-        let mut value_grad = space.filled(0.0f32);
+        let recall = smem.columns(at.gates.vector(RECALL));
+        start_writing(smem, state, from_queries, at.queries);
+        let mut value_grad = smem.filled(0.0f32);
         let operand = written_grad.times_columns(&strength).operand();
-        space.start_registers(&mut value_grad, &operand, transposed(at.inverse), false);
-        space.settle(&mut value_grad);
-        state::settle(space, state);
-        start_writing(space, state, &value_grad.times_columns(&recall).operand(), at.keys);
+        smem.start_registers(&mut value_grad, &operand, transposed(at.inverse), false);
+        smem.settle(&mut value_grad);
+        state::settle(smem, state);
+        start_writing(smem, state, &value_grad.times_columns(&recall).operand(), at.keys);
         value_grad
     } else {
-        start_writing(space, state, from_queries, at.queries);
+        start_writing(smem, state, from_queries, at.queries);
         written_grad.times_columns(&strength)
     }
 }
@@ -83,9 +83,9 @@ pub fn carry_back(
 /// This thread's part of what each token's decay acts on, given a tile of what each pair of tokens
 /// adds to the loss: the pairs whose writer comes before the token and whose reader does not.
 #[cube]
-pub fn crossing(space: &Space, pairs: u32) -> Rows {
-    let mut sums = space.filled(0.0f32);
-    space.add_running_sum(&mut sums, pairs, 1u32, Triangle::StrictLower);
+pub fn crossing(smem: &SharedMemory, pairs: u32) -> Rows {
+    let mut sums = smem.filled(0.0f32);
+    smem.add_running_sum(&mut sums, pairs, 1u32, Triangle::StrictLower);
     sums.keep(Triangle::Upper);
     sums.row_sums()
 }

@@ -2,16 +2,16 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::{
-    chunked::geometry::Geometry,
-    tile::{Rows, SIDE, Space, THREADS, VECTOR, WARPS, lane, pair, warp},
+use crate::{
+    common::tile::{Rows, SIDE, SharedMemory, THREADS, VECTOR, WARPS, lane, pair, warp},
+    recurrence::tensor_core::common::geometry::Geometry,
 };
 
 /// One chunk of one head, held by one warp, with a token of each half in each lane.
 #[derive(CubeType)]
 pub struct WarpItem {
     pub index: u32,
-    /// False for a warp that only pads its cube. It repeats the last item, and writes nothing.
+    /// False for a warp that only pads its cube, or whose chunk only fills a capacity. It writes nothing.
     pub is_own: bool,
     pub chunk: u32,
     pub head: u32,
@@ -32,7 +32,7 @@ impl WarpItem {
         let chunk = geometry.chunk(index / geometry.heads);
         WarpItem {
             index,
-            is_own: position == index,
+            is_own: position == index && chunk.tokens > 0,
             chunk: chunk.index,
             head: index % geometry.heads,
             first_token: chunk.first_token,
@@ -65,25 +65,25 @@ impl WarpItem {
     }
 }
 
-/// The space that [`write_gate`] needs.
+/// The shared memory that [`write_gate`] needs.
 pub const WRITE_BYTES: u32 = WARPS * VECTOR;
 
-/// Writes each warp's values to a `[tokens, heads]` gate. They pass through the space, so that
+/// Writes each warp's values to a `[tokens, heads]` gate. They pass through the shared memory, so that
 /// neighbouring threads write neighbouring heads.
 #[cube]
-pub fn write_gate(space: &Space, geometry: &Geometry, gate: &mut [f32], values: Rows) {
-    space.set_float((lane() * WARPS + warp()) * 4, values.extract(0usize));
-    space.set_float(((32 + lane()) * WARPS + warp()) * 4, values.extract(1usize));
-    space.rendezvous();
+pub fn write_gate(smem: &SharedMemory, geometry: &Geometry, gate: &mut [f32], values: Rows) {
+    smem.set_float((lane() * WARPS + warp()) * 4, values.extract(0usize));
+    smem.set_float(((32 + lane()) * WARPS + warp()) * 4, values.extract(1usize));
+    smem.rendezvous();
     let item = WarpItem::of_warp(geometry, UNIT_POS_X % WARPS);
     #[unroll]
     for half in 0..2u32 {
         let token = half * 32 + UNIT_POS_X / WARPS;
         if item.is_own && token < item.tokens {
-            gate[item.token_index(token)] = space.float((half * THREADS + UNIT_POS_X) * 4);
+            gate[item.token_index(token)] = smem.float((half * THREADS + UNIT_POS_X) * 4);
         }
     }
-    space.rendezvous();
+    smem.rendezvous();
 }
 
 #[cube]
@@ -103,25 +103,25 @@ pub fn sum_vectors(vectors: &[f32], first: u32, step: u32, count: u32) -> Rows {
 
 /// The inclusive running sum of a warp's 64 values, from the first or from the last.
 #[cube]
-pub fn running_sum(space: &Space, values: Rows, #[comptime] from_last: bool) -> Rows {
+pub fn running_sum(smem: &SharedMemory, values: Rows, #[comptime] from_last: bool) -> Rows {
     let mut sums = values;
     #[unroll]
     for step in 0..5u32 {
         let distance = comptime![1u32 << step];
         let source = if from_last { lane() + distance } else { lane() - distance };
-        sums += select(source < 32, space.shuffle(sums, source % 32), Rows::new(0.0f32));
+        sums += select(source < 32, smem.shuffle(sums, source % 32), Rows::new(0.0f32));
     }
     if from_last {
-        sums += pair(space.shuffle(sums, 0u32).extract(1usize), 0.0f32);
+        sums += pair(smem.shuffle(sums, 0u32).extract(1usize), 0.0f32);
     } else {
-        sums += pair(0.0f32, space.shuffle(sums, 31u32).extract(0usize));
+        sums += pair(0.0f32, smem.shuffle(sums, 31u32).extract(0usize));
     }
     sums
 }
 
 #[cube]
-pub fn total(space: &Space, values: Rows) -> f32 {
-    space.sum_lanes(Rows::new(values.extract(0usize) + values.extract(1usize)), 32u32).extract(0usize)
+pub fn total(smem: &SharedMemory, values: Rows) -> f32 {
+    smem.sum_lanes(Rows::new(values.extract(0usize) + values.extract(1usize)), 32u32).extract(0usize)
 }
 
 /// The terms of a chunk's log-decays' gradients. Each is added only to the tokens that it belongs
@@ -139,13 +139,13 @@ pub struct DecayTerms {
 
 #[cube]
 impl DecayTerms {
-    pub fn sum(&self, space: &Space) -> Rows {
-        let previous = space.shuffle(self.after, (lane() + 31) % 32);
+    pub fn sum(&self, smem: &SharedMemory) -> Rows {
+        let previous = smem.shuffle(self.after, (lane() + 31) % 32);
         let (first, second) = (previous.extract(0usize), previous.extract(1usize));
         let shifted = pair(select(lane() == 0, 0.0f32, first), select(lane() == 0, first, second));
-        running_sum(space, self.up_to, true)
-            + running_sum(space, shifted, false)
+        running_sum(smem, self.up_to, true)
+            + running_sum(smem, shifted, false)
             + self.own
-            + Rows::new(total(space, self.all))
+            + Rows::new(total(smem, self.all))
     }
 }

@@ -4,19 +4,25 @@
 use cubecl::prelude::*;
 
 use super::Saved;
-use crate::kernels::{
-    chunked::{
-        geometry::{Geometry, Walk},
-        state::{self, Ends},
-        vector_decay::{
+use crate::{
+    common::tile::{
+        Fragment, Launch, Matrix, Region, Rows, SharedMemory, TILE, Triangle, VECTOR, Words, plain,
+        transposed,
+    },
+    recurrence::tensor_core::{
+        common::{
+            geometry::{Geometry, Walk},
+            state::{self, Ends},
+        },
+        dplr::{
             gradients::{
                 CORRECTION_GRAD, CORRECTIONS, Grads, OUTPUT_GRAD, STATE, STATE_GRAD, TILES_END, VALUES,
             },
             scan::{chain, decay, read},
+            steep::checked_decays,
             vectors::{A, B, K, LOG_DECAYS, R, Vectors, log_decay_sums, scale_vectors},
         },
     },
-    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 
 /// The next chunk's log-decays arrive where this one's states were.
@@ -40,48 +46,48 @@ pub struct Inputs {
 #[cube]
 impl Inputs {
     /// Starts three groups of copies, in the order in which a step needs them, if the walk has that step.
-    fn fetch_for_scan(&self, space: &Space, geometry: &Geometry, walk: Walk, step: u32) {
+    fn fetch_for_scan(&self, smem: &SharedMemory, geometry: &Geometry, walk: Walk, step: u32) {
         if step < walk.chunks {
             let chunk = walk.chunk(step);
             let (item, region) = (geometry.item(chunk.index, walk.head), chunk.region(walk.head, 0u32));
-            space.fetch_vectors(&self.decays, item, DECAYS, 1u32);
-            self.vectors.fetch(space, region, ARRIVING_LOG_DECAYS);
-            self.output_grad.fetch(space, region, OUTPUT_GRAD);
-            self.saved.inverses.fetch(space, Region::tile(item), INVERSE);
-            space.commit_copies();
+            smem.fetch_vectors(&self.decays, item, DECAYS, 1u32);
+            self.vectors.fetch(smem, region, ARRIVING_LOG_DECAYS);
+            self.output_grad.fetch(smem, region, OUTPUT_GRAD);
+            self.saved.inverses.fetch(smem, Region::tile(item), INVERSE);
+            smem.commit_copies();
         }
     }
 
-    fn fetch_for_gradients(&self, space: &Space, item: u32, region: Region) {
-        self.saved.corrections.fetch(space, Region::tile(item), CORRECTIONS);
-        self.values.fetch(space, region, VALUES);
-        self.saved.states.fetch(space, Region::tile(item), STATE);
+    fn fetch_for_gradients(&self, smem: &SharedMemory, item: u32, region: Region) {
+        self.saved.corrections.fetch(smem, Region::tile(item), CORRECTIONS);
+        self.values.fetch(smem, region, VALUES);
+        self.saved.states.fetch(smem, Region::tile(item), STATE);
     }
 }
 
 /// What a writer gets from the gradients of the end state and of the output.
 #[cube]
-fn written_grad(space: &Space, #[comptime] writer: u32) -> Fragment {
-    let mut scores = space.product(plain(writer * TILE), transposed(R * TILE), 1u32);
-    read(space, &mut scores, writer * TILE, STATE_GRAD, OUTPUT_GRAD, 1u32, Triangle::Upper)
+fn written_grad(smem: &SharedMemory, #[comptime] writer: u32) -> Fragment {
+    let mut scores = smem.product(plain(writer * TILE), transposed(R * TILE), 1u32);
+    read(smem, &mut scores, writer * TILE, STATE_GRAD, OUTPUT_GRAD, 1u32, Triangle::Upper)
 }
 
 /// Takes the state's gradient through a chunk. It leaves the corrections' gradient, and returns the values'.
 #[cube]
-fn step_back(space: &Space, state: &mut Sequence<Fragment>) -> Fragment {
-    let unchained = written_grad(space, B);
-    let mut value_grad = written_grad(space, K);
-    state::start_outer(space, state, R * TILE, OUTPUT_GRAD);
-    let mut scores = space.product(plain(K * TILE), transposed(A * TILE), 1u32);
-    state::settle(space, state);
+fn step_back(smem: &SharedMemory, state: &mut Sequence<Fragment>) -> Fragment {
+    let unchained = written_grad(smem, B);
+    let mut value_grad = written_grad(smem, K);
+    state::start_outer(smem, state, R * TILE, OUTPUT_GRAD);
+    let mut scores = smem.product(plain(K * TILE), transposed(A * TILE), 1u32);
+    state::settle(smem, state);
     scores.keep(Triangle::StrictUpper);
     let scores = scores.operand();
 
-    chain(space, &unchained, plain(INVERSE), SPARE, CORRECTION_GRAD);
-    space.start_adding_registers(&mut value_grad, &scores, plain(CORRECTION_GRAD));
-    state::start_outer(space, state, A * TILE, CORRECTION_GRAD);
-    space.settle(&mut value_grad);
-    state::settle(space, state);
+    chain(smem, &unchained, plain(INVERSE), SPARE, CORRECTION_GRAD);
+    smem.start_adding_registers(&mut value_grad, &scores, plain(CORRECTION_GRAD));
+    state::start_outer(smem, state, A * TILE, CORRECTION_GRAD);
+    smem.settle(&mut value_grad);
+    state::settle(smem, state);
     value_grad
 }
 
@@ -95,49 +101,50 @@ pub fn fused_backward(
     mut vector_grads: Vectors,
     mut value_grad: Matrix,
 ) {
-    let space = Space::open(launch, BYTES);
+    let smem = SharedMemory::open(launch, BYTES);
     let walk = geometry.walk(0u32, true);
-    let mut state = ends.begin(&space, &geometry, walk, 1u32);
-    inputs.fetch_for_scan(&space, &geometry, walk, 0u32);
+    let mut state = ends.begin(&smem, &geometry, walk, 1u32);
+    inputs.fetch_for_scan(&smem, &geometry, walk, 0u32);
     let has_output = geometry.summarising == 0;
 
     for step in 0..walk.chunks {
         let chunk = walk.chunk(step);
         let region = chunk.region(walk.head, 0u32);
-        space.await_copies(2u32);
-        let log_decays = inputs.vectors.w.take(&space, region, ARRIVING_LOG_DECAYS);
-        space.rendezvous();
+        smem.await_copies(2u32);
+        let log_decays = inputs.vectors.w.take(&smem, region, ARRIVING_LOG_DECAYS);
+        smem.rendezvous();
         if has_output {
-            inputs.fetch_for_gradients(&space, geometry.item(chunk.index, walk.head), region);
+            inputs.fetch_for_gradients(&smem, geometry.item(chunk.index, walk.head), region);
         }
-        space.commit_copies();
-        space.put_split(LOG_DECAYS, &log_decays);
-        decay(&space, &mut state, DECAYS);
-        state::put(&space, STATE_GRAD, &state);
-        space.await_copies(2u32);
-        space.barrier();
-        scale_vectors(&space, &log_decay_sums(&space).exp(&space, 1i32));
-        space.await_copies(1u32);
-        space.barrier();
+        smem.commit_copies();
+        let least_step = log_decays.least();
+        smem.put_split(LOG_DECAYS, &log_decays);
+        decay(&smem, &mut state, DECAYS);
+        state::put(&smem, STATE_GRAD, &state);
+        smem.await_copies(2u32);
+        smem.barrier();
+        scale_vectors(&smem, &checked_decays(&smem, &log_decay_sums(&smem), true, least_step));
+        smem.await_copies(1u32);
+        smem.barrier();
 
-        let result = step_back(&space, &mut state);
+        let result = step_back(&smem, &mut state);
         if has_output {
-            value_grad.emit(&space, region, &result, SPARE);
-            space.await_copies(0u32);
-            space.barrier();
+            value_grad.emit(&smem, region, &result, SPARE);
+            smem.await_copies(0u32);
+            smem.barrier();
 
             // The gradients need every register.
-            space.put_exact(SPARE, state.index(0usize));
-            let mut grads = Grads::new(&space);
-            grads.add_block(&space, Rows::new(0.0f32), CARRIED);
-            let mut w = grads.begin_log_decays(&space);
-            inputs.fetch_for_scan(&space, &geometry, walk, step + 1);
-            grads.write(&space, &mut w, CARRIED, &mut vector_grads, region);
-            state.index_mut(0usize).assign(&space.exact(SPARE, 0u32));
+            smem.put_exact(SPARE, state.index(0usize));
+            let mut grads = Grads::new(&smem);
+            grads.add_block(&smem, Rows::new(0.0f32), CARRIED);
+            let mut w = grads.begin_log_decays(&smem);
+            inputs.fetch_for_scan(&smem, &geometry, walk, step + 1);
+            grads.write(&smem, &mut w, CARRIED, &mut vector_grads, region);
+            state.index_mut(0usize).assign(&smem.exact(SPARE, 0u32));
         } else {
-            space.rendezvous();
-            inputs.fetch_for_scan(&space, &geometry, walk, step + 1);
+            smem.rendezvous();
+            inputs.fetch_for_scan(&smem, &geometry, walk, step + 1);
         }
     }
-    ends.finish(&space, &geometry, walk, &state, 0.0f32);
+    ends.finish(&smem, &geometry, walk, &state, 0.0f32);
 }

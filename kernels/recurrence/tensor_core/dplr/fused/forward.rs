@@ -3,18 +3,21 @@
 use cubecl::prelude::*;
 
 use super::Saved;
-use crate::kernels::{
-    chunked::{
-        geometry::{Geometry, Walk},
-        state::{self, Ends},
-        vector_decay::{
+use crate::{
+    common::tile::{
+        Format, Fragment, Launch, Matrix, Region, SYSTEM_BYTES, SharedMemory, TILE, Triangle, VECTOR,
+        emit_rows, plain, transposed,
+    },
+    recurrence::tensor_core::{
+        common::{
+            geometry::{Geometry, Walk},
+            state::{self, Ends},
+        },
+        dplr::{
             scan::{chain, decay, read},
+            steep::checked_decays,
             vectors::{A, B, K, LOG_DECAYS, R, VECTORS_END, Vectors, log_decay_sums, scale_vectors},
         },
-    },
-    tile::{
-        Format, Fragment, Launch, Matrix, Region, SYSTEM_BYTES, Space, TILE, Triangle, VECTOR, emit_rows,
-        plain, transposed,
     },
 };
 
@@ -40,21 +43,21 @@ pub struct Inputs {
 #[cube]
 impl Inputs {
     /// Starts three groups of copies, in the order in which a step needs them, if the walk has that step.
-    fn fetch(&self, space: &Space, walk: Walk, step: u32) {
+    fn fetch(&self, smem: &SharedMemory, walk: Walk, step: u32) {
         if step < walk.chunks {
             let chunk = walk.chunk(step);
-            self.vectors.fetch(space, chunk.region(walk.head, 0u32), ARRIVING_LOG_DECAYS);
-            self.values.fetch(space, chunk.region(walk.head, walk.value_block), VALUES);
-            space.commit_copies();
+            self.vectors.fetch(smem, chunk.region(walk.head, 0u32), ARRIVING_LOG_DECAYS);
+            self.values.fetch(smem, chunk.region(walk.head, walk.value_block), VALUES);
+            smem.commit_copies();
         }
     }
 }
 
 /// What a reader gets from the start state, and from the values.
 #[cube]
-fn read_values(space: &Space, #[comptime] reader: u32, #[comptime] triangle: Triangle) -> Fragment {
-    let mut scores = space.product(plain(reader * TILE), transposed(K * TILE), 1u32);
-    read(space, &mut scores, reader * TILE, STATE, VALUES, 1u32, triangle)
+fn read_values(smem: &SharedMemory, #[comptime] reader: u32, #[comptime] triangle: Triangle) -> Fragment {
+    let mut scores = smem.product(plain(reader * TILE), transposed(K * TILE), 1u32);
+    read(smem, &mut scores, reader * TILE, STATE, VALUES, 1u32, triangle)
 }
 
 /// Writes the output and the final state. If `save` is 1, it fills `saved` and `saved_decays`.
@@ -70,61 +73,63 @@ pub fn fused_forward(
     mut saved: Saved,
     saved_decays: &mut [f32],
 ) {
-    let space = Space::open(launch, BYTES);
+    let smem = SharedMemory::open(launch, BYTES);
     let walk = geometry.walk(0u32, false);
-    let mut state = ends.begin(&space, &geometry, walk, 1u32);
-    inputs.fetch(&space, walk, 0u32);
+    let mut state = ends.begin(&smem, &geometry, walk, 1u32);
+    inputs.fetch(&smem, walk, 0u32);
     let has_output = geometry.summarising == 0;
 
     for step in 0..walk.chunks {
         let chunk = walk.chunk(step);
         let (item, region) = (geometry.item(chunk.index, walk.head), chunk.region(walk.head, 0u32));
-        state::put(&space, STATE, &state);
-        space.await_copies(2u32);
-        space.put_split(LOG_DECAYS, &inputs.vectors.w.take(&space, region, ARRIVING_LOG_DECAYS));
-        space.await_copies(1u32);
-        space.barrier();
+        state::put(&smem, STATE, &state);
+        smem.await_copies(2u32);
+        let log_decays = inputs.vectors.w.take(&smem, region, ARRIVING_LOG_DECAYS);
+        let least_step = log_decays.least();
+        smem.put_split(LOG_DECAYS, &log_decays);
+        smem.await_copies(1u32);
+        smem.barrier();
         if save == 1 {
-            saved.states.store(&space, Region::tile(item), STATE);
+            saved.states.store(&smem, Region::tile(item), STATE);
         }
-        let decays = log_decay_sums(&space).exp(&space, 1i32);
-        space.set_last_row(DECAYS, &decays);
-        scale_vectors(&space, &decays);
-        space.put(KEPT_B, &space.get(B * TILE));
-        space.await_copies(0u32);
-        space.barrier();
+        let decays = checked_decays(&smem, &log_decay_sums(&smem), true, least_step);
+        smem.set_last_row(DECAYS, &decays);
+        scale_vectors(&smem, &decays);
+        smem.put(KEPT_B, &smem.get(B * TILE));
+        smem.await_copies(0u32);
+        smem.barrier();
 
-        let corrections = read_values(&space, A, Triangle::StrictLower);
-        let mut result = space.filled(0.0f32);
+        let corrections = read_values(&smem, A, Triangle::StrictLower);
+        let mut result = smem.filled(0.0f32);
         let mut scores = result.operand();
         if has_output {
-            result.assign(&read_values(&space, R, Triangle::Lower));
-            let mut overlaps = space.product(plain(R * TILE), transposed(B * TILE), 1u32);
+            result.assign(&read_values(&smem, R, Triangle::Lower));
+            let mut overlaps = smem.product(plain(R * TILE), transposed(B * TILE), 1u32);
             overlaps.keep(Triangle::Lower);
             scores.set(&overlaps, Format::Bf16);
         }
-        state::start_outer(&space, &mut state, K * TILE, VALUES);
-        let mut overlaps = space.product(plain(B * TILE), transposed(A * TILE), 1u32);
-        state::settle(&space, &mut state);
-        space.rendezvous();
-        inputs.fetch(&space, walk, step + 1);
+        state::start_outer(&smem, &mut state, K * TILE, VALUES);
+        let mut overlaps = smem.product(plain(B * TILE), transposed(A * TILE), 1u32);
+        state::settle(&smem, &mut state);
+        smem.rendezvous();
+        inputs.fetch(&smem, walk, step + 1);
 
         overlaps.keep(Triangle::StrictUpper);
-        space.invert(&overlaps, SPARE, INVERSE);
-        chain(&space, &corrections, transposed(INVERSE), SPARE, CORRECTIONS);
-        space.start_adding_registers(&mut result, &scores, plain(CORRECTIONS));
-        state::start_outer(&space, &mut state, KEPT_B, CORRECTIONS);
+        smem.invert(&overlaps, SPARE, INVERSE);
+        chain(&smem, &corrections, transposed(INVERSE), SPARE, CORRECTIONS);
+        smem.start_adding_registers(&mut result, &scores, plain(CORRECTIONS));
+        state::start_outer(&smem, &mut state, KEPT_B, CORRECTIONS);
         if save == 1 {
-            saved.inverses.store(&space, Region::tile(item), INVERSE);
-            saved.corrections.store(&space, Region::tile(item), CORRECTIONS);
-            emit_rows(space.rows(DECAYS), saved_decays, item);
+            saved.inverses.store(&smem, Region::tile(item), INVERSE);
+            saved.corrections.store(&smem, Region::tile(item), CORRECTIONS);
+            emit_rows(smem.rows(DECAYS), saved_decays, item);
         }
-        space.settle(&mut result);
-        state::settle(&space, &mut state);
+        smem.settle(&mut result);
+        state::settle(&smem, &mut state);
         if has_output {
-            output.emit(&space, region, &result, SPARE);
+            output.emit(&smem, region, &result, SPARE);
         }
-        decay(&space, &mut state, DECAYS);
+        decay(&smem, &mut state, DECAYS);
     }
-    ends.finish(&space, &geometry, walk, &state, 0.0f32);
+    ends.finish(&smem, &geometry, walk, &state, 0.0f32);
 }

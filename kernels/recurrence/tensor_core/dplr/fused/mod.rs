@@ -8,9 +8,9 @@ pub mod forward;
 
 use cubecl::prelude::*;
 
-use crate::kernels::tile::Matrix;
+use crate::common::tile::Matrix;
 
-/// The space of the larger kernel.
+/// The shared memory of the larger kernel.
 pub const BYTES: u32 = backward::BYTES;
 const _: () = assert!(forward::BYTES <= BYTES);
 

@@ -9,9 +9,11 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::{
-    chunked::vector_decay::vectors::{B, LOG_DECAYS, R, Vectors},
-    tile::{Band, Fragment, Region, Rows, Run, SIDE, Space, TILE, own_rows, pair, plain, rolled},
+use crate::{
+    common::tile::{
+        Band, Fragment, Region, Rows, Run, SIDE, SharedMemory, TILE, own_rows, pair, plain, rolled,
+    },
+    recurrence::tensor_core::dplr::vectors::{B, LOG_DECAYS, R, Vectors},
 };
 
 pub const PAIR_LEVELS: u32 = SIDE.ilog2();
@@ -26,13 +28,13 @@ const LOG_OF_ZERO: f32 = -110.0;
 
 /// Loads the vectors, and the log-decays as operands.
 #[cube]
-pub fn load(space: &Space, vectors: &Vectors, region: Region) {
-    vectors.fetch(space, region, LOG_DECAYS);
-    space.await_copies(0u32);
-    let mut log_decays = vectors.w.take(space, region, LOG_DECAYS);
+pub fn load(smem: &SharedMemory, vectors: &Vectors, region: Region) {
+    vectors.fetch(smem, region, LOG_DECAYS);
+    smem.await_copies(0u32);
+    let mut log_decays = vectors.w.take(smem, region, LOG_DECAYS);
     log_decays.raise_to(LOG_OF_ZERO);
-    space.put_split(LOG_DECAYS, &log_decays);
-    space.barrier();
+    smem.put_split(LOG_DECAYS, &log_decays);
+    smem.barrier();
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -92,29 +94,29 @@ impl Level {
     }
 
     /// Each token's decay.
-    pub fn factors(&self, space: &Space, side: u32) -> Fragment {
+    pub fn factors(&self, smem: &SharedMemory, side: u32) -> Fragment {
         let (upper, lower) = own_rows();
         let steps = Band::new(self.steps_of(upper, side), self.steps_of(lower, side));
-        let ones = space.filled(1.0f32).band_operand(steps);
-        let mut sums = space.filled(0.0f32);
+        let ones = smem.filled(1.0f32).band_operand(steps);
+        let mut sums = smem.filled(0.0f32);
         for part in 0..rolled(2u32) {
-            space.add_register_product(&mut sums, &ones, plain(LOG_DECAYS + part * TILE));
+            smem.add_register_product(&mut sums, &ones, plain(LOG_DECAYS + part * TILE));
         }
-        sums.exp(space, 1i32)
+        sums.exp(smem, 1i32)
     }
 
     /// Puts a side's vectors, times `factors`, in `tile`.
-    pub fn put(&self, space: &Space, side: u32, factors: &Fragment, tile: u32) {
-        let mut vectors = space.get((R + side) * TILE).times_rows(self.readers());
-        vectors.add_scaled(&space.get((B + side) * TILE), self.writers());
+    pub fn put(&self, smem: &SharedMemory, side: u32, factors: &Fragment, tile: u32) {
+        let mut vectors = smem.get((R + side) * TILE).times_rows(self.readers());
+        vectors.add_scaled(&smem.get((B + side) * TILE), self.writers());
         vectors.multiply(factors);
-        space.put(tile, &vectors);
+        smem.put(tile, &vectors);
     }
 
     /// Adds to each step's row of `sum` the rows of `tile` whose tokens it scales.
-    pub fn add_by_step(&self, space: &Space, side: u32, sum: &mut Fragment, tile: u32) {
+    pub fn add_by_step(&self, smem: &SharedMemory, side: u32, sum: &mut Fragment, tile: u32) {
         let (upper, lower) = own_rows();
         let tokens = Band::new(self.tokens_of(upper, side), self.tokens_of(lower, side));
-        space.add_register_product(sum, &space.filled(1.0f32).band_operand(tokens), plain(tile));
+        smem.add_register_product(sum, &smem.filled(1.0f32).band_operand(tokens), plain(tile));
     }
 }

@@ -7,7 +7,7 @@ pub mod prepare;
 
 use cubecl::prelude::*;
 
-use crate::kernels::tile::{Fragment, Words};
+use crate::common::tile::{Fragment, SIDE, SharedMemory, Words};
 
 /// In other chunks, writers grow by the inverse of the decay. Growth by e^64 leaves f32 and bf16 ten
 /// orders of magnitude on either side.
@@ -55,4 +55,11 @@ impl Steep {
             self.flags[item as usize] = 1u32;
         }
     }
+}
+
+/// The decay through each token, from the running `sums` of the log-decays. If a bound rules steep chunks
+/// out and this thread's `least_step` could make one, it is NaN, so that no result is finite and wrong.
+#[cube]
+pub fn checked_decays(smem: &SharedMemory, sums: &Fragment, is_bounded: bool, least_step: f32) -> Fragment {
+    sums.exp_or_nan(smem, is_bounded && least_step < comptime![LEAST_SUM / SIDE as f32])
 }

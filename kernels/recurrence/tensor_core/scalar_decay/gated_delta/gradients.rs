@@ -6,12 +6,15 @@
 use cubecl::prelude::*;
 
 use super::partials::Share;
-use crate::kernels::{
-    chunked::{
-        geometry::{Chunk, Geometry},
+use crate::{
+    common::tile::{
+        Fragment, Launch, Matrix, Region, Rows, SharedMemory, TILE, Triangle, VECTOR, Words, plain,
+        transposed,
+    },
+    recurrence::tensor_core::{
+        common::geometry::{Chunk, Geometry},
         scalar_decay::gates::{Gates, KEY_NORM, QUERY_NORM, STRENGTH},
     },
-    tile::{Fragment, Launch, Matrix, Region, Rows, Space, TILE, Triangle, VECTOR, Words, plain, transposed},
 };
 
 const QUERIES: u32 = 0;
@@ -85,36 +88,36 @@ struct StateTerms {
 #[cube]
 impl Inputs {
     /// Starts to load one block of the values of the group's `member`, if it has that member.
-    fn fetch(&self, space: &Space, geometry: &Geometry, task: Task, member: u32, block: u32) {
+    fn fetch(&self, smem: &SharedMemory, geometry: &Geometry, task: Task, member: u32, block: u32) {
         if member < geometry.group {
             let (head, step) =
                 (geometry.value_head(task.key_head, member), member * geometry.value_blocks + block);
             let (item, stage) = (geometry.item(task.chunk.index, head), stage(step));
             let (tokens, state) =
                 (task.chunk.region(head, block), geometry.state_tile(item, task.key_block, block));
-            self.output_grad.fetch(space, tokens, stage.output_grad);
-            self.errors.fetch(space, geometry.value_tile(item, block), stage.errors);
-            self.value_grad.fetch(space, tokens, stage.value_grad);
-            self.states.fetch(space, state, stage.state);
-            self.state_grads.fetch(space, state, stage.state_grad);
-            stage.gates.fetch(space, &self.gates, item, STRENGTH, KEY_NORM);
+            self.output_grad.fetch(smem, tokens, stage.output_grad);
+            self.errors.fetch(smem, geometry.value_tile(item, block), stage.errors);
+            self.value_grad.fetch(smem, tokens, stage.value_grad);
+            self.states.fetch(smem, state, stage.state);
+            self.state_grads.fetch(smem, state, stage.state_grad);
+            stage.gates.fetch(smem, &self.gates, item, STRENGTH, KEY_NORM);
         } else if self.normalised == 1 && task.key_block + 1 < geometry.key_blocks {
             // The next pass cannot load until this one ends, but its first tiles can wait in the cache.
             let next = task.key_block + 1;
             let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, 0u32));
-            self.q.anticipate(space, task.chunk.region(task.key_head, next));
-            self.k.anticipate(space, task.chunk.region(task.key_head, next));
-            self.states.anticipate(space, geometry.state_tile(item, next, 0u32));
-            self.state_grads.anticipate(space, geometry.state_tile(item, next, 0u32));
+            self.q.anticipate(smem, task.chunk.region(task.key_head, next));
+            self.k.anticipate(smem, task.chunk.region(task.key_head, next));
+            self.states.anticipate(smem, geometry.state_tile(item, next, 0u32));
+            self.state_grads.anticipate(smem, geometry.state_tile(item, next, 0u32));
         }
-        space.commit_copies();
+        smem.commit_copies();
     }
 
     /// Adds what passes through the chunk's start and end states, for one block of values. The
     /// products for `by_query` and `by_key` run while those terms are added.
     fn add_block(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         stage: Stage,
         query_grad: &mut Fragment,
         key_grad: &mut Fragment,
@@ -122,28 +125,28 @@ impl Inputs {
         by_key: &mut Fragment,
     ) -> StateTerms {
         let gates = stage.gates;
-        let mut term = space.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
-        let carried = space.get(stage.state).row_dots(&space.get(stage.state_grad))
-            * Rows::new(gates.whole_decay(space));
-        let (since_start, key_norm) = (gates.decay_since_start(space), gates.rows(space, KEY_NORM));
-        let factor = since_start * gates.rows(space, QUERY_NORM) * Rows::new(self.scale);
-        space.settle(&mut term);
-        space.start_adding(by_query, transposed(stage.errors), transposed(stage.output_grad));
-        let mut read = term.row_dots(&space.get(QUERIES)) * factor;
+        let mut term = smem.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
+        let carried =
+            smem.get(stage.state).row_dots(&smem.get(stage.state_grad)) * Rows::new(gates.whole_decay(smem));
+        let (since_start, key_norm) = (gates.decay_since_start(smem), gates.rows(smem, KEY_NORM));
+        let factor = since_start * gates.rows(smem, QUERY_NORM) * Rows::new(self.scale);
+        smem.settle(&mut term);
+        smem.start_adding(by_query, transposed(stage.errors), transposed(stage.output_grad));
+        let mut read = term.row_dots(&smem.get(QUERIES)) * factor;
         query_grad.add_scaled(&term, factor);
 
         let factor = -since_start * key_norm;
-        let term = space.product(plain(stage.value_grad), plain(stage.state), 1u32);
-        space.start_adding(by_key, transposed(stage.errors), transposed(stage.value_grad));
-        read += term.row_dots(&space.get(KEYS)) * factor;
+        let term = smem.product(plain(stage.value_grad), plain(stage.state), 1u32);
+        smem.start_adding(by_key, transposed(stage.errors), transposed(stage.value_grad));
+        read += term.row_dots(&smem.get(KEYS)) * factor;
         key_grad.add_scaled(&term, factor);
 
-        let mut term = space.start_product(transposed(stage.errors), plain(stage.state_grad), 1u32);
-        let (factor, strength) = (gates.decay_until_end(space) * key_norm, gates.rows(space, STRENGTH));
-        space.settle(&mut term);
-        space.settle(by_query);
-        space.settle(by_key);
-        let written = term.row_dots(&space.get(KEYS)) * factor;
+        let mut term = smem.start_product(transposed(stage.errors), plain(stage.state_grad), 1u32);
+        let (factor, strength) = (gates.decay_until_end(smem) * key_norm, gates.rows(smem, STRENGTH));
+        smem.settle(&mut term);
+        smem.settle(by_query);
+        smem.settle(by_key);
+        let written = term.row_dots(&smem.get(KEYS)) * factor;
         key_grad.add_scaled(&term, factor * strength);
         StateTerms { read, written, carried }
     }
@@ -152,7 +155,7 @@ impl Inputs {
     #[allow(clippy::too_many_arguments)]
     fn add_head(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         task: Task,
         member: u32,
@@ -161,25 +164,25 @@ impl Inputs {
         partials: &mut [f32],
     ) {
         // The gradients of the writer's overlap with the reader's query, and with the reader's key.
-        let mut by_query = space.filled(0.0f32);
-        let mut by_key = space.filled(0.0f32);
+        let mut by_query = smem.filled(0.0f32);
+        let mut by_key = smem.filled(0.0f32);
         let mut read = Rows::new(0.0f32);
         let mut written = Rows::new(0.0f32);
         let mut carried = Rows::new(0.0f32);
         let first_step = member * geometry.value_blocks;
         for block in 0..geometry.value_blocks {
-            space.await_copies(0u32);
-            space.barrier();
+            smem.await_copies(0u32);
+            smem.barrier();
             let is_last = block + 1 == geometry.value_blocks;
             self.fetch(
-                space,
+                smem,
                 geometry,
                 task,
                 select(is_last, member + 1, member),
                 select(is_last, 0u32, block + 1),
             );
             let stage = stage(first_step + block);
-            let terms = self.add_block(space, stage, query_grad, key_grad, &mut by_query, &mut by_key);
+            let terms = self.add_block(smem, stage, query_grad, key_grad, &mut by_query, &mut by_key);
             read += terms.read;
             written += terms.written;
             carried += terms.carried;
@@ -188,50 +191,50 @@ impl Inputs {
         let stage = stage(first_step + geometry.value_blocks - 1);
         let gates = stage.gates;
         let item = geometry.item(task.chunk.index, geometry.value_head(task.key_head, member));
-        let (share, strength) = (Share::new(geometry, item, task.key_block), gates.rows(space, STRENGTH));
+        let (share, strength) = (Share::new(geometry, item, task.key_block), gates.rows(smem, STRENGTH));
 
-        share.emit_read(space, partials, read);
-        share.emit_carried(space, partials, carried);
+        share.emit_read(smem, partials, read);
+        share.emit_carried(smem, partials, carried);
 
-        let decays = gates.pair_decays(space, gates.rows(space, KEY_NORM)).expand(space, true);
+        let decays = gates.pair_decays(smem, gates.rows(smem, KEY_NORM)).expand(smem, true);
         by_query.multiply(&decays);
         by_key.multiply(&decays);
         by_query.scale(self.scale);
-        gates.scale_columns(space, &mut by_query, QUERY_NORM);
+        gates.scale_columns(smem, &mut by_query, QUERY_NORM);
         by_key.scale(-1.0f32);
         by_key.keep(Triangle::StrictUpper);
-        gates.scale_columns(space, &mut by_key, KEY_NORM);
+        gates.scale_columns(smem, &mut by_key, KEY_NORM);
 
         // The stage has been read, so its tiles can take these operands, each as soon as it is
         // done with: there are registers for five fragments, and no more.
         let (pairs_tile, by_query_tile, by_key_tile) = (stage.output_grad, stage.errors, stage.state);
-        space.rendezvous();
+        smem.rendezvous();
         // What each pair of tokens adds to the loss, for each unit of the writer's strength.
-        let mut pairs = space.product(plain(KEYS), transposed(QUERIES), 1u32);
+        let mut pairs = smem.product(plain(KEYS), transposed(QUERIES), 1u32);
         pairs.multiply(&by_query);
-        space.put(by_query_tile, &by_query.times_rows(strength));
-        pairs.add_elementwise(&space.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
-        space.put(by_key_tile, &by_key.times_rows(strength));
-        share.emit_written(space, partials, written, space.sum_rows(pairs.row_sums()), strength);
-        space.put(pairs_tile, &pairs.times_rows(strength));
-        space.barrier();
+        smem.put(by_query_tile, &by_query.times_rows(strength));
+        pairs.add_elementwise(&smem.product(plain(KEYS), transposed(KEYS), 1u32), &by_key, 1.0f32);
+        smem.put(by_key_tile, &by_key.times_rows(strength));
+        share.emit_written(smem, partials, written, smem.sum_rows(pairs.row_sums()), strength);
+        smem.put(pairs_tile, &pairs.times_rows(strength));
+        smem.barrier();
 
-        space.start_adding(query_grad, transposed(by_query_tile), plain(KEYS));
-        space.start_adding(key_grad, plain(by_query_tile), plain(QUERIES));
-        share.emit_pairs(space, partials, pairs_tile);
-        space.settle(query_grad);
-        space.settle(key_grad);
-        space.add_product(key_grad, plain(by_key_tile), plain(KEYS));
-        space.add_product(key_grad, transposed(by_key_tile), plain(KEYS));
+        smem.start_adding(query_grad, transposed(by_query_tile), plain(KEYS));
+        smem.start_adding(key_grad, plain(by_query_tile), plain(QUERIES));
+        share.emit_pairs(smem, partials, pairs_tile);
+        smem.settle(query_grad);
+        smem.settle(key_grad);
+        smem.add_product(key_grad, plain(by_key_tile), plain(KEYS));
+        smem.add_product(key_grad, transposed(by_key_tile), plain(KEYS));
     }
 }
 
 /// Adds a multiple of each row, in the tile after the gradient's, to a finished gradient.
 #[cube]
-fn project(space: &Space, grad: &mut Matrix, region: Region, factors: Rows, tiles: u32) {
-    let mut projected = space.get(tiles);
-    projected.add_scaled(&space.get(tiles + TILE), factors);
-    grad.emit(space, region, &projected, tiles);
+fn project(smem: &SharedMemory, grad: &mut Matrix, region: Region, factors: Rows, tiles: u32) {
+    let mut projected = smem.get(tiles);
+    projected.add_scaled(&smem.get(tiles + TILE), factors);
+    grad.emit(smem, region, &projected, tiles);
 }
 
 #[cube(launch_unchecked)]
@@ -243,7 +246,7 @@ pub fn gradients(
     mut k_grad: Matrix,
     partials: &mut [f32],
 ) {
-    let space = Space::open(launch, BYTES);
+    let smem = SharedMemory::open(launch, BYTES);
     let is_normalised = inputs.normalised == 1;
     let passes = select(is_normalised, geometry.key_blocks, 1u32);
     let (chunk, key_head, first_block) = geometry.key_task(CUBE_POS as u32 * passes);
@@ -255,51 +258,51 @@ pub fn gradients(
     for pass in 0..passes {
         let task = Task { chunk, key_head, key_block: first_block + pass };
         let region = chunk.region(key_head, task.key_block);
-        inputs.q.fetch(&space, region, QUERIES);
-        inputs.k.fetch(&space, region, KEYS);
-        inputs.fetch(&space, &geometry, task, 0u32, 0u32);
-        let mut query_grad = space.filled(0.0f32);
-        let mut key_grad = space.filled(0.0f32);
+        inputs.q.fetch(&smem, region, QUERIES);
+        inputs.k.fetch(&smem, region, KEYS);
+        inputs.fetch(&smem, &geometry, task, 0u32, 0u32);
+        let mut query_grad = smem.filled(0.0f32);
+        let mut key_grad = smem.filled(0.0f32);
         for member in 0..geometry.group {
-            inputs.add_head(&space, &geometry, task, member, &mut query_grad, &mut key_grad, partials);
+            inputs.add_head(&smem, &geometry, task, member, &mut query_grad, &mut key_grad, partials);
         }
 
-        space.rendezvous();
+        smem.rendezvous();
         if is_normalised {
             if pass == passes - 1 && pass > 0 {
-                fetch_to_project(&space, &inputs, &q_grad, &k_grad, chunk.region(key_head, 0u32));
+                fetch_to_project(&smem, &inputs, &q_grad, &k_grad, chunk.region(key_head, 0u32));
             }
-            along_query += query_grad.row_dots(&space.get(QUERIES));
-            along_key += key_grad.row_dots(&space.get(KEYS));
+            along_query += query_grad.row_dots(&smem.get(QUERIES));
+            along_key += key_grad.row_dots(&smem.get(KEYS));
             if pass == passes - 1 {
                 let gates = stage(0u32).gates;
-                let (query_norm, key_norm) = (gates.rows(&space, QUERY_NORM), gates.rows(&space, KEY_NORM));
-                along_query = -space.sum_rows(along_query) * query_norm * query_norm;
-                along_key = -space.sum_rows(along_key) * key_norm * key_norm;
-                query_grad.add_scaled(&space.get(QUERIES), along_query);
-                key_grad.add_scaled(&space.get(KEYS), along_key);
+                let (query_norm, key_norm) = (gates.rows(&smem, QUERY_NORM), gates.rows(&smem, KEY_NORM));
+                along_query = -smem.sum_rows(along_query) * query_norm * query_norm;
+                along_key = -smem.sum_rows(along_key) * key_norm * key_norm;
+                query_grad.add_scaled(&smem.get(QUERIES), along_query);
+                key_grad.add_scaled(&smem.get(KEYS), along_key);
             }
         }
-        q_grad.emit(&space, region, &query_grad, QUERIES);
-        k_grad.emit(&space, region, &key_grad, KEYS);
+        q_grad.emit(&smem, region, &query_grad, QUERIES);
+        k_grad.emit(&smem, region, &key_grad, KEYS);
     }
     for block in 0..passes - 1 {
         let region = chunk.region(key_head, block);
         if block > 0 {
-            fetch_to_project(&space, &inputs, &q_grad, &k_grad, region);
+            fetch_to_project(&smem, &inputs, &q_grad, &k_grad, region);
         }
-        space.await_copies(0u32);
-        space.rendezvous();
-        project(&space, &mut q_grad, region, along_query, FIRST_STAGE);
-        project(&space, &mut k_grad, region, along_key, FIRST_STAGE + 2 * TILE);
+        smem.await_copies(0u32);
+        smem.rendezvous();
+        project(&smem, &mut q_grad, region, along_query, FIRST_STAGE);
+        project(&smem, &mut k_grad, region, along_key, FIRST_STAGE + 2 * TILE);
     }
 }
 
 #[cube]
-fn fetch_to_project(space: &Space, inputs: &Inputs, q_grad: &Matrix, k_grad: &Matrix, region: Region) {
-    q_grad.fetch(space, region, FIRST_STAGE);
-    inputs.q.fetch(space, region, FIRST_STAGE + TILE);
-    k_grad.fetch(space, region, FIRST_STAGE + 2 * TILE);
-    inputs.k.fetch(space, region, FIRST_STAGE + 3 * TILE);
-    space.commit_copies();
+fn fetch_to_project(smem: &SharedMemory, inputs: &Inputs, q_grad: &Matrix, k_grad: &Matrix, region: Region) {
+    q_grad.fetch(smem, region, FIRST_STAGE);
+    inputs.q.fetch(smem, region, FIRST_STAGE + TILE);
+    k_grad.fetch(smem, region, FIRST_STAGE + 2 * TILE);
+    inputs.k.fetch(smem, region, FIRST_STAGE + 3 * TILE);
+    smem.commit_copies();
 }

@@ -12,18 +12,24 @@ use super::{
     pass::{EndGrads, Pass, Settings, Tensors},
     warp_item::WRITE_BYTES,
 };
-use crate::kernels::{
-    Problem, Spec,
-    chunked::{
-        launcher::{Direction, Grid, Scan, buffer, matrix, tiles},
-        plan::Plan,
+use crate::{
+    common::{
+        Spec,
+        tile::arguments::{Grid, buffer, matrix, tiles},
+    },
+    recurrence::{
+        Problem,
+        tensor_core::common::{
+            launcher::{Direction, Scan},
+            plan::Plan,
+        },
     },
 };
 
-const TEAMS: usize = fused::BLOCKS as usize;
+const WARPGROUPS: usize = fused::BLOCKS as usize;
 
 fn is_fused(plan: &Plan) -> bool {
-    plan.key_blocks == TEAMS && plan.value_blocks == TEAMS && plan.has_space(fused::BYTES)
+    plan.key_blocks == WARPGROUPS && plan.value_blocks == WARPGROUPS && plan.has_smem(fused::BYTES)
 }
 
 fn is_normalised(settings: &Settings) -> bool {
@@ -46,14 +52,14 @@ fn shares(problem: &Problem) -> Spec {
 
 pub fn check(settings: &Settings) -> Result<(), String> {
     let plan = &settings.plan;
-    plan.check_space(plan.items(), prepare::bytes(settings.layout.key_blocks))?;
+    plan.check_smem(plan.items(), prepare::bytes(settings.layout.key_blocks))?;
     plan.check_floats("the gates' partial gradients", &partials(plan), 1)?;
     if is_fused(plan) {
-        plan.check_space(plan.walks(TEAMS), fused::BYTES)?;
-        plan.check_space(plan.key_items() * plan.key_blocks, groups::BYTES)?;
+        plan.check_smem(plan.walks(WARPGROUPS), fused::BYTES)?;
+        plan.check_smem(plan.key_items() * plan.key_blocks, groups::BYTES)?;
         plan.check_tiles("the keys' gradients", &shares(&plan.problem))
     } else {
-        plan.check_space(gradient_cubes(settings), gradients::BYTES)
+        plan.check_smem(gradient_cubes(settings), gradients::BYTES)
     }
 }
 
@@ -113,7 +119,7 @@ fn in_one_walk(pass: &Pass, grads: &EndGrads, partials: &CubeTensor) -> [CubeTen
     let spec = shares(&plan.problem);
     let [q, k] = [(); 2].map(|()| if is_grouped { on.empty(&spec) } else { on.per_token(&spec) });
     let ends = [grads.end.as_ref(), grads.start.as_ref()];
-    on.scan(Direction::Backward, fused::BYTES, TEAMS, ends, &pass.transitions, |scan| {
+    on.scan(Direction::Backward, fused::BYTES, WARPGROUPS, ends, &pass.transitions, |scan| {
         if scan.is_summary {
             return pass.launch_backward(scan, grads, &on.unused());
         }

@@ -2,15 +2,15 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::{
-    chunked::{
-        geometry::Geometry,
+use crate::{
+    common::tile::{Launch, Rows, SharedMemory, emit_rows},
+    recurrence::tensor_core::{
+        common::geometry::Geometry,
         scalar_decay::{
             step::crossing,
             warp_item::{DecayTerms, WRITE_BYTES, WarpItem, read_vector, write_gate},
         },
     },
-    tile::{Launch, Rows, Space, emit_rows},
 };
 
 /// The fields of [`DecayTerms`], and then the gradient of `beta`.
@@ -36,33 +36,33 @@ impl Share {
     }
 
     /// By reading the start state.
-    pub fn emit_read(&self, space: &Space, partials: &mut [f32], read: Rows) {
-        space.emit_row_sums(read, partials, self.first + UP_TO);
+    pub fn emit_read(&self, smem: &SharedMemory, partials: &mut [f32], read: Rows) {
+        smem.emit_row_sums(read, partials, self.first + UP_TO);
     }
 
     /// By writing to the end state, for each unit of its strength. `paired` is the complete sum of
     /// what it adds likewise by writing to the chunk's tokens.
     pub fn emit_written(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         partials: &mut [f32],
         written: Rows,
         paired: Rows,
         strength: Rows,
     ) {
-        let written = space.sum_rows(written);
+        let written = smem.sum_rows(written);
         emit_rows(written * strength, partials, self.first + AFTER);
         emit_rows(written + paired, partials, self.first + STRENGTH);
     }
 
     /// By pairs, which fill the tile `pairs`.
-    pub fn emit_pairs(&self, space: &Space, partials: &mut [f32], pairs: u32) {
-        space.emit_row_sums(crossing(space, pairs), partials, self.first + OWN);
+    pub fn emit_pairs(&self, smem: &SharedMemory, partials: &mut [f32], pairs: u32) {
+        smem.emit_row_sums(crossing(smem, pairs), partials, self.first + OWN);
     }
 
     /// Only the sum of these counts: it passes from the start state to the end state.
-    pub fn emit_carried(&self, space: &Space, partials: &mut [f32], carried: Rows) {
-        space.emit_row_sums(carried, partials, self.first + ALL);
+    pub fn emit_carried(&self, smem: &SharedMemory, partials: &mut [f32], carried: Rows) {
+        smem.emit_row_sums(carried, partials, self.first + ALL);
     }
 }
 
@@ -75,7 +75,7 @@ pub fn sum(
     decay_grad: &mut [f32],
     strength_grad: &mut [f32],
 ) {
-    let space = Space::open(launch, WRITE_BYTES);
+    let smem = SharedMemory::open(launch, WRITE_BYTES);
     let item = WarpItem::new(&geometry);
     let mut sums = Array::<Rows>::new(VECTORS as usize);
     #[unroll]
@@ -95,6 +95,6 @@ pub fn sum(
         own: sums[OWN as usize],
         all: sums[ALL as usize],
     };
-    write_gate(&space, &geometry, strength_grad, sums[STRENGTH as usize]);
-    write_gate(&space, &geometry, decay_grad, terms.sum(&space));
+    write_gate(&smem, &geometry, strength_grad, sums[STRENGTH as usize]);
+    write_gate(&smem, &geometry, decay_grad, terms.sum(&smem));
 }

@@ -1,20 +1,22 @@
-//! What Mamba2's gradient kernels share: the decays of a stretch's chunks, and the steps through a group.
+//! What Mamba2's gradient kernels share: the decays of an interval's chunks, and the steps through a group.
 
 use cubecl::prelude::*;
 
-use crate::kernels::{
-    chunked::{
-        geometry::{Geometry, Place},
-        plan::LINEAR_STRETCH,
+use crate::{
+    common::tile::{SIDE, SharedMemory, Words},
+    recurrence::tensor_core::{
+        common::{
+            geometry::{Geometry, Place},
+            plan::LINEAR_INTERVAL,
+        },
         scalar_decay::gates::{self, READ},
     },
-    tile::{SIDE, Space, Words},
 };
 
-/// The space that [`Decays`] take: the last four entries of each chunk's [`READ`].
-pub const DECAY_BYTES: u32 = LINEAR_STRETCH * 16;
+/// The shared memory that [`Decays`] take: the last four entries of each chunk's [`READ`].
+pub const DECAY_BYTES: u32 = LINEAR_INTERVAL * 16;
 
-/// The whole decay of each chunk of a stretch, for one head.
+/// The whole decay of each chunk of an interval, for one head.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Decays {
@@ -23,10 +25,10 @@ pub struct Decays {
 
 #[cube]
 impl Decays {
-    /// Starts to load those of the stretch that `chunk` lies in.
+    /// Starts to load those of the interval that `chunk` lies in.
     pub fn fetch(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         source: &[Words],
         chunk: u32,
@@ -36,16 +38,16 @@ impl Decays {
         if UNIT_POS_X <= place.before + place.after {
             let item = geometry.item(chunk - place.before + UNIT_POS_X, head);
             let end = (item * comptime![gates::vectors(false)] + READ + 1) * comptime![SIDE / 4];
-            space.fetch_quad(source, end - 1, self.address + UNIT_POS_X * 16);
+            smem.fetch_quad(source, end - 1, self.address + UNIT_POS_X * 16);
         }
     }
 
-    /// The decay across the stretch's chunks from `first` up to `end`.
-    pub fn across(&self, space: &Space, first: u32, end: u32) -> f32 {
+    /// The decay across the interval's chunks from `first` up to `end`.
+    pub fn across(&self, smem: &SharedMemory, first: u32, end: u32) -> f32 {
         let mut decay = 1.0f32;
         #[unroll]
-        for chunk in 0..LINEAR_STRETCH {
-            let whole = space.float(self.address + comptime![chunk * 16 + 12]);
+        for chunk in 0..LINEAR_INTERVAL {
+            let whole = smem.float(self.address + comptime![chunk * 16 + 12]);
             decay *= select(chunk >= first && chunk < end, whole, 1.0f32);
         }
         decay

@@ -1,20 +1,22 @@
 //! The gradients of one block of a chunk's queries and keys: first what passes through the states at
-//! the ends of its stretch, summed over a group's heads, and then what [`pairs`](super::pairs) found.
+//! the ends of its interval, summed over a group's heads, and then what [`pairs`](super::pairs) found.
 
 use cubecl::prelude::*;
 
 use super::{
+    interval::{Cursor, DECAY_BYTES, Decays},
     pairs::{Inputs, overlap_tile},
     partials,
-    stretch::{Cursor, DECAY_BYTES, Decays},
 };
-use crate::kernels::{
-    chunked::{
-        geometry::{Chunk, Geometry, Place},
-        plan::LINEAR_STRETCH,
+use crate::{
+    common::tile::{Fragment, Launch, Matrix, Rows, SharedMemory, TILE, VECTOR, plain, transposed},
+    recurrence::tensor_core::{
+        common::{
+            geometry::{Chunk, Geometry, Place},
+            plan::LINEAR_INTERVAL,
+        },
         scalar_decay::gates::{Gates, READ, STRENGTH, UNTIL_END},
     },
-    tile::{Fragment, Launch, Matrix, Rows, Space, TILE, VECTOR, plain, transposed},
 };
 
 const STAGES: u32 = 3;
@@ -68,67 +70,70 @@ fn stage(slot: u32) -> Stage {
 #[cube]
 impl Task {
     /// Starts to load the next step, if there is one.
-    fn fetch(&self, space: &Space, geometry: &Geometry, inputs: &Inputs, saved: &Saved) {
+    fn fetch(&self, smem: &SharedMemory, geometry: &Geometry, inputs: &Inputs, saved: &Saved) {
         let step = self.loads.next(geometry);
         if step.exists {
             let stage = stage(step.slot);
             let tokens = self.chunk.region(step.head, step.block);
-            let state =
-                geometry.state_tile(geometry.item(self.place.stretch, step.head), self.key_block, step.block);
-            inputs.values.fetch(space, tokens, stage.values);
-            inputs.output_grad.fetch(space, tokens, stage.output_grad);
-            saved.states.fetch(space, state, stage.state);
-            saved.state_grads.fetch(space, state, stage.state_grad);
+            let state = geometry.state_tile(
+                geometry.item(self.place.interval, step.head),
+                self.key_block,
+                step.block,
+            );
+            inputs.values.fetch(smem, tokens, stage.values);
+            inputs.output_grad.fetch(smem, tokens, stage.output_grad);
+            saved.states.fetch(smem, state, stage.state);
+            saved.state_grads.fetch(smem, state, stage.state_grad);
             stage.gates.fetch(
-                space,
+                smem,
                 &inputs.gates,
                 geometry.item(self.chunk.index, step.head),
                 READ,
                 STRENGTH,
             );
-            stage.decays.fetch(space, geometry, &inputs.gates, self.chunk.index, self.place, step.head);
+            stage.decays.fetch(smem, geometry, &inputs.gates, self.chunk.index, self.place, step.head);
         }
-        space.commit_copies();
+        smem.commit_copies();
     }
 
     /// Adds the overlaps with the keys of this chunk and those before it, and with the queries of
     /// this chunk and those after it.
     fn add_overlaps(
         &self,
-        space: &Space,
+        smem: &SharedMemory,
         geometry: &Geometry,
         inputs: &Inputs,
         saved: &Saved,
         query_grad: &mut Fragment,
         key_grad: &mut Fragment,
     ) {
-        comptime![assert!(2 * (LINEAR_STRETCH + 1) * TILE <= GATES)];
+        comptime![assert!(2 * (LINEAR_INTERVAL + 1) * TILE <= GATES)];
         let (own, writers, readers) = (self.chunk.index, self.place.before + 1, self.place.after + 1);
-        space.rendezvous();
+        smem.rendezvous();
         for distance in 0..writers {
             let (writer, tiles) = (geometry.chunk(own - distance), 2 * distance * TILE);
             saved.overlap_grads.fetch(
-                space,
+                smem,
                 overlap_tile(geometry, writer.index, self.key_head, distance),
                 tiles,
             );
-            inputs.k.fetch(space, writer.region(self.key_head, self.key_block), tiles + TILE);
+            inputs.k.fetch(smem, writer.region(self.key_head, self.key_block), tiles + TILE);
         }
         for distance in 0..readers {
             let (reader, tiles) = (geometry.chunk(own + distance), 2 * (writers + distance) * TILE);
-            saved.overlap_grads.fetch(space, overlap_tile(geometry, own, self.key_head, distance), tiles);
-            inputs.q.fetch(space, reader.region(self.key_head, self.key_block), tiles + TILE);
+            saved.overlap_grads.fetch(smem, overlap_tile(geometry, own, self.key_head, distance), tiles);
+            inputs.q.fetch(smem, reader.region(self.key_head, self.key_block), tiles + TILE);
         }
-        space.commit_copies();
-        space.await_copies(0u32);
-        space.barrier();
+        smem.commit_copies();
+        smem.await_copies(0u32);
+        smem.barrier();
         for i in 0..writers {
-            space.add_product(query_grad, transposed(2 * i * TILE), plain((2 * i + 1) * TILE));
+            smem.add_product(query_grad, transposed(2 * i * TILE), plain((2 * i + 1) * TILE));
         }
         for i in writers..writers + readers {
-            space.add_product(key_grad, plain(2 * i * TILE), plain((2 * i + 1) * TILE));
+            smem.add_product(key_grad, plain(2 * i * TILE), plain((2 * i + 1) * TILE));
         }
-        space.rendezvous();
+        smem.rendezvous();
     }
 }
 
@@ -142,7 +147,7 @@ pub fn keys(
     mut k_grad: Matrix,
     partials: &mut [f32],
 ) {
-    let space = Space::open(launch, BYTES);
+    let smem = SharedMemory::open(launch, BYTES);
     let (chunk, key_head, key_block) = geometry.key_task(CUBE_POS as u32);
     let (place, region) = (geometry.place(chunk.index), chunk.region(key_head, key_block));
     let (task, length) = (
@@ -151,17 +156,17 @@ pub fn keys(
     );
 
     let last = stage(comptime![STAGES - 1].runtime());
-    inputs.q.fetch(&space, region, last.values);
-    inputs.k.fetch(&space, region, last.output_grad);
+    inputs.q.fetch(&smem, region, last.values);
+    inputs.k.fetch(&smem, region, last.output_grad);
     for _ in 0..comptime![STAGES - 1] {
-        task.fetch(&space, &geometry, &inputs, &saved);
+        task.fetch(&smem, &geometry, &inputs, &saved);
     }
-    space.await_copies(comptime![STAGES - 2]);
-    space.rendezvous();
-    let (queries, keys) = (space.get(last.values), space.get(last.output_grad));
+    smem.await_copies(comptime![STAGES - 2]);
+    smem.rendezvous();
+    let (queries, keys) = (smem.get(last.values), smem.get(last.output_grad));
 
-    let mut query_grad = space.filled(0.0f32);
-    let mut key_grad = space.filled(0.0f32);
+    let mut query_grad = smem.filled(0.0f32);
+    let mut key_grad = smem.filled(0.0f32);
     let mut read = Rows::new(0.0f32);
     let mut written = Rows::new(0.0f32);
     let mut carried = Rows::new(0.0f32);
@@ -169,42 +174,42 @@ pub fn keys(
     for _ in 0..Cursor::steps(&geometry) {
         let step = cursor.next(&geometry);
         let stage = stage(step.slot);
-        space.await_copies(comptime![STAGES - 2]);
-        space.barrier();
-        let mut from_start = space.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
-        let mut from_end = space.start_product(plain(stage.values), plain(stage.state_grad), 1u32);
-        task.fetch(&space, &geometry, &inputs, &saved);
+        smem.await_copies(comptime![STAGES - 2]);
+        smem.barrier();
+        let mut from_start = smem.start_product(plain(stage.output_grad), plain(stage.state), 1u32);
+        let mut from_end = smem.start_product(plain(stage.values), plain(stage.state_grad), 1u32);
+        task.fetch(&smem, &geometry, &inputs, &saved);
         let (gates, decays) = (stage.gates, stage.decays);
-        let since_start = gates.rows(&space, READ) * Rows::new(decays.across(&space, 0u32, place.before));
+        let since_start = gates.rows(&smem, READ) * Rows::new(decays.across(&smem, 0u32, place.before));
         let until_end =
-            gates.rows(&space, UNTIL_END) * Rows::new(decays.across(&space, place.before + 1, length));
-        space.settle(&mut from_start);
-        space.settle(&mut from_end);
+            gates.rows(&smem, UNTIL_END) * Rows::new(decays.across(&smem, place.before + 1, length));
+        smem.settle(&mut from_start);
+        smem.settle(&mut from_end);
         read += from_start.row_dots(&queries) * since_start;
         query_grad.add_scaled(&from_start, since_start);
         written += from_end.row_dots(&keys) * until_end;
-        key_grad.add_scaled(&from_end, until_end * gates.rows(&space, STRENGTH));
+        key_grad.add_scaled(&from_end, until_end * gates.rows(&smem, STRENGTH));
 
-        // The stretch's chunks all have both states, so they take turns at what passes between those.
-        let has_turn = (step.member % LINEAR_STRETCH).min(length - 1) == place.before;
+        // The interval's chunks all have both states, so they take turns at what passes between those.
+        let has_turn = (step.member % LINEAR_INTERVAL).min(length - 1) == place.before;
         if has_turn {
-            let whole_decay = Rows::new(decays.across(&space, 0u32, length));
-            carried += space.get(stage.state).row_dots(&space.get(stage.state_grad)) * whole_decay;
+            let whole_decay = Rows::new(decays.across(&smem, 0u32, length));
+            carried += smem.get(stage.state).row_dots(&smem.get(stage.state_grad)) * whole_decay;
         }
         if step.ends_head {
             let first = partials::of_key_block(&geometry, geometry.item(chunk.index, step.head), key_block);
-            space.emit_row_sums(read, partials, first + partials::READ);
-            space.emit_row_sums(written, partials, first + partials::WRITTEN);
+            smem.emit_row_sums(read, partials, first + partials::READ);
+            smem.emit_row_sums(written, partials, first + partials::WRITTEN);
             if has_turn {
-                let item = geometry.item(place.stretch, step.head);
-                space.emit_row_sums(carried, partials, partials::carried(&geometry, item) + key_block);
+                let item = geometry.item(place.interval, step.head);
+                smem.emit_row_sums(carried, partials, partials::carried(&geometry, item) + key_block);
             }
             read = Rows::new(0.0f32);
             written = Rows::new(0.0f32);
             carried = Rows::new(0.0f32);
         }
     }
-    task.add_overlaps(&space, &geometry, &inputs, &saved, &mut query_grad, &mut key_grad);
-    q_grad.emit(&space, region, &query_grad, 0u32);
-    k_grad.emit(&space, region, &key_grad, TILE);
+    task.add_overlaps(&smem, &geometry, &inputs, &saved, &mut query_grad, &mut key_grad);
+    q_grad.emit(&smem, region, &query_grad, 0u32);
+    k_grad.emit(&smem, region, &key_grad, TILE);
 }

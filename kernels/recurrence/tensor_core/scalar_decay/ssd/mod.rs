@@ -1,9 +1,9 @@
-//! The launches that only Mamba2 has. Its gradients treat a stretch of chunks as one long chunk.
+//! The launches that only Mamba2 has. Its gradients treat an interval of chunks as one long chunk.
 
+mod interval;
 mod keys;
 mod pairs;
 mod partials;
-mod stretch;
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
@@ -12,22 +12,22 @@ use super::{
     pass::{EndGrads, Pass, Settings, Tensors},
     warp_item::WRITE_BYTES,
 };
-use crate::kernels::{
-    Spec,
-    chunked::{
-        launcher::{Grid, buffer, matrix, tiles},
-        plan::{LINEAR_STRETCH, Plan},
+use crate::{
+    common::{
+        Spec,
+        tile::arguments::{Grid, buffer, matrix, tiles},
     },
+    recurrence::tensor_core::common::plan::{LINEAR_INTERVAL, Plan},
 };
 
 /// The cubes of [`pairs::pairs`], and the tiles that they can write.
 fn chunk_pairs(plan: &Plan) -> usize {
-    plan.key_items() * LINEAR_STRETCH as usize
+    plan.key_items() * LINEAR_INTERVAL as usize
 }
 
 pub fn check(plan: &Plan) -> Result<(), String> {
-    plan.check_space(chunk_pairs(plan), pairs::BYTES)?;
-    plan.check_space(plan.key_items() * plan.key_blocks, keys::BYTES)?;
+    plan.check_smem(chunk_pairs(plan), pairs::BYTES)?;
+    plan.check_smem(plan.key_items() * plan.key_blocks, keys::BYTES)?;
     plan.check_tiles("the overlaps' gradients", &plan.tile_buffer(chunk_pairs(plan)))?;
     plan.check_floats("the gates' partial gradients", &plan.vector_buffer(partials::vectors(plan)), 1)
 }
