@@ -1,6 +1,7 @@
 use burn::tensor::DType;
 
-use super::{Cell, Sequences, Spec};
+use super::{Description, InputShape, Operation, StateLayout};
+use crate::common::{Sequences, Spec, wide_dtype};
 
 /// Which key head a value head reads, when there are fewer key heads than value heads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -23,38 +24,6 @@ impl HeadMapping {
     }
 }
 
-/// An op, its options and the order of its inputs. The outputs are always `[y, final state]`.
-///
-/// Inputs marked `*` and the final state have the [wide](Problem::wide_dtype) dtype. Those marked
-/// `?` may be absent.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Operation {
-    /// `r, w*, k, v, a, b, state*?`
-    Wkv7 { min_log_decay: Option<f64> },
-    /// `q, k, v, g*, beta*, state*?`
-    GatedDelta { scale: f64, l2_norm_epsilon: Option<f64> },
-    /// `x, dt*, A*, B, C, D*?, state*?`. The keys are `B`, the values `x`, and a state is
-    /// `[sequences, heads, value size, key size]`: transposed beside the other recurrences'.
-    Ssd,
-    /// `x, weight*, bias*?, state*?`, with `weight` as `[channels, width]`. The channels are the
-    /// value size of a single head.
-    CausalConv { width: usize, silu: bool },
-    /// `x, weight*, bias*?, state*?`. The heads are the directions, and their size is the hidden size.
-    Rnn(Cell),
-}
-
-impl Operation {
-    /// Whether the input at this index is one of those marked `*`.
-    pub fn is_wide(&self, input: usize) -> bool {
-        match self {
-            Self::Wkv7 { .. } => matches!(input, 1 | 6),
-            Self::GatedDelta { .. } => input >= 3,
-            Self::Ssd => !matches!(input, 0 | 3 | 4),
-            Self::CausalConv { .. } | Self::Rnn(_) => input >= 1,
-        }
-    }
-}
-
 /// Everything that planning may depend on, checked already.
 #[derive(Clone, Debug)]
 pub struct Problem {
@@ -70,31 +39,34 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// The dtype of gates, states and sums.
-    pub fn wide_dtype(&self) -> DType {
-        if self.dtype == DType::F64 { DType::F64 } else { DType::F32 }
+    pub fn description(&self) -> &'static Description {
+        self.operation.description()
     }
 
     pub fn key_head(&self, value_head: usize) -> usize {
         self.head_mapping.key_head(value_head, self.key_heads, self.value_heads)
     }
 
-    pub fn output(&self) -> Spec {
+    pub fn dims(&self, shape: InputShape) -> Vec<usize> {
         let Sequences { batch, time, .. } = self.sequences;
-        match self.operation {
-            Operation::CausalConv { .. } => Spec::new([batch, time, self.value_size], self.dtype),
-            Operation::Rnn(_) => Spec::new([batch, time, self.value_heads * self.value_size], self.dtype),
-            _ => Spec::new([batch, time, self.value_heads, self.value_size], self.dtype),
+        match shape {
+            InputShape::Key => vec![batch, time, self.key_heads, self.key_size],
+            InputShape::Value => vec![batch, time, self.value_heads, self.value_size],
+            InputShape::Gate => vec![batch, time, self.value_heads],
+            InputShape::Parameter => vec![self.value_heads],
         }
     }
 
+    pub fn output(&self) -> Spec {
+        let Sequences { batch, time, .. } = self.sequences;
+        Spec::new([batch, time, self.value_heads, self.value_size], self.dtype)
+    }
+
     pub fn state(&self) -> Spec {
-        let (rows, heads, dtype) = (self.sequences.count(), self.value_heads, self.wide_dtype());
-        match self.operation {
-            Operation::CausalConv { width, .. } => Spec::new([rows, width - 1, self.value_size], dtype),
-            Operation::Ssd => Spec::new([rows, heads, self.value_size, self.key_size], dtype),
-            Operation::Rnn(_) => Spec::new([rows, heads, self.value_size], dtype),
-            _ => Spec::new([rows, heads, self.key_size, self.value_size], dtype),
-        }
+        let [rows, columns] = match self.description().state_layout {
+            StateLayout::KeysByValues => [self.key_size, self.value_size],
+            StateLayout::ValuesByKeys => [self.value_size, self.key_size],
+        };
+        Spec::new([self.sequences.count(), self.value_heads, rows, columns], wide_dtype(self.dtype))
     }
 }

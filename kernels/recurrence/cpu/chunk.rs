@@ -1,16 +1,16 @@
 //! A thread's working copy of a chunk of tokens.
 
-use super::{
-    float::Float,
-    matrix::Matrix,
-    recurrence::{Form, Step},
+use super::rule::Step;
+use crate::{
+    common::cpu::{float::Float, matrix::Matrix},
+    recurrence::Form,
 };
 
 /// The tokens between saved states. A panel's states over one chunk should fit the L2 cache.
 pub const CHUNK: usize = 32;
 
-/// Tokens in rows `1..=length`, between two steps that leave the state as it is. Each sweep
-/// finishes one token and starts its neighbour, and those two spare it any case for the ends.
+/// The tokens are rows `1..=length`, with an identity step on either side. Each sweep finishes one token and
+/// starts its neighbour, so this padding saves special cases at the ends.
 pub type Chunk<F> = Step<Matrix<F>>;
 
 macro_rules! each_vector {
@@ -54,7 +54,7 @@ impl<F: Float> Chunk<F> {
         each_vector!(self.row_mut(token))
     }
 
-    /// Makes `length` the last token.
+    /// Ends the chunk after `length` tokens, by writing the identity step there.
     pub fn close(&mut self, length: usize) {
         let after = self.token_mut(length + 1);
         after.decay.fill(F::one());

@@ -13,15 +13,19 @@ use std::{array, iter::zip};
 
 use super::{
     chunk::{CHUNK, Chunk},
-    float::{Float, dot, set_scaled, vectorised},
-    matrix::{Matrix, Panels},
     pass::{Adjoint, Pass},
-    product::{Product, Shape},
-    recurrence::Form,
     triangle::substitute,
 };
+use crate::{
+    common::cpu::{
+        float::{Float, dot, set_scaled, vectorised},
+        matrix::{Matrix, Panels},
+        product::{Product, Shape},
+    },
+    recurrence::Form,
+};
 
-/// A number for each token of a chunk.
+/// One number for each token of a chunk.
 type Tokens<F> = [F; CHUNK];
 
 pub struct Gated<F> {
@@ -29,9 +33,9 @@ pub struct Gated<F> {
     sizes: [usize; 2],
     length: usize,
     strengths: Tokens<F>,
-    /// What is left at each token of the entering state.
+    /// The decay from the start of the chunk to each token.
     entering: Tokens<F>,
-    /// What is left at each token of each earlier one's write.
+    /// `[t][s]` is the decay from token `s` to token `t`.
     between: Matrix<F>,
     /// The query and, in the delta rule, the key.
     reads: [Read<F>; 2],
@@ -41,9 +45,9 @@ pub struct Gated<F> {
     scaled_values: Matrix<F>,
 }
 
-/// `[t][s]`, for one way in which a token reads the state.
+/// The `[t][s]` matrices for one reader of the state: the query or the key.
 struct Read<F> {
-    /// What reads at `t`, times the key at `s`, times the decay between them.
+    /// The reader at `t` dotted with the key at `s`, times the decay between them.
     overlaps: Matrix<F>,
     /// The weights of the next product.
     weights: Matrix<F>,
@@ -179,7 +183,7 @@ impl<F: Float> Gated<F> {
         state.flush();
     }
 
-    /// Leaves in `scaled_values` what is left of each written row when the chunk ends.
+    /// Fills `scaled_values` with what each written row contributes at the end of the chunk.
     #[inline(always)]
     fn scale_written(&mut self, chunk: &Chunk<F>) {
         for s in 0..self.length {
@@ -220,9 +224,9 @@ impl<F: Float> Gated<F> {
         exited
     }
 
-    /// Sets the gradients of the queries and keys to what reaches them through the chunk's two states,
-    /// and takes the state's gradient back. Returns each token's reads of the entering state, times
-    /// their gradients.
+    /// Sets the gradients of the queries and keys to the part that flows through the entering and exiting
+    /// states, and backpropagates the state's gradient. Returns each token's reads of the entering state,
+    /// times their gradients.
     #[inline(always)]
     fn state_grads(&mut self, chunk: &Chunk<F>, adjoint: &mut Adjoint<F>) -> Tokens<F> {
         let Adjoint { grads, state_grad, transposed_grad, transposed_state } = adjoint;
@@ -255,8 +259,8 @@ impl<F: Float> Gated<F> {
         entered
     }
 
-    /// Adds to the gradients of the queries and keys what passes between two tokens. Returns, for each
-    /// token, the terms of the pairs whose writer is before it and whose reader is not.
+    /// Adds the part of the queries' and keys' gradients that flows between two tokens of the chunk. Returns,
+    /// for each token `t`, the sum over the pairs with `writer < t ≤ reader`, for its decay's gradient.
     #[inline(always)]
     fn pair_grads(&mut self, chunk: &Chunk<F>, grads: &mut Chunk<F>) -> Tokens<F> {
         let (length, mut spanning) = (self.length, [F::zero(); CHUNK]);
@@ -286,7 +290,7 @@ impl<F: Float> Gated<F> {
         spanning
     }
 
-    /// The sum of the entering state times the gradient of the exiting one.
+    /// The inner product of the entering state and the exiting state's gradient.
     #[inline(always)]
     fn crossed(&mut self, adjoint: &Adjoint<F>) -> F {
         let sums = self.scaled_keys.row_mut(0);

@@ -1,7 +1,10 @@
 use super::{
-    float::{Float, add_scaled, dot, set_scaled},
     gated::Gated,
-    recurrence::{Form, Input, Recurrence, Step},
+    rule::{Recurrence, Step},
+};
+use crate::{
+    common::cpu::float::{Float, add_scaled, dot, set_scaled},
+    recurrence::Description,
 };
 
 /// `M = exp(g) M + k ⊗ (beta v − beta exp(g) Mᵀk)`, read with `scale q`.
@@ -32,8 +35,7 @@ impl<F: Float> GatedDelta<F> {
 
 impl<F: Float> Recurrence<F, 5> for GatedDelta<F> {
     type Pass = Gated<F>;
-    const INPUTS: [Input; 5] = [Input::Key, Input::Key, Input::Value, Input::Gate, Input::Gate];
-    const FORM: Form = Form::Delta;
+    const DESCRIPTION: Description = Description::GATED_DELTA;
 
     #[inline(always)]
     fn step(&self, [q, k, v, g, beta]: [&[F]; 5], step: Step<&mut [F]>) {

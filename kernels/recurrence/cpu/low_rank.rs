@@ -10,19 +10,23 @@
 //! ddecay = the row sums of G ⊙ (the M before this token)
 //! ```
 //!
-//! Products with `Mᵀ` and `Gᵀ` run with the values across a vector's lanes. Once they are known
-//! nothing joins one key's row to another, so the rest run on the transposed states, with the keys
-//! across the lanes. No sum crosses lanes, so the vector width does not change any result either.
+//! Products with `Mᵀ` and `Gᵀ` are vectorised over the values. Once they are known, the keys' rows are
+//! independent, so the rest run on the transposed states, vectorised over the keys. No sum crosses SIMD
+//! lanes, so the vector width changes no result.
 
 use pulp::{Arch, Simd, WithSimd};
 
 use super::{
     chunk::{CHUNK, Chunk},
-    float::{Float, Lanes, lanes, product, zero},
-    matrix::{Matrix, Panels},
     pass::{Adjoint, Pass},
-    recurrence::Form,
     sweep::{Decay, Sweep, cells},
+};
+use crate::{
+    common::cpu::{
+        float::{Float, Lanes, lanes, product, zero},
+        matrix::{Matrix, Panels},
+    },
+    recurrence::Form,
 };
 
 pub struct LowRank<F> {
@@ -80,7 +84,8 @@ impl<F: Float> WithSimd for Backward<'_, F> {
     }
 }
 
-/// Walks one panel through one chunk. Everything is inlined into the function that enables `S`.
+/// Scans one panel over one chunk. Everything is inlined into the function that enables the instruction set
+/// `S`.
 #[derive(Clone, Copy)]
 struct Sweeper<S> {
     simd: S,

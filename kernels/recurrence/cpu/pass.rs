@@ -1,8 +1,12 @@
-//! What the scan asks of the code that computes a chunk.
+//! The interface between the scan and the code that computes a chunk.
 
-use super::{chunk::Chunk, float::Float, matrix::Panels, recurrence::Form};
+use super::chunk::Chunk;
+use crate::{
+    common::cpu::{float::Float, matrix::Panels},
+    recurrence::Form,
+};
 
-/// One thread's room to work on chunks of `length` tokens, at least one.
+/// Computes chunks of `length ≥ 1` tokens, and owns one thread's scratch memory.
 pub trait Pass<F> {
     /// `sizes` are those of the keys and of the values.
     fn new(form: Form, sizes: [usize; 2], backward: bool) -> Self;
@@ -10,17 +14,17 @@ pub trait Pass<F> {
     /// Advances the state over the chunk, sets what its tokens probed and adds to their outputs.
     fn forward(&mut self, chunk: &mut Chunk<F>, length: usize, state: &mut Panels<F>);
 
-    /// Takes the state's gradient back over the chunk, and fills in the other gradients from those of
-    /// the outputs. It may spoil the transposed states.
+    /// Backpropagates the state's gradient through the chunk, and computes the other gradients from those of
+    /// the outputs. It may overwrite the transposed states.
     fn backward(&mut self, chunk: &Chunk<F>, length: usize, adjoint: &mut Adjoint<F>);
 }
 
-/// What the backward has beside a chunk's tokens.
+/// The backward's working data for one chunk.
 pub struct Adjoint<F> {
     pub grads: Chunk<F>,
     /// The gradient of the state after the chunk, as `[key, value]`.
     pub state_grad: Panels<F>,
-    /// That again, as `[value, key]`.
+    /// The same gradient, as `[value, key]`.
     pub transposed_grad: Panels<F>,
     /// The state before the chunk, as `[value, key]`.
     pub transposed_state: Panels<F>,

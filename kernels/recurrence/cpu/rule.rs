@@ -1,23 +1,13 @@
-//! The forms that a recurrence takes on the CPU. An op says how a token's inputs become the vectors
-//! of its form, and how their gradients go back.
+//! The op-specific part of the CPU path: how a token's inputs become the vectors of its form, and the
+//! backward of that.
 
 use std::fmt::Debug;
 
 use super::pass::Pass;
+use crate::recurrence::{Description, Form, InputShape};
 
-/// How a token changes the `[key, value]` state `M`, after which `output += Mᵀquery`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
-    /// `M = decay M + strength key ⊗ value`
-    Linear,
-    /// `M = decay M + strength key ⊗ probed`, with `probed = value − decay Mᵀkey`
-    Delta,
-    /// `M = diag(decay) M + correction ⊗ probed + key ⊗ value`, with `probed = Mᵀprobe`
-    LowRank,
-}
-
-/// The vectors of one token, or their gradients. Those that the form does not name are empty, and a
-/// number is a vector of one. The gradient of `decay` is that of its logarithm.
+/// The vectors of one token, or their gradients. Those that the form does not use are empty, and a scalar has
+/// length 1. The gradient in `decay` is that of the log-decay.
 pub struct Step<T> {
     pub decay: T,
     pub strength: T,
@@ -30,28 +20,15 @@ pub struct Step<T> {
     pub output: T,
 }
 
-/// The shape of an input.
-#[derive(Clone, Copy)]
-pub enum Input {
-    /// `[batch, time, key heads, key size]`
-    Key,
-    /// `[batch, time, value heads, value size]`
-    Value,
-    /// `[batch, time, value heads]`
-    Gate,
-    /// `[value heads]`
-    Parameter,
-}
-
 /// An op with `N` inputs before its state. Both functions see one head of one token, and are inlined
 /// into callers that enable the processor's vector instructions.
 pub trait Recurrence<F, const N: usize>: Debug + Send + Sync {
-    /// What computes the form.
+    /// The code that computes a chunk of this op's form.
     type Pass: Pass<F>;
-    const INPUTS: [Input; N];
-    const FORM: Form;
-    /// Whether the op's states are `[value, key]`.
-    const TRANSPOSED: bool = false;
+    const DESCRIPTION: Description;
+    const INPUTS: [InputShape; N] = Self::DESCRIPTION.shapes();
+    const FORM: Form = Self::DESCRIPTION.form;
+    const TRANSPOSED: bool = Self::DESCRIPTION.is_state_transposed();
 
     /// Fills in all of `step` but `probed`. Its `output` starts as zeros.
     fn step(&self, inputs: [&[F]; N], step: Step<&mut [F]>);

@@ -1,7 +1,10 @@
 use super::{
-    float::{Float, add_scaled, dot, set_scaled},
     gated::Gated,
-    recurrence::{Form, Input, Recurrence, Step},
+    rule::{Recurrence, Step},
+};
+use crate::{
+    common::cpu::float::{Float, add_scaled, dot, set_scaled},
+    recurrence::Description,
 };
 
 /// `M = exp(dt A) M + B ⊗ dt x`, read with `C`, plus `D x`.
@@ -10,10 +13,7 @@ pub struct Ssd;
 
 impl<F: Float> Recurrence<F, 6> for Ssd {
     type Pass = Gated<F>;
-    const INPUTS: [Input; 6] =
-        [Input::Value, Input::Gate, Input::Parameter, Input::Key, Input::Key, Input::Parameter];
-    const FORM: Form = Form::Linear;
-    const TRANSPOSED: bool = true;
+    const DESCRIPTION: Description = Description::SSD;
 
     #[inline(always)]
     fn step(&self, [x, dt, a, b, c, skip]: [&[F]; 6], step: Step<&mut [F]>) {

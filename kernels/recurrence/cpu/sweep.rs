@@ -4,9 +4,10 @@ use std::cell::Cell;
 
 use pulp::Simd;
 
-use super::float::{Float, Lanes, fma, product, zero};
+use crate::common::cpu::float::{Float, Lanes, fma, product, zero};
 
-/// A decay for each row, or else for each lane. An enum's shared bytes would keep it out of registers.
+/// A decay for each row, or else for each lane. It is not an enum, whose overlapping fields would keep it out
+/// of registers.
 pub struct Decay<'a, F: Float, S: Simd> {
     rows: Option<&'a [F]>,
     lanes: Lanes<F, S>,
@@ -30,17 +31,17 @@ pub struct Sweep<'a, F: Float, S: Simd> {
     pub after: &'a [Cell<Lanes<F, S>>],
     pub decay: Decay<'a, F, S>,
     pub writes: [(&'a [F], Lanes<F, S>); 2],
-    /// The columns that the new rows are weighted by, each for a sum of its own.
+    /// Two vectors that read the new panel: each gives a weighted sum of its rows.
     pub reads: [&'a [F]; 2],
-    /// A panel that the new one is multiplied by, for a third sum.
+    /// If present, the third sum is over the rows of its elementwise product with the new panel.
     pub overlap: Option<&'a [Lanes<F, S>]>,
 }
 
 impl<F: Float, S: Simd> Sweep<'_, F, S> {
-    /// Returns the three sums, of which the reads' begin at `starts`.
+    /// Returns the three sums. The two reads accumulate onto `starts`.
     #[inline(always)]
     pub fn run(self, simd: S, starts: [Lanes<F, S>; 2]) -> [Lanes<F, S>; 3] {
-        // With every length the same, the loop checks no bounds.
+        // Slicing everything to one length removes the loop's bounds checks.
         let rows = self.after.len();
         let before = &self.before[..rows];
         let columns = [&self.writes[0].0[..rows], &self.writes[1].0[..rows]];
@@ -70,7 +71,7 @@ impl<F: Float, S: Simd> Sweep<'_, F, S> {
     }
 }
 
-/// Cells let a sweep read and write either one panel or two.
+/// `Cell`s let `before` and `after` be the same panel.
 #[inline(always)]
 pub fn cells<F: Float, S: Simd>(panel: &mut [F]) -> &[Cell<Lanes<F, S>>] {
     Cell::from_mut(bytemuck::cast_slice_mut(panel)).as_slice_of_cells()

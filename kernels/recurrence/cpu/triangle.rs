@@ -1,17 +1,17 @@
 //! Solves the triangular systems of the delta rule by substitution, which stays accurate where powers
 //! of the matrix would not.
 
-use super::{
+use crate::common::cpu::{
     float::{Float, add_scaled},
     matrix::Matrix,
     product::{Product, Shape},
 };
 
-/// The rows that take their terms from all finished rows in one product.
+/// The rows in a block. One product adds all earlier blocks' contributions to them.
 const BLOCK: usize = 8;
 
-/// Adds `weights[t][s]` times token `s` to token `t` for all `s < t`, each once it is finished itself.
-/// Or, `backward`, adds that times token `t` to token `s`. Token `t` is row `t + 1` of `tokens`.
+/// Forward substitution: in order of `t`, adds `weights[t][s]` times token `s` to token `t` for all `s < t`.
+/// With `backward`, solves the transposed system. Token `t` is row `t + 1` of `tokens`.
 #[inline(always)]
 pub fn substitute<F: Float>(tokens: &mut Matrix<F>, weights: &Matrix<F>, length: usize, backward: bool) {
     let blocks = length.div_ceil(BLOCK);

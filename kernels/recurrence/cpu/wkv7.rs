@@ -1,10 +1,10 @@
 use std::iter::zip;
 
 use super::{
-    float::Float,
     low_rank::LowRank,
-    recurrence::{Form, Input, Recurrence, Step},
+    rule::{Recurrence, Step},
 };
+use crate::{common::cpu::float::Float, recurrence::Description};
 
 /// `M = diag(exp(w)) M + b ⊗ Mᵀa + k ⊗ v`, read with `r`.
 #[derive(Debug)]
@@ -12,8 +12,7 @@ pub struct Wkv7;
 
 impl<F: Float> Recurrence<F, 6> for Wkv7 {
     type Pass = LowRank<F>;
-    const INPUTS: [Input; 6] = [Input::Key, Input::Key, Input::Key, Input::Value, Input::Key, Input::Key];
-    const FORM: Form = Form::LowRank;
+    const DESCRIPTION: Description = Description::WKV7;
 
     #[inline(always)]
     fn step(&self, [r, w, k, v, a, b]: [&[F]; 6], step: Step<&mut [F]>) {

@@ -1,26 +1,25 @@
-//! Turns an op's per-head scalars into gates, and the gates' gradients back into theirs.
+//! Packs an op's per-head scalars into gates, and turns the gates' gradients into those of the scalars.
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{Recurrence, layout::*};
-use crate::kernels::{
+use crate::common::{
     Spec,
-    cube::empty,
-    dense::contiguous,
-    portable::{
+    gpu::{
         baseline::{Launch, element},
         chunks::{Chunks, Uploaded},
-        column_sums,
+        cube::empty,
+        dense::contiguous,
         rows::decay,
     },
 };
 
 const UNITS: usize = 256;
 
-/// The strength is `[batch, time, heads]`. The log-decay is that too, or else it is the strength
-/// times a rate for each head.
+/// The strength is `[batch, time, heads]`. The log-decay either has that shape too, or is the strength times
+/// a rate for each head.
 pub struct Gates {
     strength: CubeTensor,
     log_decay_or_rate: CubeTensor,
@@ -100,7 +99,7 @@ impl Gates {
                 element(values.dtype),
             );
         }
-        let per_head = |plane| column_sums(&decay, partials, plane..plane + 1, &[heads]);
+        let per_head = |plane| plan.chunking.column_sums(&decay, [2, heads], plane..plane + 1, &[heads]);
         GateGrads {
             strength: chunks.clear_padding(strength),
             skip: self.skip.as_ref().map(|_| per_head(1)),

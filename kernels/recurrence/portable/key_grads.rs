@@ -1,15 +1,15 @@
 //! The gradients of the keys and the gates, for all chunks at once.
 //!
-//! Once both sweeps have left their probes, each element of the state, and of its gradient, follows
-//! a scalar recurrence of its own. So a unit takes one row and one [`RUN`] of tokens, and goes
-//! through the columns a quad at a time. It finds what its run adds to the state and to the
-//! gradient, joins that to the chunk's other runs, and replays its tokens with both in registers.
-//! A cube serves every head that reads its key head, so grouped heads need no partial results.
+//! Once both sweeps have saved their probes, each element of the state, and of its gradient, follows an
+//! independent scalar recurrence. So a unit takes one row and one [`RUN`] of tokens, and loops over the
+//! columns a quad at a time. It computes what its run adds to the state and to the gradient, combines that
+//! with the chunk's other runs, and replays its tokens with both in registers. One cube handles all heads
+//! that share a key head, so grouped heads need no partial results.
 
 use cubecl::prelude::*;
 
 use super::{layout::*, replay::*};
-use crate::kernels::portable::chunks::Chunks;
+use crate::common::gpu::chunks::Chunks;
 
 const RUNS: usize = CHUNK / RUN;
 pub const UNITS: usize = RUNS * TILE;
@@ -17,8 +17,8 @@ pub const UNITS: usize = RUNS * TILE;
 const CARRIES: usize = UNITS - TILE;
 pub const SHARED_BYTES: usize = (STAGE_QUADS + 2 * CARRIES) * QUAD_BYTES + UNITS * size_of::<f32>();
 
-/// Replaces `keys` with their gradients, and leaves this tile's share of the gradients of the
-/// log-decay and the strength after each gate.
+/// Replaces `keys` with their gradients. This tile's partial gradients of the log-decay and the strength go
+/// into `gates`, after each gate.
 #[cube(launch_unchecked)]
 pub fn key_grads<E: Float>(
     chunks: &Chunks,
@@ -32,7 +32,7 @@ pub fn key_grads<E: Float>(
     #[comptime] form: Form,
     #[define(E)] _dtype: ElemType,
 ) {
-    let slots = comptime!(form.slots());
+    let slots = comptime!(slot_count(form));
     let tiles = sizes.padded_keys.div_ceil(TILE);
     let index = CUBE_POS / tiles / sizes.key_heads;
     if index >= chunks.count {
@@ -52,7 +52,7 @@ pub fn key_grads<E: Float>(
     let is_live = run <= last_run && row < sizes.key_size;
     let key_pitch = sizes.key_heads * slots * sizes.padded_keys;
     let own_key = key_head * slots * sizes.padded_keys + row.min(sizes.padded_keys - 1);
-    // Past the end of the chunk, tokens repeat its last one with keys that change nothing.
+    // Tokens past the end of the chunk load its last token, with keys that leave the state unchanged.
     let staged_token = (chunk.start + unit % PLANE / STAGE).min(chunk.end - 1);
 
     let mut carried_states = Shared::<[Quad]>::new_slice(CARRIES);
@@ -93,7 +93,7 @@ pub fn key_grads<E: Float>(
         }
         run_decays[unit] = run_decay;
 
-        // Everything is requested one round before it is used.
+        // Each load is issued one round before its use, to hide its latency.
         let mut next_operand = Quad::new(0.0f32);
         let mut next_probe = Quad::new(0.0f32);
         let mut next_start = Quad::new(0.0f32);
@@ -198,8 +198,8 @@ pub fn key_grads<E: Float>(
     }
 }
 
-/// Adds the gradients of each token's log-decay and strength over the tile's rows, through the
-/// stage. A quad holds those of two tokens.
+/// Sums each token's log-decay and strength gradients over the tile's rows, in shared memory. A quad holds
+/// those of two tokens.
 #[cube]
 fn share_gate_grads(
     replay: &mut Replay,

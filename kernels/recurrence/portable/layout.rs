@@ -1,4 +1,4 @@
-//! The form that all three recurrences take, and the buffers that its kernels share.
+//! The buffers that the portable kernels share.
 //!
 //! Indices count [`Quad`]s, and rows are padded with zeros to whole quads.
 //!
@@ -10,11 +10,14 @@
 
 use cubecl::prelude::*;
 
-pub use crate::kernels::portable::quad::{QUAD_BYTES, Quad, add_scaled};
+pub use crate::{
+    common::gpu::quad::{QUAD_BYTES, Quad, add_scaled},
+    recurrence::Form,
+};
 
 /// The tokens between saved states.
 pub const CHUNK: usize = 64;
-/// The rows of a state that one cube finds the gradients of.
+/// How many rows of the state one cube handles in the key gradients' kernel.
 pub const TILE: usize = 32;
 
 // The slots of the keys. Only `Form::LowRank` has the last three.
@@ -29,29 +32,9 @@ pub const GATE_DECAY: usize = 0;
 pub const GATE_STRENGTH: usize = 1;
 pub const GATE_SKIP: usize = 2;
 
-/// How a token changes the state `M`, after which the output is `Mᵀquery + skip value`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Form {
-    /// `M = decay M + strength key ⊗ value`
-    Linear,
-    /// `M = decay M + strength key ⊗ p`, with the probe `p = value − decay Mᵀkey`
-    Delta,
-    /// `M = diag(decay) M + key ⊗ value + correction ⊗ p`, with `p = Mᵀprobe`. It has no gates.
-    LowRank,
-}
-
-impl Form {
-    pub fn slots(self) -> usize {
-        if self.has_gates() { KEY + 1 } else { CORRECTION + 1 }
-    }
-
-    pub fn has_gates(self) -> bool {
-        self != Self::LowRank
-    }
-
-    pub fn has_probe(self) -> bool {
-        self != Self::Linear
-    }
+/// How many slots of the keys a form fills.
+pub fn slot_count(form: Form) -> usize {
+    if form.has_gates() { KEY + 1 } else { CORRECTION + 1 }
 }
 
 #[derive(CubeLaunch, CubeType)]

@@ -1,15 +1,18 @@
-//! The three recurrences, as kernels over operands that are packed for them.
+//! The three recurrences on any GPU. Each op's inputs are first packed into one layout, so that all ops share
+//! the kernels. See `docs/portable.md`.
 
 mod gates;
 mod key_grads;
 mod layout;
-mod pieces;
 mod products;
 mod replay;
 mod roles;
+mod segments;
 mod state;
 mod step;
 mod sweep;
+
+use std::sync::Arc;
 
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
@@ -18,31 +21,44 @@ pub use self::step::Step;
 use self::{
     gates::Gates,
     layout::{CHUNK, Form, SizesLaunch, TILE},
-    pieces::Pieces,
     products::Products,
     roles::{Preparation, Roles},
-    state::{Blueprint, LANES},
+    segments::Segments,
+    state::{Config, LANES},
 };
-use super::{
-    baseline::{Launch, element},
-    chunks::{Chunking, Uploaded},
-    rows::{Map, Rows, Slots},
+use crate::{
+    common::{
+        Kernel, Planned, Spec,
+        gpu::{
+            baseline::{Launch, element},
+            check_dtype,
+            chunks::{Chunking, Uploaded},
+            cube::{check_fits, empty},
+            dense::zeros,
+            rows::{Map, Rows, Slots},
+        },
+        with_single_step,
+    },
+    recurrence::{HeadMapping, Problem},
 };
-use crate::kernels::{
-    HeadMapping, Kernel, Problem, Spec,
-    cube::{check_fits, empty},
-    dense::zeros,
-};
+
+pub fn plan(problem: &Problem, device: &CubeDevice) -> Planned<CubeTensor> {
+    check_dtype(problem.dtype, device)?;
+    check_fits(device, "the output", &problem.output(), 1)?;
+    check_fits(device, "the state", &problem.state(), 1)?;
+    Ok(with_single_step(Arc::new(Recurrence::plan(problem, device)?), Step::plan(problem, device)))
+}
 
 #[derive(Debug)]
 pub struct Recurrence {
     problem: Problem,
     roles: Roles,
-    blueprint: Blueprint,
+    config: Config,
     chunking: Chunking,
-    /// Whether all but the delta rule's sweeps are matrix [`products`].
+    /// Whether chunks are computed as matrix [`products`]. The delta rule then still uses the sweep for its
+    /// outputs and value gradients.
     has_products: bool,
-    pieces: Option<Pieces>,
+    segments: Option<Segments>,
 }
 
 /// The buffers of one launch of the sweep.
@@ -52,7 +68,7 @@ struct Sweep<'a> {
     inputs: &'a CubeTensor,
     states: &'a CubeTensor,
     has_state: bool,
-    /// Without them, `states` receives summaries.
+    /// If `None`, the sweep only writes the segments' summaries to `states`.
     outputs: Option<&'a CubeTensor>,
     trace: Option<&'a CubeTensor>,
 }
@@ -69,14 +85,17 @@ struct Packed<'a> {
 impl Recurrence {
     pub fn plan(problem: &Problem, device: &CubeDevice) -> Result<Self, String> {
         let roles = Roles::of(problem.operation);
-        let blueprint = Blueprint::new(roles.form, problem.key_size);
+        let config = Config::new(roles.form, problem.key_size);
         let chunking = Chunking::new(&problem.sequences, CHUNK, device)?;
         let has_products = products::suit(roles.form, problem);
-        let pieces = if roles.form.has_probe() { Pieces::plan(problem, device) } else { None };
-        let mut plan = Self { problem: problem.clone(), roles, blueprint, chunking, has_products, pieces };
+        let segments = if roles.form.has_probe() { Segments::plan(problem, device) } else { None };
+        let mut plan = Self { problem: problem.clone(), roles, config, chunking, has_products, segments };
         // Many short documents can need more scratch than a buffer holds, and the replay needs none.
-        plan.has_products &=
-            check_fits(device, "the scratch", &products::Layout::new(&plan, true).scratch(), 1).is_ok();
+        let scratch = products::Layout::new(&plan, true).scratch();
+        if plan.has_products && check_fits(device, "the scratch", &scratch, 1).is_err() {
+            plan.has_products = false;
+            problem.sequences.mark_read();
+        }
         check_fits(device, "the packed keys", &plan.keys(), 1)?;
         check_fits(device, "the padded values", &plan.values(), 1)?;
         check_fits(device, "the saved states", &plan.trace(), 4)?;
@@ -92,7 +111,7 @@ impl Recurrence {
     }
 
     fn tiles(&self) -> usize {
-        self.blueprint.padded_keys().div_ceil(TILE)
+        self.config.padded_keys().div_ceil(TILE)
     }
 
     fn keys(&self) -> Spec {
@@ -101,8 +120,8 @@ impl Recurrence {
     }
 
     fn slot(&self, index: usize) -> Slots {
-        let width = self.blueprint.padded_keys();
-        Slots { offset: index * width, pitch: self.roles.form.slots() * width, width }
+        let width = self.config.padded_keys();
+        Slots { offset: index * width, pitch: layout::slot_count(self.roles.form) * width, width }
     }
 
     fn gates(&self, backward: bool) -> Spec {
@@ -121,9 +140,9 @@ impl Recurrence {
         Spec::new([sequences.count(), *value_heads, *key_size, self.padded_values()], DType::F32)
     }
 
-    /// The value-sized rows that each head's saved states fill.
+    /// How many value-sized rows one head's saved states take in a trace.
     fn saved_rows(&self) -> usize {
-        self.chunking.count() * self.blueprint.padded_keys()
+        self.chunking.count() * self.config.padded_keys()
     }
 
     fn trace(&self) -> Spec {
@@ -144,14 +163,14 @@ impl Recurrence {
         };
         let value_quads = self.padded_values() / 4;
         let (saved_row_step, saved_quad_step) =
-            if self.has_products { (value_quads, 1) } else { (1, self.blueprint.padded_keys()) };
+            if self.has_products { (value_quads, 1) } else { (1, self.config.padded_keys()) };
         SizesLaunch::new(
             value_heads,
             key_heads,
             key_head_step,
             member_step,
             key_size,
-            self.blueprint.padded_keys(),
+            self.config.padded_keys(),
             value_quads,
             self.gates(backward).shape[2],
             saved_row_step,
@@ -192,8 +211,8 @@ impl Recurrence {
         packed.chunks.clear_padding(grads.collect(map, &spec))
     }
 
-    /// Takes padded values and the op's start state to its output and final state, or the gradients
-    /// of those results to the gradients of those arguments.
+    /// In the forward, maps padded values and the start state to the output and the final state. In the
+    /// backward, maps the gradients of the latter two to those of the former.
     fn scan(
         &self,
         packed: &Packed,
@@ -220,8 +239,8 @@ impl Recurrence {
                 outputs: Some(&outputs),
                 trace,
             };
-            match &self.pieces {
-                Some(pieces) => pieces.sweep(self, packed, sweep),
+            match &self.segments {
+                Some(segments) => segments.sweep(self, packed, sweep),
                 None => self.sweep(packed, sweep),
             }
         }
@@ -233,11 +252,10 @@ impl Recurrence {
     }
 
     fn sweep(&self, packed: &Packed, Sweep { chunks, inputs, states, has_state, outputs, trace }: Sweep) {
-        let blueprint =
-            Blueprint { backward: packed.backward, summarises: outputs.is_none(), ..self.blueprint };
+        let config = Config { backward: packed.backward, summarises: outputs.is_none(), ..self.config };
         let [sequences, heads, _, columns] = states.meta.shape().dims();
         let cubes = sequences * heads * columns.div_ceil(4 * LANES);
-        let launch = Launch::new(inputs, cubes, blueprint.units(), blueprint.shared_bytes());
+        let launch = Launch::new(inputs, cubes, config.units(), config.shared_bytes());
         // SAFETY: sequences lie within the tokens, and the buffers have the shapes that `Sizes` indexes.
         unsafe {
             sweep::sweep::launch_unchecked(
@@ -254,7 +272,7 @@ impl Recurrence {
                 self.sizes(packed.backward),
                 has_state.into(),
                 trace.is_some().into(),
-                blueprint,
+                config,
                 element(inputs.dtype),
             );
         }
@@ -288,7 +306,7 @@ impl Recurrence {
 }
 
 fn required(inputs: &[Option<CubeTensor>], index: usize) -> CubeTensor {
-    crate::kernels::cube::required(inputs[index].clone())
+    crate::common::gpu::cube::required(inputs[index].clone())
 }
 
 impl Kernel<CubeTensor> for Recurrence {

@@ -8,7 +8,7 @@ pub const RUN: usize = 8;
 
 /// The quads of columns that are in shared memory together.
 pub const STAGE: usize = 2;
-// The planes of the stage, each `[token, quad]`: the value-sized operands.
+// The value-sized operands in shared memory, each an array of `[token, quad]`.
 const WRITTEN: usize = 0;
 const OUTPUT_GRAD: usize = 1;
 const PROBED: usize = 2;
@@ -50,13 +50,13 @@ impl Run {
     }
 }
 
-/// One unit's part of the work on one head, in the terms of [`Form::LowRank`]. The gated forms are
-/// special cases of it, whose probe reads with the key and whose key includes the strength.
+/// One unit's work on one head, written as [`Form::LowRank`]. The gated forms are special cases of it: their
+/// probe is the key, and their key includes the strength.
 #[derive(CubeType)]
 pub struct Replay {
     pub keys: Run,
     pub grads: Run,
-    /// The state after each token, as if the run had started from nothing.
+    /// The state after each token. It lacks the earlier runs' contribution until `complete` adds it.
     pub history: Array<Quad>,
     pub staged: Shared<[Quad]>,
     pub run: usize,
@@ -70,7 +70,7 @@ impl Replay {
         self.staged[self.run * (RUN * STAGE) + quad + (plane * PLANE + t * STAGE)]
     }
 
-    /// Fills the history, and returns its end.
+    /// Runs the tokens from `start`, records each state in `history`, and returns the last.
     pub fn advance(&mut self, start: Quad, quad: usize) -> Quad {
         let mut state = start;
         #[unroll]
@@ -85,8 +85,8 @@ impl Replay {
         state
     }
 
-    /// Takes the state's gradient back to the start of the run. With `collect`, it also adds to the
-    /// keys' gradients on the way, for which the history must be complete and begin from `start`.
+    /// Backpropagates the state's gradient to the start of the run. With `collect`, it also accumulates the
+    /// keys' gradients, for which `history` must be complete and begin from `start`.
     pub fn retreat(&mut self, end_grad: Quad, start: Quad, quad: usize, #[comptime] collect: bool) -> Quad {
         let mut grad = end_grad;
         #[unroll]
@@ -115,7 +115,7 @@ impl Replay {
         grad
     }
 
-    /// Adds to the history what is left of the state that entered the run.
+    /// Adds the state that entered the run, decayed to each token, to `history`.
     pub fn complete(&mut self, entered: Quad) {
         let mut decay = 1.0f32;
         #[unroll]

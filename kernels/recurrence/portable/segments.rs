@@ -1,70 +1,69 @@
-//! Cuts long sequences into pieces that are swept side by side, when whole ones would leave most of
+//! Cuts long sequences into segments that are swept side by side, when whole ones would leave most of
 //! the device idle.
 //!
-//! A piece takes a state `M` to `T M + Z`. The columns of a state are independent, so one sweep finds
+//! A segment takes a state `M` to `T M + Z`. The columns of a state are independent, so one sweep finds
 //! both: it starts from `[0 | I]` with zeros for the extra values, and ends with the summary `[Z | T]`.
-//! The summaries give each piece's start state in turn, and a second sweep does the usual work.
+//! The summaries give each segment's start state in turn, and a second sweep does the usual work.
 
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 use cubecl::{ir::PciVendor, prelude::*};
 
 use super::{Packed, Recurrence, Sweep, layout::*, state::LANES};
-use crate::kernels::{
-    Problem, Sequences, Spec,
-    cube::{check_fits, empty},
-    portable::{
-        baseline::Launch,
-        chunks::{Chunking, Chunks},
+use crate::{
+    common::{
+        Sequences, Spec,
+        gpu::{
+            baseline::Launch,
+            chunks::{Chunking, Chunks},
+            cube::{check_fits, empty},
+        },
     },
+    recurrence::Problem,
 };
 
-/// Cutting about triples the work. It gains only if the summaries of whole sequences would have at
-/// most this many cubes for each core, and the longest has at least [`FEWEST_PIECES`].
+/// Cutting about triples the work. It pays only if summarising whole sequences would launch at most this many
+/// cubes for each core, and the longest sequence has at least [`FEWEST_SEGMENTS`].
 const IDLE_CUBES: usize = 2;
-const FEWEST_PIECES: usize = 4;
-/// The cubes for each core that the pieces aim at.
+const FEWEST_SEGMENTS: usize = 4;
+/// The target number of cubes for each core, after cutting.
 const BUSY_CUBES: usize = 32;
-const SHORTEST_PIECE: usize = 4 * CHUNK;
-/// One for each row of the largest state.
+const SHORTEST_SEGMENT: usize = 4 * CHUNK;
+/// One unit for each row of the largest state.
 const JOINING_UNITS: usize = 256;
 
 #[derive(Debug)]
-pub struct Pieces {
-    /// The sequences, with pieces for chunks.
+pub struct Segments {
+    /// Maps each sequence to its segments, by treating a segment as a chunk.
     owners: Chunking,
-    /// The pieces as sequences. Their chunks are those of the whole sequences.
+    /// The segments as sequences. Their chunks are those of the whole sequences.
     chunking: Chunking,
     summaries: Spec,
 }
 
-impl Pieces {
+impl Segments {
     /// `None` if cutting would gain nothing, or would need more than a buffer holds.
     pub fn plan(problem: &Problem, device: &CubeDevice) -> Option<Self> {
         let Problem { sequences, value_heads, key_size, value_size, .. } = problem;
         let quads = value_size.div_ceil(4) + key_size.div_ceil(4);
-        let longest = if sequences.is_packed() {
-            sequences.spans().map(|span| span.len()).max()?
-        } else {
-            sequences.time
-        };
+        let longest = sequences.longest();
         let (work, cores) = (sequences.tokens() * value_heads * quads.div_ceil(LANES), cores(device));
-        let length = (work / (BUSY_CUBES * cores)).max(SHORTEST_PIECE).next_multiple_of(CHUNK);
-        if work > IDLE_CUBES * cores * longest || longest.div_ceil(length) < FEWEST_PIECES {
+        let length = (work / (BUSY_CUBES * cores)).max(SHORTEST_SEGMENT).next_multiple_of(CHUNK);
+        if work > IDLE_CUBES * cores * longest || longest.div_ceil(length) < FEWEST_SEGMENTS {
             return None;
         }
         let spans = sequences.spans().flat_map(|span| {
             let starts = (span.start..span.end.max(span.start + 1)).step_by(length);
             starts.map(move |start| start..span.end.min(start + length))
         });
-        let pieces = Sequences::packed(sequences.batch, sequences.time, spans.collect());
-        let summaries = Spec::new([pieces.count(), *value_heads, *key_size, 4 * quads], DType::F32);
+        let segments = Sequences::packed(sequences.batch, sequences.time, spans.collect());
+        let summaries = Spec::new([segments.count(), *value_heads, *key_size, 4 * quads], DType::F32);
         check_fits(device, "the summaries", &summaries, 1).ok()?;
         let owners = Chunking::new(sequences, length, device).ok()?;
-        Some(Self { owners, chunking: Chunking::new(&pieces, CHUNK, device).ok()?, summaries })
+        Some(Self { owners, chunking: Chunking::new(&segments, CHUNK, device).ok()?, summaries })
     }
 
-    /// Does what `whole` would, a piece at a time.
+    /// Computes the sweep `whole`, with its segments in parallel.
     pub(super) fn sweep(&self, plan: &Recurrence, packed: &Packed, whole: Sweep) {
         let Problem { sequences, value_heads, key_size, .. } = &plan.problem;
         let (chunks, summaries) =
@@ -79,9 +78,9 @@ impl Pieces {
         let cubes = sequences.count() * value_heads * plan.padded_values() / 4;
         let launch = Launch::new(starts, cubes, JOINING_UNITS, JOINING_UNITS * QUAD_BYTES);
         assert!(*key_size <= JOINING_UNITS);
-        // SAFETY: `owners` numbers the pieces, for each of which `summaries` and `starts` have a state.
+        // SAFETY: `owners` numbers the segments, for each of which `summaries` and `starts` have a state.
         unsafe {
-            join_pieces::launch_unchecked(
+            join_segments::launch_unchecked(
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
@@ -107,10 +106,10 @@ fn cores(device: &CubeDevice) -> usize {
     properties.hardware.num_streaming_multiprocessors.map_or(guess, |count| count as usize)
 }
 
-/// Fills `starts` with the state that enters each piece. `states` holds each sequence's start state
+/// Fills `starts` with the state that enters each segment. `states` holds each sequence's start state
 /// if `has_state` is set, and receives the final one. A cube takes one quad of columns.
 #[cube(launch_unchecked)]
-fn join_pieces(
+fn join_segments(
     owners: &Chunks,
     summaries: &[Quad],
     states: &mut [Quad],
@@ -140,10 +139,10 @@ fn join_pieces(
         entering[row] = state;
         sync_cube();
         if is_live {
-            let piece = span.first_chunk + select(backward != 0, count - 1 - step, step);
-            let piece_row = (piece * sizes.heads + head) * sizes.key_size + row;
-            starts[piece_row * sizes.value_quads + quad] = state;
-            let summary = piece_row * (sizes.value_quads + key_quads);
+            let segment = span.first_chunk + select(backward != 0, count - 1 - step, step);
+            let segment_row = (segment * sizes.heads + head) * sizes.key_size + row;
+            starts[segment_row * sizes.value_quads + quad] = state;
+            let summary = segment_row * (sizes.value_quads + key_quads);
             state = summaries[summary + quad];
             for key_quad in 0..key_quads {
                 let transition = summaries[summary + sizes.value_quads + key_quad];

@@ -1,21 +1,21 @@
 //! A state in the registers of a cube, and what one token does to it.
 //!
-//! The columns of a state are independent. A cube takes [`LANES`] quads of them and divides the
-//! rows among `parts` groups of units, which meet in shared memory to add up what they read.
+//! The columns of a state are independent. A cube takes [`LANES`] quads of them, and divides the rows among
+//! `parts` groups of units. A read of the state is then reduced over the parts in shared memory.
 
 use cubecl::prelude::*;
 
 use super::layout::*;
-use crate::kernels::portable::baseline::MAX_SHARED_BYTES;
+use crate::common::gpu::baseline::MAX_SHARED_BYTES;
 
 pub const LANES: usize = 8;
 const MAX_STAGE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blueprint {
+pub struct Config {
     pub form: Form,
     pub backward: bool,
-    /// Whether the sweep finds the summaries of [`pieces`](super::pieces), and nothing else.
+    /// Whether the sweep finds the summaries of [`segments`](super::segments), and nothing else.
     pub summarises: bool,
     pub parts: usize,
     /// The quads of each key that one unit reads.
@@ -24,7 +24,7 @@ pub struct Blueprint {
     pub stage: usize,
 }
 
-impl Blueprint {
+impl Config {
     pub fn new(form: Form, key_size: usize) -> Self {
         let parts = match key_size {
             ..=16 => 4,
@@ -32,12 +32,12 @@ impl Blueprint {
             _ => 16,
         };
         let quads = key_size.div_ceil(4 * parts);
-        let mut blueprint =
+        let mut config =
             Self { form, backward: false, summarises: false, parts, quads, stage: parts.min(MAX_STAGE) };
-        while blueprint.shared_bytes() > MAX_SHARED_BYTES {
-            blueprint.stage /= 2;
+        while config.shared_bytes() > MAX_SHARED_BYTES {
+            config.stage /= 2;
         }
-        blueprint
+        config
     }
 
     pub fn padded_keys(self) -> usize {
@@ -50,26 +50,26 @@ impl Blueprint {
 
     pub fn shared_bytes(self) -> usize {
         let per_token = self.token_quads() + LANES + 1 + self.units();
-        (self.stage * per_token + self.exchange_quads()) * QUAD_BYTES
+        (self.stage * per_token + self.partial_quads()) * QUAD_BYTES
     }
 
     pub fn token_quads(self) -> usize {
-        self.form.slots() * self.parts * self.quads
+        slot_count(self.form) * self.parts * self.quads
     }
 
-    pub fn exchange_quads(self) -> usize {
+    pub fn partial_quads(self) -> usize {
         if self.form.has_probe() { 2 * self.units() } else { 1 }
     }
 }
 
-/// One unit's rows of a state, for one quad of columns, and the keys of the tokens on the stage.
+/// One unit's rows of a state, for one quad of columns, and the staged tokens' keys in shared memory.
 #[derive(CubeType)]
 pub struct State {
     pub rows: Array<Quad>,
     pub keys: Shared<[Quad]>,
     pub part: usize,
     #[cube(comptime)]
-    pub blueprint: Blueprint,
+    pub config: Config,
 }
 
 #[cube]
@@ -77,19 +77,19 @@ impl State {
     /// Which row of the whole state `rows[i]` is. Parts interleave, so that their reads of shared
     /// memory fall in different banks.
     pub fn row(&self, #[comptime] i: usize) -> usize {
-        4 * self.part + comptime!(i / 4 * 4 * self.blueprint.parts + i % 4)
+        4 * self.part + comptime!(i / 4 * 4 * self.config.parts + i % 4)
     }
 
     fn key(&self, step: usize, #[comptime] slot: usize, #[comptime] quad: usize) -> Quad {
-        let offset = comptime!((slot * self.blueprint.quads + quad) * self.blueprint.parts);
-        self.keys[step * comptime!(self.blueprint.token_quads()) + self.part + offset]
+        let offset = comptime!((slot * self.config.quads + quad) * self.config.parts);
+        self.keys[step * comptime!(self.config.token_quads()) + self.part + offset]
     }
 
     /// This unit's share of `Mᵀkey`.
     fn read(&self, step: usize, #[comptime] slot: usize) -> Quad {
         let mut sum = Quad::new(0.0f32);
         #[unroll]
-        for quad in 0..comptime!(self.blueprint.quads) {
+        for quad in 0..comptime!(self.config.quads) {
             let key = self.key(step, slot, quad);
             #[unroll]
             for i in 0..4usize {
@@ -102,7 +102,7 @@ impl State {
     /// `M += key ⊗ value`
     fn write(&mut self, step: usize, #[comptime] slot: usize, value: Quad) {
         #[unroll]
-        for quad in 0..comptime!(self.blueprint.quads) {
+        for quad in 0..comptime!(self.config.quads) {
             let key = self.key(step, slot, quad);
             #[unroll]
             for i in 0..4usize {
@@ -113,8 +113,8 @@ impl State {
 
     fn decay(&mut self, step: usize, gate: Quad) {
         #[unroll]
-        for quad in 0..comptime!(self.blueprint.quads) {
-            let decays = if comptime!(self.blueprint.form.has_gates()) {
+        for quad in 0..comptime!(self.config.quads) {
+            let decays = if comptime!(self.config.form.has_gates()) {
                 Quad::new(gate.extract(GATE_DECAY))
             } else {
                 self.key(step, DECAY, quad)
@@ -126,31 +126,31 @@ impl State {
         }
     }
 
-    /// Adds up every part's `share`. Tokens alternate between two halves, so one barrier is enough.
-    fn total(&self, exchange: &mut Shared<[Quad]>, step: usize, share: Quad) -> Quad {
-        let half = step % 2 * comptime!(self.blueprint.units());
-        exchange[half + UNIT_POS as usize] = share;
+    /// Sums `share` over all parts. `partials` is double-buffered, so one barrier is enough.
+    fn total(&self, partials: &mut Shared<[Quad]>, step: usize, share: Quad) -> Quad {
+        let half = step % 2 * comptime!(self.config.units());
+        partials[half + UNIT_POS as usize] = share;
         sync_cube();
-        sum_parts(&*exchange, half, comptime!(self.blueprint.parts))
+        sum_parts(&*partials, half, comptime!(self.config.parts))
     }
 
     /// Applies a token. Returns this unit's share of the output, and the probe.
     pub fn forward(
         &mut self,
-        exchange: &mut Shared<[Quad]>,
+        partials: &mut Shared<[Quad]>,
         step: usize,
         value: Quad,
         gate: Quad,
     ) -> (Quad, Quad) {
         let mut probe = value;
-        if comptime!(self.blueprint.form == Form::LowRank) {
-            probe = self.total(exchange, step, self.read(step, PROBE));
+        if comptime!(self.config.form == Form::LowRank) {
+            probe = self.total(partials, step, self.read(step, PROBE));
             self.decay(step, gate);
             self.write(step, CORRECTION, probe);
             self.write(step, KEY, value);
         } else {
-            if comptime!(self.blueprint.form == Form::Delta) {
-                let recalled = self.total(exchange, step, self.read(step, KEY));
+            if comptime!(self.config.form == Form::Delta) {
+                let recalled = self.total(partials, step, self.read(step, KEY));
                 probe = add_scaled(value, -gate.extract(GATE_DECAY), recalled);
             }
             self.decay(step, gate);
@@ -159,11 +159,11 @@ impl State {
         (self.read(step, QUERY), probe)
     }
 
-    /// Takes the state's gradient back over a token. Returns this unit's share of the value's
-    /// gradient, before the strength, and the gradient of what the probe read from the state.
+    /// Backpropagates the state's gradient through a token. Returns this unit's share of the value's
+    /// gradient, not yet scaled by the strength, and the gradient of what the probe read from the state.
     pub fn backward(
         &mut self,
-        exchange: &mut Shared<[Quad]>,
+        partials: &mut Shared<[Quad]>,
         step: usize,
         grad: Quad,
         gate: Quad,
@@ -171,12 +171,12 @@ impl State {
         self.write(step, QUERY, grad);
         let share = self.read(step, KEY);
         let mut probe = share;
-        if comptime!(self.blueprint.form == Form::LowRank) {
-            probe = self.total(exchange, step, self.read(step, CORRECTION));
+        if comptime!(self.config.form == Form::LowRank) {
+            probe = self.total(partials, step, self.read(step, CORRECTION));
             self.decay(step, gate);
             self.write(step, PROBE, probe);
-        } else if comptime!(self.blueprint.form == Form::Delta) {
-            probe = self.total(exchange, step, share) * Quad::new(-gate.extract(GATE_STRENGTH));
+        } else if comptime!(self.config.form == Form::Delta) {
+            probe = self.total(partials, step, share) * Quad::new(-gate.extract(GATE_STRENGTH));
             self.write(step, KEY, probe);
             self.decay(step, gate);
         } else {

@@ -1,13 +1,14 @@
-//! Walks a whole sequence with the state in registers: forwards for the outputs, and backwards with
-//! the state's gradient for the gradients of the values and the start state.
+//! Scans a whole sequence with the state in registers. The forward gives the outputs. The backward scans the
+//! state's gradient, and gives the gradients of the values and the start state.
 
 use cubecl::prelude::*;
 
 use super::{layout::*, state::*};
-use crate::kernels::portable::chunks::Chunks;
+use crate::common::gpu::chunks::Chunks;
 
-/// `states` holds the start state if `has_state` is set, and receives the final one. Backwards,
-/// these, `inputs` and `outputs` are the gradients of their opposites.
+/// `states` holds the start state if `has_state` is set, and receives the final one. In the backward,
+/// `states` goes from the final state's gradient to the start state's, `inputs` is the output's gradient, and
+/// `outputs` receives the values' gradient.
 #[cube(launch_unchecked)]
 pub fn sweep<E: Float>(
     chunks: &Chunks,
@@ -20,17 +21,17 @@ pub fn sweep<E: Float>(
     sizes: &Sizes,
     has_state: u32,
     has_trace: u32,
-    #[comptime] blueprint: Blueprint,
+    #[comptime] config: Config,
     #[define(E)] _dtype: ElemType,
 ) {
-    let stage = blueprint.stage;
-    let units = comptime!(blueprint.units());
-    let token_quads = comptime!(blueprint.token_quads());
+    let stage = config.stage;
+    let units = comptime!(config.units());
+    let token_quads = comptime!(config.token_quads());
     let key_loads = comptime!((stage * token_quads).div_ceil(units));
-    let rows = comptime!(4 * blueprint.quads);
+    let rows = comptime!(4 * config.quads);
 
     let quads =
-        if blueprint.summarises { sizes.value_quads + sizes.key_size.div_ceil(4) } else { sizes.value_quads };
+        if config.summarises { sizes.value_quads + sizes.key_size.div_ceil(4) } else { sizes.value_quads };
     let blocks = quads.div_ceil(LANES);
     let sequence = CUBE_POS / blocks / sizes.heads;
     if sequence >= chunks.sequences {
@@ -41,7 +42,7 @@ pub fn sweep<E: Float>(
     let unit = UNIT_POS as usize;
     let part = unit / LANES;
     let own_quad = CUBE_POS % blocks * LANES + unit % LANES;
-    // Spare units shadow the last quad, since all must reach the barriers.
+    // Every unit must reach the barriers, so spare ones repeat the last quad.
     let is_live = own_quad < quads;
     let quad = own_quad.min(quads - 1);
     let span = chunks.span(sequence);
@@ -49,11 +50,11 @@ pub fn sweep<E: Float>(
     let mut staged_inputs = Shared::<[Quad]>::new_slice(stage * LANES);
     let mut staged_gates = Shared::<[Quad]>::new_slice(stage);
     let mut shares = Shared::<[Quad]>::new_slice(stage * units);
-    let mut exchange = Shared::<[Quad]>::new_slice(comptime!(blueprint.exchange_quads()));
+    let mut partials = Shared::<[Quad]>::new_slice(comptime!(config.partial_quads()));
     let mut state =
-        State { rows: Array::new(rows), keys: Shared::new_slice(stage * token_quads), part, blueprint };
+        State { rows: Array::new(rows), keys: Shared::new_slice(stage * token_quads), part, config };
     let own_state = (sequence * sizes.heads + head) * sizes.key_size * quads + quad;
-    if blueprint.summarises {
+    if config.summarises {
         #[unroll]
         for i in 0..rows {
             let mut identity = Quad::new(0.0f32);
@@ -70,8 +71,8 @@ pub fn sweep<E: Float>(
         }
     }
 
-    // Each round requests one stage and works on the stage that the round before requested. Part
-    // `p` loads the input of a stage's token `p`, and stores its output.
+    // A load pipeline: each round loads one stage of tokens while it computes the previous one. Part `p`
+    // loads the input of a stage's token `p`, and stores its output.
     let mut next_keys = Array::<Quad>::new(key_loads);
     let mut next_input = Quad::new(0.0f32);
     let mut next_gate = Quad::new(0.0f32);
@@ -94,7 +95,7 @@ pub fn sweep<E: Float>(
         sync_cube();
 
         if round < stages {
-            let first = span.start + in_order(round, stages, blueprint.backward) * stage;
+            let first = span.start + in_order(round, stages, config.backward) * stage;
             #[unroll]
             for i in 0..key_loads {
                 let token = (first + (unit + i * units) / token_quads).min(span.end - 1);
@@ -102,20 +103,20 @@ pub fn sweep<E: Float>(
                     [(token * sizes.key_heads + key_head) * token_quads + (unit + i * units) % token_quads];
             }
             let token = (first + part % stage).min(span.end - 1);
-            if comptime!(!blueprint.summarises) || quad < sizes.value_quads {
+            if comptime!(!config.summarises) || quad < sizes.value_quads {
                 next_input = Quad::cast_from(inputs[sizes.value(token, head, quad)]);
             }
-            if comptime!(blueprint.form.has_gates()) {
+            if comptime!(config.form.has_gates()) {
                 next_gate = gates[sizes.gate(token, head)];
             }
         }
 
         if round > 0 {
-            let elapsed = in_order(round - 1, stages, blueprint.backward) * stage;
+            let elapsed = in_order(round - 1, stages, config.backward) * stage;
             let first = span.start + elapsed;
             let steps = (span.end - first).min(stage);
-            let is_traced = comptime!(!blueprint.summarises) && has_trace != 0 && is_live;
-            let edge = if blueprint.backward { elapsed + stage } else { elapsed };
+            let is_traced = comptime!(!config.summarises) && has_trace != 0 && is_live;
+            let edge = if config.backward { elapsed + stage } else { elapsed };
             if is_traced && (round == 1 || edge % CHUNK == 0) {
                 let chunk = span.first_chunk + elapsed / CHUNK;
                 #[unroll]
@@ -125,25 +126,25 @@ pub fn sweep<E: Float>(
             }
 
             for count in 0..steps {
-                let step = in_order(count, steps, blueprint.backward);
+                let step = in_order(count, steps, config.backward);
                 let staged = staged_inputs[step * LANES + unit % LANES];
-                let (share, probe) = if blueprint.backward {
-                    state.backward(&mut exchange, step, staged, staged_gates[step])
+                let (share, probe) = if config.backward {
+                    state.backward(&mut partials, step, staged, staged_gates[step])
                 } else {
-                    state.forward(&mut exchange, step, staged, staged_gates[step])
+                    state.forward(&mut partials, step, staged, staged_gates[step])
                 };
-                if comptime!(!blueprint.summarises) {
+                if comptime!(!config.summarises) {
                     shares[step * units + unit] = share;
                 }
-                if comptime!(blueprint.form.has_probe()) && is_traced && part == step {
+                if comptime!(config.form.has_probe()) && is_traced && part == step {
                     trace[sizes.first_probe + sizes.value(first + step, head, quad)] = probe;
                 }
             }
             sync_cube();
 
-            if comptime!(!blueprint.summarises) && part < steps && is_live {
-                let mut output = sum_parts(&shares, part * units, blueprint.parts);
-                if comptime!(blueprint.form.has_gates() && blueprint.backward) {
+            if comptime!(!config.summarises) && part < steps && is_live {
+                let mut output = sum_parts(&shares, part * units, config.parts);
+                if comptime!(config.form.has_gates() && config.backward) {
                     output *= Quad::new(gate.extract(GATE_STRENGTH));
                 }
                 output = add_scaled(output, gate.extract(GATE_SKIP), input);

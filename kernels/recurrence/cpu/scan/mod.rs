@@ -1,7 +1,7 @@
 //! Runs a [`Recurrence`] over tensors, as one task for each value head of each sequence.
 //!
-//! The forward saves the state before each chunk, and what each token probed. The backward takes
-//! the chunks last first.
+//! The forward saves the state before each chunk, and what each token probed. The backward visits the chunks
+//! in reverse.
 
 mod step;
 
@@ -12,14 +12,21 @@ use rayon::prelude::*;
 
 use super::{
     chunk::{CHUNK, Chunk},
-    float::{Float, add_scaled, vectorised},
-    matrix::Panels,
-    memory::zeros,
     pass::{Adjoint, Pass},
-    recurrence::{Form, Input, Recurrence},
-    tensor::{Line, Rows, carve, fetch, finish, finish_like, rows_by_head, sum_rows},
+    rule::Recurrence,
 };
-use crate::kernels::{Kernel, Problem, Spec};
+use crate::{
+    common::{
+        Kernel, Spec,
+        cpu::{
+            float::{Float, add_scaled, vectorised},
+            matrix::Panels,
+            memory::zeros,
+            tensor::{Line, Rows, carve, fetch, finish, finish_like, rows_by_head, sum_rows},
+        },
+    },
+    recurrence::{Form, InputShape, Problem},
+};
 
 #[derive(Debug)]
 pub struct Scan<F, R, const N: usize> {
@@ -28,7 +35,7 @@ pub struct Scan<F, R, const N: usize> {
     float: PhantomData<F>,
 }
 
-/// What a thread keeps from task to task.
+/// The buffers that a thread reuses from task to task.
 struct Worker<F, P> {
     chunk: Chunk<F>,
     pass: P,
@@ -86,7 +93,7 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Kernel<FlexTensor> for Scan<
         let output_grad = Rows::new(output_grads[0].as_ref(), *value_size);
         let final_grad = self.state_rows(&output_grads[1]);
 
-        // Every task has rows of its own, even for inputs that it shares.
+        // Every task writes its own gradient rows, even for shared inputs, which are summed afterwards.
         let mut grads = R::INPUTS.map(|input| zeros(sequences.tokens() * value_heads * self.size(input)));
         let mut start_grad = zeros(if wanted[N] { self.problem.state().elements() } else { 0 });
         let mut start_grads = start_grad.chunks_exact_mut(key_size * value_size);
@@ -230,7 +237,8 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         chunk.close(tokens.len());
     }
 
-    /// What is saved for this many tokens of one head: for each chunk, a state and then anything probed.
+    /// The size of what one head saves for this many tokens: for each chunk, a state and then anything
+    /// probed.
     fn record_size(&self, tokens: usize) -> usize {
         let values = if R::FORM == Form::Linear { 0 } else { tokens };
         (tokens.div_ceil(CHUNK) * self.problem.key_size + values) * self.problem.value_size
@@ -245,11 +253,11 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         })
     }
 
-    fn size(&self, input: Input) -> usize {
+    fn size(&self, input: InputShape) -> usize {
         match input {
-            Input::Key => self.problem.key_size,
-            Input::Value => self.problem.value_size,
-            Input::Gate | Input::Parameter => 1,
+            InputShape::Key => self.problem.key_size,
+            InputShape::Value => self.problem.value_size,
+            InputShape::Gate | InputShape::Parameter => 1,
         }
     }
 
@@ -261,9 +269,9 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
         let Problem { sequences, value_heads, .. } = &self.problem;
         let (sequence, head) = (task / value_heads, task % value_heads);
         array::from_fn(|index| match R::INPUTS[index] {
-            Input::Key => inputs[index].tokens(sequences, sequence, self.problem.key_head(head)),
-            Input::Value | Input::Gate => inputs[index].tokens(sequences, sequence, head),
-            Input::Parameter => inputs[index].along(0, [head, 0, 0]).repeated(),
+            InputShape::Key => inputs[index].tokens(sequences, sequence, self.problem.key_head(head)),
+            InputShape::Value | InputShape::Gate => inputs[index].tokens(sequences, sequence, head),
+            InputShape::Parameter => inputs[index].along(0, [head, 0, 0]).repeated(),
         })
     }
 
@@ -276,11 +284,11 @@ impl<F: Float, R: Recurrence<F, N>, const N: usize> Scan<F, R, N> {
     }
 
     /// Sums a `[tokens, value heads, size]` gradient over the tokens or heads that share the input.
-    fn sum_shared(&self, grad: Vec<F>, input: Input) -> Vec<F> {
+    fn sum_shared(&self, grad: Vec<F>, input: InputShape) -> Vec<F> {
         let Problem { key_heads, value_heads, key_size, .. } = self.problem;
         match input {
-            Input::Parameter => sum_rows(&grad, value_heads),
-            Input::Key if key_heads < value_heads => {
+            InputShape::Parameter => sum_rows(&grad, value_heads),
+            InputShape::Key if key_heads < value_heads => {
                 let mut sums = zeros(self.problem.sequences.tokens() * key_heads * key_size);
                 let tokens = grad.par_chunks_exact(value_heads * key_size);
                 sums.par_chunks_exact_mut(key_heads * key_size).zip(tokens).for_each(|(sums, token)| {

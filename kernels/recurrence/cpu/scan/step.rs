@@ -1,5 +1,5 @@
-//! One token for each sequence, on the state as it is stored. A state that nothing else holds is
-//! changed in place.
+//! The decoding step: one token for each sequence, in the state's own layout. The state is updated in place
+//! if nothing else holds it.
 
 use std::iter::zip;
 
@@ -7,17 +7,22 @@ use burn::{backend::flex::FlexTensor, tensor::TensorData};
 use rayon::prelude::*;
 
 use super::{Scan, rows_at};
-use crate::kernels::{
-    Problem, SingleStep,
-    cpu::{
-        float::{Float, add_scaled, dot, vectorised},
-        memory::zeros,
-        recurrence::{Form, Recurrence, Step},
-        tensor::finish,
+use crate::{
+    common::{
+        SingleStep,
+        cpu::{
+            float::{Float, add_scaled, dot, vectorised},
+            memory::zeros,
+            tensor::finish,
+        },
+    },
+    recurrence::{
+        Form, Problem,
+        cpu::rule::{Recurrence, Step},
     },
 };
 
-/// Less of the state than this is not worth handing to another thread.
+/// The fewest state elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 14;
 
 impl<F: Float, R: Recurrence<F, N> + 'static, const N: usize> SingleStep<FlexTensor> for Scan<F, R, N> {
@@ -36,13 +41,13 @@ impl<F: Float, R: Recurrence<F, N> + 'static, const N: usize> SingleStep<FlexTen
         let tasks = heads.zip(output.par_chunks_exact_mut(value_size)).enumerate();
         tasks.with_min_len(TASK_ELEMENTS.div_ceil(key_size * value_size)).for_each_init(
             || vec![F::zero(); 1 + 5 * key_size + 2 * value_size],
-            |room, (task, (state, output))| {
+            |scratch, (task, (state, output))| {
                 let inputs = self.inputs_of(&inputs, task);
                 vectorised(
                     #[inline(always)]
                     || {
-                        self.recurrence.step(rows_at(&inputs, 0), vectors(room, key_size, output));
-                        let step = vectors(room, key_size, output);
+                        self.recurrence.step(rows_at(&inputs, 0), vectors(scratch, key_size, output));
+                        let step = vectors(scratch, key_size, output);
                         if R::TRANSPOSED {
                             advance_transposed(step, state)
                         } else {
@@ -57,16 +62,16 @@ impl<F: Float, R: Recurrence<F, N> + 'static, const N: usize> SingleStep<FlexTen
     }
 }
 
-/// Cuts `room` into vectors that are long enough for every form.
+/// Cuts `scratch` into vectors that are long enough for every form.
 #[inline(always)]
-fn vectors<'a, F>(room: &'a mut [F], key_size: usize, output: &'a mut [F]) -> Step<&'a mut [F]> {
-    let (strength, room) = room.split_at_mut(1);
-    let (decay, room) = room.split_at_mut(key_size);
-    let (query, room) = room.split_at_mut(key_size);
-    let (key, room) = room.split_at_mut(key_size);
-    let (probe, room) = room.split_at_mut(key_size);
-    let (correction, room) = room.split_at_mut(key_size);
-    let (value, probed) = room.split_at_mut(output.len());
+fn vectors<'a, F>(scratch: &'a mut [F], key_size: usize, output: &'a mut [F]) -> Step<&'a mut [F]> {
+    let (strength, scratch) = scratch.split_at_mut(1);
+    let (decay, scratch) = scratch.split_at_mut(key_size);
+    let (query, scratch) = scratch.split_at_mut(key_size);
+    let (key, scratch) = scratch.split_at_mut(key_size);
+    let (probe, scratch) = scratch.split_at_mut(key_size);
+    let (correction, scratch) = scratch.split_at_mut(key_size);
+    let (value, probed) = scratch.split_at_mut(output.len());
     Step { decay, strength, query, key, probe, correction, value, probed, output }
 }
 

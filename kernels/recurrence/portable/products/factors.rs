@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 
-use super::{super::layout::*, scratch::*, site::Site};
-use crate::kernels::portable::chunks::Chunks;
+use super::{scratch::*, site::Site};
+use crate::{common::gpu::chunks::Chunks, recurrence::portable::layout::*};
 
 pub const UNITS: usize = 128;
 
@@ -57,7 +57,7 @@ pub fn find_factors(chunks: &Chunks, gates: &[Quad], scratch: &mut [Quad], sizes
     scratch[first + QUAD_DECAYS * PLANE] = quad_decays;
 }
 
-/// The product of each component and those before it.
+/// The inclusive prefix products.
 #[cube]
 fn running_products(x: Quad) -> Quad {
     let mut products = x;
@@ -68,7 +68,7 @@ fn running_products(x: Quad) -> Quad {
     products
 }
 
-/// The product of the components after each.
+/// The exclusive suffix products.
 #[cube]
 fn later_products(x: Quad) -> Quad {
     let mut products = Quad::new(1.0f32);
@@ -86,8 +86,8 @@ pub fn factor(scratch: &[Quad], planes: usize, #[comptime] plane: usize, quad: u
     scratch[planes + plane * PLANE + quad]
 }
 
-/// Multiplies a block of pairs by the decay from the token of its column to the token of its row,
-/// and by zero where the column's comes later. The block is `rows[first..first + 4]`.
+/// Multiplies each pair in the block `rows[first..first + 4]` by the decay from its column's token to its
+/// row's, and applies the causal mask.
 #[cube]
 pub fn decay_pairs(
     rows: &mut Array<Quad>,

@@ -1,14 +1,14 @@
-//! Joins the shares of the gates' gradients.
+//! Adds up the gates' partial gradients.
 
 use cubecl::prelude::*;
 
-use super::{super::layout::*, scratch::*, site::Site};
-use crate::kernels::portable::chunks::Chunks;
+use super::{scratch::*, site::Site};
+use crate::{common::gpu::chunks::Chunks, recurrence::portable::layout::*};
 
 pub const SHARED_BYTES: usize = 2 * CHUNK * size_of::<f32>();
 
-/// Leaves the gradients of the log-decay and the strength after each gate. A cube takes one chunk
-/// of one head.
+/// Writes the gradients of the log-decay and the strength into `gates`, after each gate. A cube takes one
+/// chunk of one head.
 ///
 /// A token's decay scales what it and later tokens read of the entering state, what earlier tokens
 /// leave in the exiting state, and what crosses the whole chunk.

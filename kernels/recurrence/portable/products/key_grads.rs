@@ -1,9 +1,13 @@
-//! The gradients of the queries and the keys, and the gates' shares that go through the states.
+//! The gradients of the queries and the keys, and the part of the gates' gradients that flows through the
+//! states.
 
 use cubecl::prelude::*;
 
-use super::{super::layout::*, scratch::*, site::Site, view::*};
-use crate::kernels::portable::{chunks::Chunks, tile::*};
+use super::{scratch::*, site::Site, view::*};
+use crate::{
+    common::gpu::{chunks::Chunks, register_tile::*},
+    recurrence::portable::layout::*,
+};
 
 /// Replaces `keys` with their gradients. A cube takes a tile of one chunk's keys, for every head that
 /// reads them. The squares hold the gradients of the overlaps.
@@ -64,7 +68,7 @@ pub fn find_key_grads<E: Float>(
         add_weighted(&mut key_grads, &part, &*scratch, planes, Weights::Exiting);
         share(&exited, &mut stage, scratch, planes + places.tile_plane(key_tile, EXITED));
 
-        // An empty chunk has no saved states, but no gates either.
+        // An empty chunk has no saved states. That is harmless, as it has no gates to take this gradient.
         let mut crossed = Array::<Quad>::new(BLOCKS);
         for first in range_stepped(0usize, state.quads, SIDE_QUADS) {
             for i in 0..ROWS {
@@ -95,7 +99,7 @@ pub fn find_key_grads<E: Float>(
     own_keys.store::<f32>(keys, &key_grads);
 }
 
-/// Adds a square, or with [`Terms::Down`] its transpose, times some keys.
+/// Adds the product of a square, or with [`Terms::Down`] its transpose, and `own_keys`.
 #[cube]
 fn add_causal(
     tile: &mut Tile,
@@ -129,7 +133,7 @@ fn add_weighted(
     }
 }
 
-/// Adds this unit's share of each row of `tile` times that of `own_keys`.
+/// Adds this unit's part of the dot product of each row of `tile` with the same row of `own_keys`.
 #[cube]
 fn add_row_dots(sums: &mut Array<Quad>, tile: &Tile, keys: &[Quad], own_keys: &View) {
     #[unroll]

@@ -1,18 +1,21 @@
-//! What the sweep does, for [`Form::Linear`]. No write depends on the state there, so all chunks run
-//! at once, apart from one sum over them.
+//! The chunked replacement for the sweep, for [`Form::Linear`]. Its writes do not depend on the state, so all
+//! chunks run in parallel, apart from one running sum over them.
 //!
-//! Backwards, queries and keys change places, and time runs the other way.
+//! The backward swaps the queries and the keys, and reverses time.
 
 use cubecl::prelude::*;
 
-use super::{super::layout::*, factors::factor, scratch::*, site::Site, view::*};
-use crate::kernels::portable::{chunks::Chunks, tile::*};
+use super::{factors::factor, scratch::*, site::Site, view::*};
+use crate::{
+    common::gpu::{chunks::Chunks, register_tile::*},
+    recurrence::portable::layout::*,
+};
 
 pub const CARRYING_UNITS: usize = 128;
-/// The chunks whose additions a unit requests together.
+/// How many chunks' additions a unit has in flight at once.
 const BATCH: usize = 8;
 
-/// Fills each key head's square with every query times every key.
+/// Fills each key head's square with the overlaps `Q Kᵀ`.
 #[cube(launch_unchecked)]
 pub fn find_overlaps(chunks: &Chunks, keys: &[Quad], scratch: &mut [Quad], sizes: &Sizes, places: &Places) {
     let (index, key_head) = (CUBE_POS / sizes.key_heads, CUBE_POS % sizes.key_heads);
@@ -25,7 +28,7 @@ pub fn find_overlaps(chunks: &Chunks, keys: &[Quad], scratch: &mut [Quad], sizes
     site.square(sizes, places, key_head, QUERY).store::<f32>(scratch, &tile);
 }
 
-/// Every token's `slot` times every token's key.
+/// The dot product of every token's vector in `slot` with every token's key.
 #[cube]
 pub fn overlaps(
     stage: &mut Shared<[Quad]>,
@@ -41,7 +44,7 @@ pub fn overlaps(
     tile
 }
 
-/// Leaves in `trace` what each chunk adds to the state.
+/// Writes to `trace` what each chunk adds to the state.
 #[cube(launch_unchecked)]
 pub fn find_additions<E: Float>(
     chunks: &Chunks,
@@ -130,7 +133,7 @@ pub fn carry_states(
     states[own] = state;
 }
 
-/// Adds what each token reads of the entering state, and of the chunk's own writes.
+/// Computes the outputs: each token's read of the entering state, plus its reads of the chunk's own writes.
 #[cube(launch_unchecked)]
 pub fn find_outputs<E: Float>(
     chunks: &Chunks,

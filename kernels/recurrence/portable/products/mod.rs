@@ -1,5 +1,5 @@
-//! The forms with gates, as matrix products over chunks. For large heads this is a fraction of the
-//! work of going token by token.
+//! The forms with gates, as matrix products over chunks. For large heads this is much less work than going
+//! token by token.
 
 mod factors;
 mod gate_grads;
@@ -18,16 +18,19 @@ use super::{
     Packed, Recurrence,
     layout::{CHUNK, Form, KEY, QUERY},
 };
-use crate::kernels::{
-    Problem, Spec,
-    cube::empty,
-    portable::{
-        baseline::{Launch, element},
-        tile::{self, SIDE},
+use crate::{
+    common::{
+        Spec,
+        gpu::{
+            baseline::{Launch, element},
+            cube::empty,
+            register_tile::{self, SIDE},
+        },
     },
+    recurrence::Problem,
 };
 
-/// The elements of the smallest state that fills enough of a tile to gain from it.
+/// The fewest elements for which a state fills enough of a tile for the products to pay.
 const SMALLEST_STATE: usize = 2048;
 
 const _: () = assert!(CHUNK == SIDE, "a chunk's pairs of tokens are one tile");
@@ -42,7 +45,7 @@ pub struct Layout {
     key_tiles: usize,
     value_tiles: usize,
     head_planes: usize,
-    /// The chunks of all heads, and of all key heads.
+    /// The number of chunks times the value heads, and times the key heads.
     head_chunks: usize,
     key_chunks: usize,
 }
@@ -173,7 +176,7 @@ impl<'a> Products<'a> {
         }
     }
 
-    /// Replaces the packed keys with their gradients, and leaves the gates' after them.
+    /// Replaces the packed keys with their gradients, and writes each gate's gradient after that gate.
     pub fn key_grads(&self, [values, output_grad]: [&CubeTensor; 2], [trace, grad_trace]: [&CubeTensor; 2]) {
         let Self { plan, packed: Packed { chunks, keys, .. }, gates, layout, scratch } = self;
         if plan.roles.form.has_probe() {
@@ -216,7 +219,7 @@ impl<'a> Products<'a> {
         }
     }
 
-    /// The operands are each a buffer, and the quad at which its tokens begin.
+    /// Each operand is a buffer and the offset of its first token, in quads.
     fn pair_grads(&self, read: usize, read_grads: (&CubeTensor, usize), written: (&CubeTensor, usize)) {
         let launch = self.tiles(self.layout.key_chunks);
         // SAFETY: chunks lie within the tokens, and the buffers have the shapes that `Site` indexes.
@@ -241,6 +244,6 @@ impl<'a> Products<'a> {
     }
 
     fn tiles(&self, cubes: usize) -> Launch {
-        Launch::new(&self.scratch, cubes, tile::UNITS, tile::SHARED_BYTES)
+        Launch::new(&self.scratch, cubes, register_tile::UNITS, register_tile::SHARED_BYTES)
     }
 }

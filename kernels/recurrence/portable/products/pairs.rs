@@ -5,18 +5,21 @@
 
 use cubecl::prelude::*;
 
-use super::{super::layout::*, factors::*, linear::overlaps, scratch::*, site::Site, view::*};
-use crate::kernels::portable::{
-    chunks::Chunks,
-    tile::{BLOCKS, LEFT, PITCH, RIGHT, STAGE_QUADS, Tile, column_quad, row_quad},
+use super::{factors::*, linear::overlaps, scratch::*, site::Site, view::*};
+use crate::{
+    common::gpu::{
+        chunks::Chunks,
+        register_tile::{BLOCKS, LEFT, PITCH, RIGHT, STAGE_QUADS, Tile, column_quad, row_quad},
+    },
+    recurrence::portable::layout::*,
 };
 
-// The sums of each block of four by four pairs pass through the stage.
+// Where the row and column sums of each 4 × 4 block of pairs lie in shared memory.
 const ROW_SUMS: usize = LEFT;
 const COLUMN_SUMS: usize = RIGHT;
 
-/// For the `read` with that slot, fills each key head's square with the gradients of the overlaps,
-/// and each head's planes with the gates' shares. The offsets are those of [`Site::values`].
+/// Fills each key head's square with the gradients of the overlaps, and each head's planes with the gates'
+/// partial gradients. `read` is the slot that reads the state. The offsets are those of [`Site::values`].
 #[cube(launch_unchecked)]
 pub fn find_pair_grads<G: Float, W: Float>(
     chunks: &Chunks,
@@ -82,8 +85,8 @@ pub fn find_pair_grads<G: Float, W: Float>(
     site.square(sizes, places, key_head, read).store::<f32>(scratch, &totals);
 }
 
-/// Joins the blocks' sums. A unit takes four tokens, and adds the pairs that span each: those in its
-/// row of blocks, in its column, and below and left of both. Nothing is subtracted.
+/// Reduces the blocks' sums. A unit takes four tokens, and adds the pairs that span each: those in its row of
+/// blocks, in its column, and below and left of both. Nothing is subtracted, so nothing cancels.
 #[cube]
 fn share_gate_grads(
     stage: &mut Shared<[Quad]>,
@@ -125,7 +128,7 @@ fn share_gate_grads(
     }
 }
 
-/// The sum of the components before each.
+/// The exclusive prefix sums.
 #[cube]
 fn earlier_sums(x: Quad) -> Quad {
     let mut sums = Quad::new(0.0f32);

@@ -1,11 +1,11 @@
-//! The buffer that the kernels of one forward or backward pass their small results through.
+//! The scratch buffer for intermediate results of one forward or backward.
 //!
-//! It holds planes for each `[chunk, head]`, each a number for every token of the chunk, and then
-//! squares for each `[chunk, key head, read]`, each a number for every pair of tokens.
+//! It holds planes for each `[chunk, head]`, and then squares for each `[chunk, key head, read]`. A plane has
+//! one number for each token of the chunk, and a square one for each pair of tokens.
 
 use cubecl::prelude::*;
 
-use super::super::layout::{CHUNK, Sizes};
+use crate::recurrence::portable::layout::{CHUNK, Sizes};
 
 pub const PLANE: usize = CHUNK / 4;
 pub const SQUARE: usize = CHUNK * PLANE;
@@ -14,20 +14,20 @@ pub const SQUARE: usize = CHUNK * PLANE;
 pub const DECAYS: usize = 0;
 pub const STRENGTHS: usize = 1;
 pub const SKIPS: usize = 2;
-/// What is left at each token of the state that entered the chunk.
+/// The decay from the start of the chunk to each token.
 pub const ENTERING: usize = 3;
-/// What is left of each token's write when the chunk ends.
+/// The decay from each token to the end of the chunk.
 pub const EXITING: usize = 4;
 /// The product of each four decays, in the first quarter of the plane.
 pub const QUAD_DECAYS: usize = 5;
 pub const FACTOR_PLANES: usize = 6;
 
-// What each read adds to the gates' gradients, through pairs of tokens.
+// For each read: partial gradients of the gates, from pairs of tokens within the chunk.
 pub const PAIRS_DECAY: usize = 0;
 pub const PAIRS_STRENGTH: usize = 1;
 pub const READ_PLANES: usize = 2;
 
-// What each tile of keys adds to them, through the states at the chunk's ends.
+// For each tile of keys: partial gradients of the gates, through the states at the chunk's ends.
 /// Each token's read of the entering state, before any decay, times that read's gradient.
 pub const ENTERED: usize = 0;
 /// Each token's write, before its strength and any decay, times the gradient of the exiting state.
@@ -36,7 +36,7 @@ pub const EXITED: usize = 1;
 pub const CROSSED: usize = 2;
 pub const TILE_PLANES: usize = 3;
 
-/// Finds things in the buffer, in quads.
+/// Offsets into the buffer, in quads.
 #[derive(CubeLaunch, CubeType)]
 pub struct Places {
     /// How often a token reads the state: with its query, and in the delta rule with its key too.

@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 
-use super::{super::layout::*, scratch::*, view::View};
-use crate::kernels::portable::chunks::Chunks;
+use super::{scratch::*, view::View};
+use crate::{common::gpu::chunks::Chunks, recurrence::portable::layout::*};
 
 #[derive(CubeType)]
 pub struct Site {

@@ -3,17 +3,16 @@
 use cubecl::prelude::*;
 
 use super::{
-    super::layout::Quad,
     factors::{decay_pairs, factor},
     scratch::*,
 };
-use crate::kernels::portable::tile::*;
+use crate::{common::gpu::register_tile::*, recurrence::portable::layout::Quad};
 
 /// Half of a cube's units load each operand, a block of four rows by a quad at a time.
 const LOADERS: usize = UNITS / 2;
 const DEPTH_QUADS: usize = DEPTH / 4;
 
-/// Which way the terms of a product's sums run in an operand.
+/// The direction of a product's reduction axis in an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Terms {
     /// Along each row.
@@ -30,7 +29,7 @@ pub enum Weights {
     Causal,
     /// For a square: the strength of the column's token, and the decay from there to the row's.
     Pairs,
-    /// What is left at each row's token of the entering state.
+    /// The decay from the start of the chunk to each row's token.
     Entering,
     /// The strength of each row's token, and the decay from there to the end.
     Exiting,
@@ -55,7 +54,7 @@ impl View {
         values
     }
 
-    /// What lies under row `i` of this unit's part of a tile.
+    /// The quad at the same position as row `i` of this unit's part of a tile.
     pub fn own<E: Float>(&self, buffer: &[Vector<E, Const<4>>], #[comptime] i: usize) -> Quad {
         self.get::<E>(buffer, 4 * row_quad() + i, column_quad())
     }
@@ -96,7 +95,8 @@ fn block_of(round: usize, #[comptime] terms: Terms) -> (usize, usize) {
     }
 }
 
-/// Turns a block into four terms of a quad of lines. Returns where on its side of the stage the first goes.
+/// Transposes a block if need be, so that its four quads follow the reduction axis. Returns the first one's
+/// offset in the operand's shared memory.
 #[cube]
 fn orient(block: &mut Array<Quad>, #[comptime] terms: Terms) -> usize {
     let (row_quad, quad) = block_of(0usize, terms);
@@ -186,8 +186,8 @@ pub fn add_rows_by_rows<L: Float, R: Float>(
     );
 }
 
-/// Adds the first [`SIDE`] lines of `left` times those of `right` to `tile`. Any weights are from
-/// `planes` of `scratch`. The stage may be in use when this begins, and is when it ends.
+/// Adds the product of the first [`SIDE`] lines of `left` and of `right` to `tile`. Any weights come from
+/// `planes` of `scratch`. It has a barrier before it writes to `stage`, but none after its last read.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub fn add_product<L: Float, R: Float>(
@@ -211,7 +211,7 @@ pub fn add_product<L: Float, R: Float>(
     let loads_left = (UNIT_POS as usize) < LOADERS;
     let mut block = Array::<Quad>::new(4usize);
 
-    // Each round requests terms, and works on those that the round before requested.
+    // A load pipeline: each round loads the next operands while it multiplies the previous ones.
     for round in 0..rounds + 1 {
         if round > 0 {
             let place = if loads_left {

@@ -2,10 +2,12 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::portable::{
-    recurrence::layout::*,
-    rows::{Source, decay},
-    strip::{SHARES, STRIP, Strip},
+use crate::{
+    common::gpu::{
+        rows::{Source, decay},
+        strip::{SHARES, STRIP, Strip},
+    },
+    recurrence::portable::layout::*,
 };
 
 pub const GATHER_UNITS: usize = 64;
@@ -14,7 +16,7 @@ pub const GATES: usize = GATE_SKIP + 1;
 #[derive(CubeLaunch, CubeType)]
 pub struct Heads {
     tasks: usize,
-    /// Between the operands of two tasks.
+    /// The distance between two tasks' operands.
     pitch: usize,
     value_heads: usize,
     key_heads: usize,
@@ -176,7 +178,7 @@ pub fn advance_state<E: Float>(
     }
     let strip = Strip::for_row_step(row_step);
     let own_column = CUBE_POS % strips * STRIP + strip.lane;
-    // Spare units shadow the last column, since all must reach the barriers.
+    // Every unit must reach the barriers, so spare ones repeat the last column.
     let is_live = own_column < heads.value_size;
     let column = own_column.min(heads.value_size - 1);
     let first = task * heads.key_size * heads.value_size + column * column_step;

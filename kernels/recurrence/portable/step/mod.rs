@@ -1,4 +1,5 @@
-//! One token for each sequence, which reads and writes the state once, in the op's own layout.
+//! The decoding step: one token for each sequence. It reads and writes the state once, in the op's own
+//! layout.
 //!
 //! It takes two launches, since an op's inputs and results are more buffers than WebGPU's baseline binds.
 
@@ -9,19 +10,23 @@ use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use self::kernels::{GATES, GATHER_UNITS, HeadsLaunch};
 use super::{
+    layout::slot_count,
     required,
     roles::{Preparation, Roles},
 };
-use crate::kernels::{
-    HeadMapping, Operation, Problem, SingleStep, Spec,
-    cube::{check_fits, empty},
-    dense::contiguous,
-    is_single_step,
-    portable::{
-        baseline::{Launch, element},
-        rows::Rows,
-        strip::{SHARES, STRIP, UNITS},
+use crate::{
+    common::{
+        SingleStep, Spec,
+        gpu::{
+            baseline::{Launch, element},
+            cube::{check_fits, empty},
+            dense::contiguous,
+            rows::Rows,
+            strip::{SHARES, STRIP, UNITS},
+        },
+        is_single_step,
     },
+    recurrence::{HeadMapping, Problem},
 };
 
 #[derive(Debug)]
@@ -31,13 +36,9 @@ pub struct Step {
 }
 
 impl Step {
-    /// `None` unless this is a single step of one of the three recurrences, within the device's limits.
+    /// `None` unless this is a single step, within the device's limits.
     pub fn plan(problem: &Problem, device: &CubeDevice) -> Option<Self> {
-        let is_recurrence = matches!(
-            problem.operation,
-            Operation::Wkv7 { .. } | Operation::GatedDelta { .. } | Operation::Ssd
-        );
-        let step = (is_recurrence && is_single_step(&problem.sequences))
+        let step = is_single_step(&problem.sequences)
             .then(|| Self { problem: problem.clone(), roles: Roles::of(problem.operation) })?;
         check_fits(device, "the operands", &step.operands(), 1).is_ok().then_some(step)
     }
@@ -45,7 +46,7 @@ impl Step {
     /// For each head of each sequence: the slots of the keys, the value, and the gates.
     fn operands(&self) -> Spec {
         let Problem { sequences, value_heads, key_size, value_size, .. } = &self.problem;
-        let pitch = self.roles.form.slots() * key_size + value_size + GATES;
+        let pitch = slot_count(self.roles.form) * key_size + value_size + GATES;
         Spec::new([sequences.count() * value_heads, pitch], DType::F32)
     }
 
