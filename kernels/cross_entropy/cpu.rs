@@ -6,15 +6,17 @@ use burn::{
 };
 use rayon::prelude::*;
 
-use super::{TASK_VALUES, dense};
-use crate::kernels::{
-    Kernel, Spec,
-    cpu::{
-        float::{Float, vectorised},
-        linear,
-        tensor::finish,
+use super::{Loss, LossPasses};
+use crate::{
+    common::{
+        Kernel, Spec,
+        cpu::{
+            dense::{TASK_VALUES, dense},
+            float::{Float, vectorised},
+            tensor::finish,
+        },
     },
-    train::{Loss, LossPasses},
+    matmul::cpu::linear,
 };
 
 /// Sums and maxima are taken in this many interleaved parts, so that they are vectorised.

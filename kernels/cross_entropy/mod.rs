@@ -1,5 +1,10 @@
 //! Cross-entropy as differentiable kernels, over the passes that each backend supplies.
 
+mod cpu;
+mod head;
+#[cfg(feature = "gpu")]
+mod portable;
+
 use std::{marker::PhantomData, sync::Arc};
 
 use burn::{
@@ -7,8 +12,8 @@ use burn::{
     tensor::Slice,
 };
 
-use super::present;
-use crate::kernels::{Kernel, Spec};
+pub use self::head::{Head, PlainHead};
+use crate::common::{Kernel, Spec, present};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Loss {
@@ -39,6 +44,11 @@ pub trait LossPasses: Backend {
 
     /// The kernel that multiplies these two.
     fn product(x: &FloatTensor<Self>, weight: &FloatTensor<Self>) -> Arc<dyn Kernel<FloatTensor<Self>>>;
+
+    /// What multiplies `weight` with several chunks, none of which is larger than this one.
+    fn head(_chunk: &Spec, weight: FloatTensor<Self>) -> Box<dyn Head<FloatTensor<Self>>> {
+        Box::new(PlainHead::<Self>::new(weight))
+    }
 }
 
 /// `logits, targets` to each token's loss, as `[tokens]`.
@@ -94,27 +104,26 @@ impl<B: LossPasses> Kernel<FloatTensor<B>> for HeadLoss<B> {
         let [x, weight, targets] = present(inputs);
         let (tokens, wanted) = (x.shape()[1], self.grads.each_ref().map(Option::is_some));
         let share = save.then(|| B::per_target(None, targets.clone()));
-        let (mut losses, mut x_grads, mut weight_grad) = (Vec::new(), Vec::new(), None);
+        let mut head: Box<dyn Head<_>> = match tokens > self.chunk_tokens {
+            true => B::head(&Spec::new([1, self.chunk_tokens, x.shape()[2]], x.dtype()), weight),
+            false => Box::new(PlainHead::<B>::new(weight)),
+        };
+        let (mut losses, mut x_grads) = (Vec::new(), Vec::new());
         for first in (0..tokens).step_by(self.chunk_tokens) {
             let chunk = Slice::from(first..tokens.min(first + self.chunk_tokens));
             let x = B::float_slice(x.clone(), &[Slice::full(), chunk]);
             let targets = B::float_slice(targets.clone(), &[chunk]);
-            let (product, operands) = (B::product(&x, &weight), vec![Some(x), Some(weight.clone())]);
-            let mut saved = product.forward(operands.clone(), save);
-            let logits = saved.remove(0);
+            let logits = head.forward(x.clone(), save);
             let Some(share) = &share else {
                 losses.push(B::losses(self.loss, logits, targets));
                 continue;
             };
             let [chunk_losses, grad] = B::losses_and_grad(self.loss, logits, targets, share.clone());
-            let mut grads = product.backward(operands, saved, vec![Some(grad)], &wanted);
-            let [x_grad, part] = [0, 1].map(|index| grads[index].take().filter(|_| wanted[index]));
             losses.push(chunk_losses);
-            x_grads.extend(x_grad);
-            weight_grad = weight_grad.into_iter().chain(part).reduce(B::float_add);
+            x_grads.extend(head.backward(x, grad, wanted));
         }
         let mean = B::per_target(joined::<B>(losses, 0), targets);
-        [mean].into_iter().chain(joined::<B>(x_grads, 1)).chain(weight_grad).collect()
+        [mean].into_iter().chain(joined::<B>(x_grads, 1)).chain(head.take_weight_grad()).collect()
     }
 
     fn backward(

@@ -5,17 +5,24 @@ use std::{
     marker::PhantomData,
     mem::{MaybeUninit, take},
     ops::Range,
+    sync::Arc,
 };
 
-use burn::backend::{TensorMetadata, flex::FlexTensor};
+use burn::{
+    backend::{TensorMetadata, flex::FlexTensor},
+    tensor::DType,
+};
 use rayon::prelude::*;
 
-use super::{
-    float::{Float, add_scaled, dot, sigmoid, vectorised},
-    memory::{room_for, zeros},
-    tensor::{Rows, finish, sum_rows},
+use super::{Binary, FusedKernel, Layout, Mark, Node, Place, Program, Runner, Unary};
+use crate::common::{
+    Kernel,
+    cpu::{
+        float::{Float, add_scaled, dot, sigmoid, vectorised},
+        memory::{room_for, zeros},
+        tensor::{Rows, finish, sum_rows},
+    },
 };
-use crate::kernels::formula::{Binary, Layout, Mark, Node, Place, Program, Runner, Unary};
 
 /// The numbers that each step handles at once, or one token's if those are more.
 const TILE: usize = 512;
@@ -24,8 +31,22 @@ const TILE: usize = 512;
 const TASKS: usize = 8;
 const TASK_TILES: [usize; 2] = [16, 64];
 
+/// The program as a kernel that computes in `wide_dtype`. It is not generic, so that this crate, which is the
+/// more optimised, compiles the loops.
+pub fn kernel(
+    layout: &Layout,
+    program: &Program,
+    dtypes: Vec<DType>,
+    wide_dtype: DType,
+) -> Arc<dyn Kernel<FlexTensor>> {
+    match wide_dtype {
+        DType::F64 => Arc::new(FusedKernel::new(layout, program, dtypes, Interpreter::<f64>::default())),
+        _ => Arc::new(FusedKernel::new(layout, program, dtypes, Interpreter::<f32>::default())),
+    }
+}
+
 #[derive(Debug, Default)]
-pub struct Interpreter<F>(PhantomData<F>);
+struct Interpreter<F>(PhantomData<F>);
 
 /// What all tasks read.
 struct Job<'a, F> {
@@ -142,7 +163,7 @@ impl<'a, F: Float> Job<'a, F> {
             program,
             inputs,
             dense_inputs: inputs.iter().map(|(rows, _)| rows.dense()).collect(),
-            marks: program.follows_sequences().then(|| layout.marks()),
+            marks: program.follows_sequences().then(|| Mark::of_each_token(&layout.sequences)),
             slots: share_slots(program),
             tile_tokens: (TILE / layout.channels).max(1),
             ones: vec![F::one(); layout.group],
@@ -272,6 +293,8 @@ fn unary<F: Float>(function: Unary, xs: &[F], result: &mut [F]) {
         Unary::Exp => fill!(result, &x in xs => x.exp_flushed()),
         Unary::Sigmoid => fill!(result, &x in xs => sigmoid(x).flushed()),
         Unary::Tanh => fill!(result, &x in xs => tanh(x)),
+        Unary::Sin => fill!(result, &x in xs => x.sin()),
+        Unary::Cos => fill!(result, &x in xs => x.cos()),
         Unary::Softplus => fill!(result, &x in xs => x.max(F::zero()) + (-x.abs()).exp_flushed().ln_1p()),
         Unary::SquaredRelu => fill!(result, &x in xs => if x < F::zero() { F::zero() } else { x * x }),
         Unary::Root => fill!(result, &x in xs => x.sqrt()),

@@ -38,6 +38,8 @@ pub fn backward(
                     Unary::Exp => grad * y,
                     Unary::Sigmoid => grad * (y * (one - y)),
                     Unary::Tanh => grad * (one - y.square()),
+                    Unary::Sin => grad * value(x).cos(),
+                    Unary::Cos => -(grad * value(x).sin()),
                     Unary::Softplus => grad * value(x).sigmoid(),
                     Unary::SquaredRelu => grad * (y.root() * 2.0),
                     Unary::Root => grad * (value(x).inverse_root() * 0.5),

@@ -3,7 +3,7 @@
 use burn::tensor::DType;
 
 use super::Place;
-use crate::kernels::{Sequences, Spec};
+use crate::common::{Sequences, Spec};
 
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -25,6 +25,17 @@ impl Mark {
     pub const IN_SEQUENCE: u32 = 4;
     pub const FLAG_BITS: u32 = 3;
     pub const MAX_SEQUENCES: usize = 1 << (u32::BITS - Self::FLAG_BITS);
+
+    /// There must be at most [`Self::MAX_SEQUENCES`] sequences.
+    pub fn of_each_token(sequences: &Sequences) -> Vec<Self> {
+        let mut marks = vec![Self(0); sequences.tokens()];
+        for (sequence, span) in sequences.spans().enumerate().filter(|(_, span)| !span.is_empty()) {
+            marks[span.clone()].fill(Self((sequence as u32) << Self::FLAG_BITS | Self::IN_SEQUENCE));
+            marks[span.start].0 |= Self::FIRST;
+            marks[span.end - 1].0 |= Self::LAST;
+        }
+        marks
+    }
 
     /// The row that `token`, which has this mark, meets at `place`.
     pub fn row(self, token: usize, place: Place) -> Option<usize> {
@@ -49,16 +60,5 @@ impl Layout {
             Place::First | Place::Last => Spec::new([self.sequences.count(), 1, self.channels], dtype),
             Place::Channel => Spec::new([self.period], dtype),
         }
-    }
-
-    /// Each token's mark. There must be at most [`Mark::MAX_SEQUENCES`] sequences.
-    pub fn marks(&self) -> Vec<Mark> {
-        let mut marks = vec![Mark(0); self.sequences.tokens()];
-        for (sequence, span) in self.sequences.spans().enumerate().filter(|(_, span)| !span.is_empty()) {
-            marks[span.clone()].fill(Mark((sequence as u32) << Mark::FLAG_BITS | Mark::IN_SEQUENCE));
-            marks[span.start].0 |= Mark::FIRST;
-            marks[span.end - 1].0 |= Mark::LAST;
-        }
-        marks
     }
 }

@@ -1,9 +1,10 @@
-//! The stretches between matrix products, each as one pass over its tensors in each direction.
+//! The elementwise work between matrix products, fused into one pass over its tensors in each direction.
 //!
-//! A block writes a stretch as arithmetic on [`Value`]s. That records a [`Program`], from which
+//! A block writes a formula as arithmetic on [`Value`]s. That records a [`Program`], from which
 //! [`derivative`] derives the backward. The CPU interprets both, and a GPU compiles each to a kernel.
 //! The backward recomputes all that is neither an input nor a kept result. See `docs/formulas.md`.
 
+pub mod cpu;
 mod derivative;
 #[cfg(feature = "gpu")]
 pub mod gpu;
@@ -24,7 +25,7 @@ pub use self::{
     program::{Binary, Node, Place, Program, Store, Unary},
     value::{Recorder, Value},
 };
-use super::{Kernel, Spec};
+use crate::common::{Kernel, Spec};
 
 /// What runs programs on one backend's tensors.
 pub trait Runner<T>: Debug + Send + Sync {
@@ -35,7 +36,7 @@ pub trait Runner<T>: Debug + Send + Sync {
 
 /// A program as a differentiable function.
 #[derive(Debug)]
-pub struct Stretch<R> {
+pub struct FusedKernel<R> {
     layout: Layout,
     program: Program,
     /// Of the inputs.
@@ -45,7 +46,7 @@ pub struct Stretch<R> {
     read: OnceLock<Vec<usize>>,
 }
 
-impl<T: TensorMetadata, R: Runner<T>> Kernel<T> for Stretch<R> {
+impl<T: TensorMetadata, R: Runner<T>> Kernel<T> for FusedKernel<R> {
     fn saved(&self) -> Vec<Spec> {
         self.program.kept().map(|store| self.layout.spec(store.place, store.dtype)).collect()
     }
@@ -79,7 +80,7 @@ impl<T: TensorMetadata, R: Runner<T>> Kernel<T> for Stretch<R> {
     }
 }
 
-impl<R> Stretch<R> {
+impl<R> FusedKernel<R> {
     pub fn new(layout: &Layout, program: &Program, dtypes: Vec<DType>, runner: R) -> Self {
         Self { layout: layout.clone(), program: program.clone(), dtypes, runner, read: OnceLock::new() }
     }

@@ -30,6 +30,8 @@ pub enum Unary {
     Exp,
     Sigmoid,
     Tanh,
+    Sin,
+    Cos,
     Softplus,
     SquaredRelu,
     Root,
@@ -124,7 +126,6 @@ impl Program {
         self.stores.iter().copied().filter(|store| store.is_kept)
     }
 
-    #[cfg(feature = "gpu")]
     pub fn has_sums(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node, Node::Sum(_)))
     }

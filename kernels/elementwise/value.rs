@@ -68,6 +68,16 @@ impl Value<'_> {
         self.unary(Unary::Tanh)
     }
 
+    /// The sine of an angle in radians.
+    pub fn sin(self) -> Self {
+        self.unary(Unary::Sin)
+    }
+
+    /// The cosine of an angle in radians.
+    pub fn cos(self) -> Self {
+        self.unary(Unary::Cos)
+    }
+
     /// `ln(1 + exp(x))`
     pub fn softplus(self) -> Self {
         self.unary(Unary::Softplus)
@@ -76,6 +86,12 @@ impl Value<'_> {
     /// `max(x, 0)²`, whose gradient needs only the result.
     pub fn squared_relu(self) -> Self {
         self.unary(Unary::SquaredRelu)
+    }
+
+    /// Whether this is the squared ReLU of an input, whose gradient follows from it with no loss of accuracy.
+    pub fn needs_only_itself(self) -> bool {
+        let nodes = self.recorder.nodes.borrow();
+        matches!(nodes[self.node], Node::Unary(Unary::SquaredRelu, x) if matches!(nodes[x], Node::Load(..)))
     }
 
     pub(super) fn root(self) -> Self {

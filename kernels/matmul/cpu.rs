@@ -3,19 +3,25 @@
 //! Each element is one sum in the order of its terms. So neither the threads nor the other rows of a
 //! batch change it, and the tiles are free to follow both.
 
-use std::{iter::zip, marker::PhantomData, mem::MaybeUninit};
+use std::{iter::zip, marker::PhantomData, mem::MaybeUninit, sync::Arc};
 
-use burn::backend::{Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps};
+use burn::{
+    backend::{Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps},
+    tensor::DType,
+};
 use rayon::prelude::*;
 
-use super::{
-    float::{Float, lanes},
-    matrix::Matrix,
-    memory::room_for,
-    product::{Product, STREAMED_TERMS, Shape, Streamed},
-    tensor::{Line, Rows, finish},
+use crate::common::{
+    Kernel, Spec,
+    cpu::{
+        float::{Float, lanes},
+        matrix::Matrix,
+        memory::room_for,
+        product::{Product, STREAMED_TERMS, Shape, Streamed},
+        tensor::{Line, Rows, finish},
+    },
+    present,
 };
-use crate::kernels::{Kernel, Spec, train::present};
 
 /// A tile's rows, the terms that it takes at once, and its columns. With sides that are no powers of
 /// two, its rows spread over all of a cache's sets.
@@ -199,5 +205,13 @@ impl<F: Float> Scratch<F> {
         for (row, out) in out.iter_mut().enumerate() {
             out.write_copy_of_slice(&self.sums.row(row)[..columns]);
         }
+    }
+}
+
+/// A linear layer's product, for an input of this dtype.
+pub fn linear(dtype: DType) -> Arc<dyn Kernel<FlexTensor>> {
+    match dtype {
+        DType::F64 => Arc::new(Linear::<f64>::default()),
+        _ => Arc::new(Linear::<f32>::default()),
     }
 }

@@ -6,14 +6,14 @@
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{
-    baseline::{Launch, element},
-    strip::{SHARES, STRIP, Strip, UNITS},
-    token_rows,
-};
-use crate::kernels::{
+use crate::common::{
     SingleStep, Spec,
-    cube::{empty, required, unpack},
+    gpu::{
+        baseline::{Launch, element},
+        cube::{empty, required, unpack},
+        strip::{SHARES, STRIP, Strip, UNITS},
+        token_rows,
+    },
 };
 
 /// With more rows than this, the tiled products' reuse of the tokens matters more than their idle rows.

@@ -3,10 +3,10 @@
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{
+use crate::common::gpu::{
     baseline::{Launch, element},
     quad::Quad,
-    tile::*,
+    register_tile::*,
 };
 
 // Units can be laid along either the terms or the quads of lines, and load a quad for each block.

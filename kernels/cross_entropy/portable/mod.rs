@@ -1,17 +1,25 @@
+#[cfg(feature = "cuda")]
+mod hopper_head;
+mod softmax;
+
 use std::sync::Arc;
 
 use burn::tensor::DType;
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-use super::{UNITS, cube_sum, item, softmax};
-use crate::kernels::{
-    Kernel, Spec,
-    cube::empty,
-    dense::contiguous,
-    matmul,
-    portable::baseline::{Launch, element},
-    train::{Loss, LossPasses},
+use super::{Loss, LossPasses};
+use crate::{
+    common::{
+        Kernel, Spec,
+        gpu::{
+            baseline::{Launch, element},
+            cube::empty,
+            dense::contiguous,
+            items::{UNITS, cube_sum, item},
+        },
+    },
+    matmul::gpu as matmul,
 };
 
 /// Enough to fill a device, and few enough to leave at once when there is nothing to scale.
@@ -76,6 +84,14 @@ impl LossPasses for CubeBackend {
     fn product(x: &CubeTensor, weight: &CubeTensor) -> Arc<dyn Kernel<CubeTensor>> {
         let [x_spec, weight] = [x, weight].map(|tensor| Spec::new(tensor.meta.shape().clone(), tensor.dtype));
         matmul::single(&x.device, &x_spec, weight)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn head(chunk: &Spec, weight: CubeTensor) -> Box<dyn super::Head<CubeTensor>> {
+        match hopper_head::HopperHead::new(chunk, &weight) {
+            Some(head) => Box::new(head),
+            None => Box::new(super::PlainHead::<Self>::new(weight)),
+        }
     }
 }
 

@@ -4,13 +4,18 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::UNITS;
-use crate::kernels::{
-    Spec,
-    cube::{empty, grid, is_cuda},
-    portable::{baseline::element, token_rows},
-    tile::exp2,
-    train::Loss,
+use crate::{
+    common::{
+        Spec,
+        gpu::{
+            baseline::element,
+            cube::{empty, grid, is_cuda},
+            items::{UNITS, buffer_or_placeholder},
+            token_rows,
+        },
+        tile::exp2,
+    },
+    cross_entropy::Loss,
 };
 
 const VECTOR_BYTES: usize = 16;
@@ -25,7 +30,7 @@ const RESERVED_BYTES: usize = 1024 + 3 * CUDA_UNITS * size_of::<f32>();
 const LOWEST: f32 = -1e38;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Blueprint {
+struct Config {
     units: usize,
     /// The vectors of a row that wait in shared memory between its two readings.
     kept: usize,
@@ -52,7 +57,7 @@ pub fn run(
 
     let (vectors, is_cuda) = (columns / vector_size, is_cuda(&logits.device));
     let room = if is_cuda { (hardware.max_shared_memory_size / 2).saturating_sub(RESERVED_BYTES) } else { 0 };
-    let blueprint = Blueprint {
+    let config = Config {
         units: (vectors / BATCH)
             .next_power_of_two()
             .clamp(FEWEST_UNITS, if is_cuda { CUDA_UNITS } else { UNITS }),
@@ -68,16 +73,16 @@ pub fn run(
         cross_entropy::launch_unchecked(
             &client,
             grid(&client, tokens),
-            CubeDim::new_1d(blueprint.units as u32),
+            CubeDim::new_1d(config.units as u32),
             vector_size,
             logits.clone().into_buffer_arg(),
             targets.into_buffer_arg(),
-            super::buffer_or_placeholder(&client, factors.as_ref()),
+            buffer_or_placeholder(&client, factors.as_ref()),
             losses.clone().into_buffer_arg(),
             SizesLaunch::new(tokens, pitch / vector_size, vectors, loss.vocabulary, factor_count),
             loss.logit_penalty,
             f32::NAN,
-            blueprint,
+            config,
             element(dtype),
         );
     }
@@ -144,18 +149,18 @@ impl Softmax {
     }
 
     /// Makes this the whole cube's, by a tree. Every unit must call it.
-    fn join(&mut self, #[comptime] blueprint: Blueprint) {
+    fn join(&mut self, #[comptime] config: Config) {
         let unit = UNIT_POS as usize;
-        let mut tops = Shared::<[f32]>::new_slice(blueprint.units);
-        let mut top_vectors = Shared::<[usize]>::new_slice(blueprint.units);
-        let mut sums = Shared::<[f32]>::new_slice(blueprint.units);
+        let mut tops = Shared::<[f32]>::new_slice(config.units);
+        let mut top_vectors = Shared::<[usize]>::new_slice(config.units);
+        let mut sums = Shared::<[f32]>::new_slice(config.units);
         tops[unit] = self.top;
         top_vectors[unit] = self.top_vector;
         sums[unit] = self.sum;
         sync_cube();
         #[unroll]
-        for level in 1..comptime!(blueprint.units.ilog2() as usize + 1) {
-            let half = comptime!(blueprint.units >> level);
+        for level in 1..comptime!(config.units.ilog2() as usize + 1) {
+            let half = comptime!(config.units >> level);
             if unit < half {
                 let (own, other, other_vector) = (tops[unit], tops[unit + half], top_vectors[unit + half]);
                 let top = own.max(other);
@@ -163,8 +168,8 @@ impl Softmax {
                     top_vectors[unit] = other_vector;
                 }
                 tops[unit] = top;
-                sums[unit] = sums[unit] * exp(own - top, blueprint.approximate)
-                    + sums[unit + half] * exp(other - top, blueprint.approximate);
+                sums[unit] = sums[unit] * exp(own - top, config.approximate)
+                    + sums[unit + half] * exp(other - top, config.approximate);
             }
             sync_cube();
         }
@@ -183,7 +188,7 @@ fn cross_entropy<E: Float, N: Size>(
     sizes: &Sizes,
     penalty: f32,
     nan: f32,
-    #[comptime] blueprint: Blueprint,
+    #[comptime] config: Config,
     #[define(E)] _dtype: ElemType,
 ) {
     if CUBE_POS >= sizes.tokens {
@@ -193,37 +198,37 @@ fn cross_entropy<E: Float, N: Size>(
     let (unit, row) = (UNIT_POS as usize, CUBE_POS * sizes.pitch);
     let target = targets[CUBE_POS];
     // A unit reads back only what it wrote itself.
-    let mut kept = Shared::<[Vector<E, N>]>::new_slice(blueprint.kept);
+    let mut kept = Shared::<[Vector<E, N>]>::new_slice(config.kept);
     let mut stored = Array::<Vector<E, N>>::new(BATCH);
 
     let mut softmax = Softmax::of_nothing();
-    for first in range_stepped(unit, sizes.vectors, comptime!(BATCH * blueprint.units)) {
+    for first in range_stepped(unit, sizes.vectors, comptime!(BATCH * config.units)) {
         #[unroll]
         for i in 0..BATCH {
-            stored[i] = logits[row + (first + i * blueprint.units).min(sizes.vectors - 1)];
+            stored[i] = logits[row + (first + i * config.units).min(sizes.vectors - 1)];
         }
         #[unroll]
         for i in 0..BATCH {
-            let index = first + i * blueprint.units;
-            if index < blueprint.kept {
+            let index = first + i * config.units;
+            if index < config.kept {
                 kept[index] = stored[i];
             }
             if index < sizes.vectors {
                 softmax.add::<N>(
                     widened::<E, N>(stored[i], index, sizes.vocabulary),
                     index,
-                    blueprint.approximate,
+                    config.approximate,
                 );
             }
         }
     }
-    softmax.join(blueprint);
+    softmax.join(config);
 
     let counts = target >= 0.0f32 && target < f32::cast_from(sizes.vocabulary);
     let otherwise = select(target < 0.0f32, 0.0f32, nan);
     let column = usize::cast_from(select(counts, target, 0.0f32));
     // The unit that will replace the target's logit reads it first.
-    if column / size % blueprint.units == unit {
+    if column / size % config.units == unit {
         let values = Vector::<f32, N>::cast_from(logits[row + column / size]);
         let mut picked = 0.0f32;
         #[unroll]
@@ -238,14 +243,14 @@ fn cross_entropy<E: Float, N: Size>(
 
     let factor = factors[CUBE_POS % sizes.factors];
     let scale = factor / softmax.sum;
-    for index in range_stepped(unit, sizes.vectors, blueprint.units) {
+    for index in range_stepped(unit, sizes.vectors, config.units) {
         let mut grad = Vector::<f32, N>::new(otherwise);
         if counts {
-            let vector = if index < blueprint.kept { kept[index] } else { logits[row + index] };
+            let vector = if index < config.kept { kept[index] } else { logits[row + index] };
             let values = widened::<E, N>(vector, index, sizes.vocabulary);
             #[unroll]
             for lane in 0..size {
-                grad.insert(lane, scale * exp(values.extract(lane) - softmax.top, blueprint.approximate));
+                grad.insert(lane, scale * exp(values.extract(lane) - softmax.top, config.approximate));
             }
             if index == column / size || index == softmax.top_vector {
                 let mut is_top_ahead = index == softmax.top_vector;

@@ -10,7 +10,8 @@ pub enum Slot {
     F32(usize),
     Bf16(usize),
     F16(usize),
-    /// bf16 that is read as words. NVIDIA's compiler unpacks a vector of bf16 as soon as it is requested.
+    /// bf16 that is loaded as pairs in `u32`s. NVIDIA's compiler unpacks a vector of bf16 right after the
+    /// load, which would stall a prefetch.
     Pairs(usize),
 }
 
@@ -43,7 +44,7 @@ pub fn bind<'a, N: Size, W: Size>(
     (BuffersLaunch::new(f32s.collect(), bf16s.collect(), f16s.collect(), pairs.collect()), slots)
 }
 
-/// A vector as it comes from memory, in the one list that has its dtype. To widen it is to wait for it.
+/// A load in flight, held in the one list that has its dtype. Widening it to f32 waits for the load.
 #[derive(CubeType)]
 pub struct Pending<N: Size, W: Size> {
     f32s: Sequence<RuntimeCell<Vector<f32, N>>>,

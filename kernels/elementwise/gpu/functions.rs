@@ -1,10 +1,10 @@
-//! A program's functions of single numbers, in forms that every driver gets right.
+//! A program's scalar functions, in forms that every driver gets right.
 
 use cubecl::prelude::*;
 
-use crate::kernels::{
-    formula::{Binary, Unary},
-    portable::sigmoid,
+use crate::{
+    common::gpu::activation::{max, root, sigmoid, tanh},
+    elementwise::{Binary, Unary},
 };
 
 #[cube]
@@ -17,11 +17,12 @@ pub fn unary<N: Size>(
     match function {
         Unary::Exp => x.exp(),
         Unary::Sigmoid => sigmoid(x, approximate),
-        // Some drivers divide two exponentials, which overflow. From 20 on, the result is 1.
-        Unary::Tanh => (-max(-max(x, Vector::new(-20.0f32)), Vector::new(-20.0f32))).tanh(),
+        Unary::Tanh => tanh(x),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
         Unary::Softplus => max(x, zero) + log_1_plus((-x.abs()).exp()),
         Unary::SquaredRelu => max(x, zero) * max(x, zero),
-        Unary::Root => x.sqrt(),
+        Unary::Root => root(x, approximate),
         Unary::InverseRoot => x.inverse_sqrt(),
     }
 }
@@ -41,13 +42,8 @@ pub fn binary<N: Size>(
     }
 }
 
-/// The hardware's own would hide a NaN.
-#[cube]
-fn max<N: Size>(x: Vector<f32, N>, least: Vector<f32, N>) -> Vector<f32, N> {
-    select_many(x.less_than(&least), least, x)
-}
-
-/// WGSL has no `log1p`. It is `2 atanh(s)`, and below 1/8, three terms of that are right to one part in 1e8.
+/// WGSL has no `log1p`. For `x` below 1/8, three terms of the series of `2 atanh(x / (2 + x))` give it to one
+/// part in 1e8.
 #[cube]
 fn log_1_plus<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     let two = Vector::new(2.0f32);

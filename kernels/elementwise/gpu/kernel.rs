@@ -1,4 +1,4 @@
-//! The kernel, which is unrolled over a program's nodes as it is compiled. Indices count vectors.
+//! The fused kernel. The loop over the program's nodes is unrolled at compile time. Indices count vectors.
 
 use std::sync::Arc;
 
@@ -7,26 +7,26 @@ use cubecl::prelude::*;
 use super::{
     buffers::{Buffers, Pending, Slot, replace},
     functions::{binary, unary},
-    team::{Exchange, Team},
+    partition::{Partition, Reduction},
     token::Token,
 };
-use crate::kernels::formula::{Node, Place, Program};
+use crate::elementwise::{Node, Place, Program};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Blueprint {
+pub struct Config {
     pub program: Program,
-    pub team: Team,
-    /// In a cube.
-    pub teams: usize,
+    pub partition: Partition,
+    /// The partitions in a cube.
+    pub partitions: usize,
     /// Whether a sigmoid may be approximate.
     pub approximate: bool,
     pub inputs: Vec<Slot>,
-    /// For each store but the weights' gradients, and then the one buffer of those.
+    /// One slot for each store that is not a weight's gradient, and then one that all of those share.
     pub outputs: Vec<Slot>,
 }
 
-impl Blueprint {
-    /// The input and the place of each load of tokens. These follow the uniform nodes.
+impl Config {
+    /// The input and the place of each per-token load. In the program, these follow the uniform nodes.
     fn loads(&self) -> Vec<(usize, Place)> {
         let load =
             |node: &Node| if let Node::Load(input, place) = *node { Some((input, place)) } else { None };
@@ -43,17 +43,17 @@ impl Blueprint {
 pub struct Extent {
     tokens: usize,
     time: usize,
-    /// The tokens that a team takes.
+    /// The tokens that a partition takes.
     run: usize,
     groups: usize,
     period: usize,
-    /// From one weight's sums to the next's.
+    /// The distance between two weights' partial sums.
     stride: usize,
 }
 
-/// A node that needs neither memory nor other lanes. `values` has each earlier node's `repeats` vectors.
+/// Evaluates a node that is neither a load nor a sum. `values` has `repeats` vectors for each earlier node.
 #[cube]
-fn compute<N: Size>(
+pub(super) fn compute<N: Size>(
     #[comptime] node: Node,
     values: &Sequence<Vector<f32, N>>,
     #[comptime] repeat: usize,
@@ -84,15 +84,15 @@ fn request<N: Size, W: Size>(
     pitches: &Sequence<usize>,
     columns: &Sequence<usize>,
     token: &Token,
-    #[comptime] plan: Arc<Blueprint>,
+    #[comptime] config: Arc<Config>,
 ) -> Sequence<Pending<N, W>> {
     let mut pending = Sequence::<Pending<N, W>>::new();
     #[unroll]
-    for index in 0..comptime!(plan.loads().len() * plan.team.repeats) {
-        let (input, place) = comptime!(plan.loads()[index / plan.team.repeats]);
-        let at =
-            token.row(place) * *pitches.index(input) + *columns.index(comptime!(index % plan.team.repeats));
-        pending.push(inputs.request(comptime!(plan.inputs[input]), at));
+    for index in 0..comptime!(config.loads().len() * config.partition.repeats) {
+        let (input, place) = comptime!(config.loads()[index / config.partition.repeats]);
+        let at = token.row(place) * *pitches.index(input)
+            + *columns.index(comptime!(index % config.partition.repeats));
+        pending.push(inputs.request(comptime!(config.inputs[input]), at));
     }
     pending
 }
@@ -104,38 +104,41 @@ pub fn formula<N: Size, W: Size>(
     outputs: &mut Buffers<N, W>,
     marks: &ComptimeOption<Box<[u32]>>,
     extent: &Extent,
-    #[comptime] plan: Arc<Blueprint>,
+    #[comptime] config: Arc<Config>,
 ) {
-    let team = comptime!(plan.team);
-    let repeats = comptime!(team.repeats);
-    let approximate = comptime!(plan.approximate);
-    let loads = comptime!(plan.loads());
-    let stores = comptime!(plan.program.stores.len());
-    let weights = comptime!(plan.weights(stores));
-    let follows_sequences = comptime!(plan.program.follows_sequences());
-    let own_team = CUBE_POS * comptime!(plan.teams) + UNIT_POS as usize / team.lanes;
-    let run = own_team / extent.groups;
-    let width = extent.groups * team.vectors;
+    let partition = comptime!(config.partition);
+    let repeats = comptime!(partition.repeats);
+    let approximate = comptime!(config.approximate);
+    let loads = comptime!(config.loads());
+    let stores = comptime!(config.program.stores.len());
+    let weights = comptime!(config.weights(stores));
+    let follows_sequences = comptime!(config.program.follows_sequences());
+    let own_partition = CUBE_POS * comptime!(config.partitions) + UNIT_POS as usize / partition.lanes;
+    let run = own_partition / extent.groups;
+    let width = extent.groups * partition.vectors;
     let zero = Vector::<f32, N>::new(0.0f32);
 
-    // Spare lanes shadow the group's last vector, and spare rounds the last token: all must reach the barriers.
+    // Every unit must reach the barriers, so spare lanes repeat the group's last vector, and spare rounds the
+    // last token.
     let mut columns = Sequence::<usize>::new();
     let mut owns = Sequence::<bool>::new();
     #[unroll]
     for repeat in 0..repeats {
-        let vector = UNIT_POS as usize % team.lanes + repeat * team.lanes;
-        columns.push(own_team % extent.groups * team.vectors + vector.min(comptime!(team.vectors - 1)));
-        owns.push(vector < team.vectors);
+        let vector = UNIT_POS as usize % partition.lanes + repeat * partition.lanes;
+        columns.push(
+            own_partition % extent.groups * partition.vectors + vector.min(comptime!(partition.vectors - 1)),
+        );
+        owns.push(vector < partition.vectors);
     }
     let mut uniform = Sequence::<Vector<f32, N>>::new();
     #[unroll]
-    for index in 0..comptime!(plan.program.uniform) {
-        let node = comptime!(plan.program.nodes[index]);
+    for index in 0..comptime!(config.program.uniform) {
+        let node = comptime!(config.program.nodes[index]);
         #[unroll]
         for repeat in 0..repeats {
             let value = match node {
                 Node::Load(input, _) => {
-                    let slot = comptime!(plan.inputs[input]);
+                    let slot = comptime!(config.inputs[input]);
                     inputs.request(slot, *columns.index(repeat) % extent.period).widened(slot)
                 }
                 _ => compute(node, &uniform, repeat, repeats, approximate),
@@ -148,33 +151,33 @@ pub fn formula<N: Size, W: Size>(
     for index in 0..comptime!(weights * repeats) {
         sums[index] = zero;
     }
-    let mut exchange = Exchange::new(comptime!(plan.teams * team.lanes));
+    let mut reduction = Reduction::new(comptime!(config.partitions * partition.lanes));
 
     let start = run * extent.run;
     let first = Token::new(start.min(extent.tokens - 1), extent.time, marks, follows_sequences);
-    let pending = request(inputs, &pitches, &columns, &first, comptime!(plan.clone()));
+    let pending = request(inputs, &pitches, &columns, &first, comptime!(config.clone()));
     for round in 0..extent.run {
         let is_due = start + round < extent.tokens;
         let token = Token::new((start + round).min(extent.tokens - 1), extent.time, marks, follows_sequences);
-        // Each token's loads are in flight while the one before is computed. Beside those of its
-        // neighbours, they would take too many registers.
+        // Usually the next token is prefetched while this one is computed. A program that also loads
+        // neighbouring tokens has too few registers for that, and loads here.
         if follows_sequences {
-            replace(&pending, &request(inputs, &pitches, &columns, &token, comptime!(plan.clone())));
+            replace(&pending, &request(inputs, &pitches, &columns, &token, comptime!(config.clone())));
         }
         let mut values = uniform.clone();
         #[unroll]
         for index in 0..comptime!(loads.len() * repeats) {
             let (input, place) = comptime!(loads[index / repeats]);
-            let value = pending.index(index).widened(comptime!(plan.inputs[input]));
+            let value = pending.index(index).widened(comptime!(config.inputs[input]));
             values.push(select(token.meets(place), value, zero));
         }
         if comptime!(!follows_sequences) && round + 1 < extent.run && start + round + 1 < extent.tokens {
             let next = Token::new(start + round + 1, extent.time, marks, false);
-            replace(&pending, &request(inputs, &pitches, &columns, &next, comptime!(plan.clone())));
+            replace(&pending, &request(inputs, &pitches, &columns, &next, comptime!(config.clone())));
         }
         #[unroll]
-        for index in comptime!(plan.program.uniform + loads.len())..comptime!(plan.program.nodes.len()) {
-            let node = comptime!(plan.program.nodes[index]);
+        for index in comptime!(config.program.uniform + loads.len())..comptime!(config.program.nodes.len()) {
+            let node = comptime!(config.program.nodes[index]);
             match node {
                 Node::Sum(x) => {
                     let mut own = 0.0f32;
@@ -183,7 +186,7 @@ pub fn formula<N: Size, W: Size>(
                         let terms = *values.index(comptime!(x * repeats + repeat));
                         own += select(*owns.index(repeat), terms.vector_sum(), 0.0f32);
                     }
-                    let total = Vector::new(exchange.total(own, team));
+                    let total = Vector::new(reduction.total(own, partition));
                     #[unroll]
                     for _ in 0..repeats {
                         values.push(total);
@@ -201,8 +204,8 @@ pub fn formula<N: Size, W: Size>(
         }
         #[unroll]
         for index in 0..stores {
-            let store = comptime!(plan.program.stores[index]);
-            let weight = comptime!(plan.weights(index));
+            let store = comptime!(config.program.stores[index]);
+            let weight = comptime!(config.weights(index));
             #[unroll]
             for repeat in 0..repeats {
                 let value = *values.index(comptime!(store.node * repeats + repeat));
@@ -213,7 +216,7 @@ pub fn formula<N: Size, W: Size>(
                     && (token.meets(store.place) || comptime!(store.place == Place::Token))
                 {
                     let at = token.row(store.place) * width + *columns.index(repeat);
-                    outputs.write(comptime!(plan.outputs[index - weight]), at, value);
+                    outputs.write(comptime!(config.outputs[index - weight]), at, value);
                 }
             }
         }
@@ -228,7 +231,7 @@ pub fn formula<N: Size, W: Size>(
             for weight in 0..weights {
                 let at = (row * weights + weight) * extent.stride + column % extent.period;
                 outputs.write(
-                    comptime!(plan.outputs[stores - weights]),
+                    comptime!(config.outputs[stores - weights]),
                     at,
                     sums[comptime!(weight * repeats + repeat)],
                 );

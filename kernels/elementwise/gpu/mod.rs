@@ -1,12 +1,16 @@
-//! Launches a program as one kernel, and one more if it adds up the gradients of weights.
+//! Launches a program as one kernel. If it has weights' gradients, a second kernel adds their partial sums.
 //!
-//! A team of units takes one group of channels through a run of tokens, so that it loads its weights
-//! once and keeps their gradients in registers.
+//! A cube's units are divided into partitions. Each computes one group of channels over a run of tokens, so
+//! that it loads its weights once and accumulates their gradients in registers.
 
 mod buffers;
+#[cfg(feature = "cuda")]
+mod epilogue;
+#[cfg(feature = "cuda")]
+pub mod feed_forward;
 mod functions;
 mod kernel;
-mod team;
+mod partition;
 mod token;
 
 use std::sync::Arc;
@@ -15,39 +19,40 @@ use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-pub use self::functions::unary;
 use self::{
     buffers::bind,
-    kernel::{Blueprint, ExtentLaunch},
-    team::{Team, UNITS},
+    kernel::{Config, ExtentLaunch},
+    partition::{Partition, UNITS},
 };
-use super::{Layout, Place, Program, Runner};
-use crate::kernels::{
-    Spec,
-    cube::{empty, grid, is_cuda, processors, upload, view, view_alignment},
-    dense::{contiguous, zeros},
-    portable::{column_sums, token_rows},
-    probe,
+use super::{Layout, Mark, Place, Program, Runner};
+use crate::common::{
+    Sequences, Spec,
+    gpu::{
+        column_sums,
+        cube::{empty, grid, is_cuda, processors, view, view_alignment},
+        dense::{contiguous, zeros},
+        probe, token_rows,
+    },
 };
 
 /// A unit's vectors are all in registers at once, and the kernel's length grows with them.
 const MAX_VECTORS_PER_UNIT: usize = 32;
 /// 16 bytes of half precision.
 const WIDEST_VECTOR: usize = 8;
-/// A cube has as many teams as fit in this, or one.
+/// A cube has as many partitions as fit in this many units, and at least one.
 const CUBE_UNITS: usize = 128;
-/// The tokens in a run that leaves no sums, and the fewest in one that does.
+/// The tokens in a run without weights' gradients, and the minimum in a run with them.
 const SHORT_RUN: usize = 4;
 
-/// How the work is dealt out.
+/// How the work is divided among cubes and units.
 struct Schedule {
     vector: usize,
-    team: Team,
-    /// In a cube.
-    teams: usize,
-    /// In a token. Without sums, each vector is a group.
+    partition: Partition,
+    /// The partitions in a cube.
+    partitions: usize,
+    /// The groups in a token. If the program has no sums, each vector is a group.
     groups: usize,
-    /// In tokens.
+    /// The tokens in a run.
     run: usize,
     runs: usize,
 }
@@ -70,8 +75,8 @@ impl Compiler {
         if all_dtypes.any(|&dtype| dtype == DType::F64) {
             return Err("the GPU kernels do not compute in f64".into());
         }
-        // The backward binds the inputs, the gradients of the results and those of all but the weights,
-        // which share a buffer, and then the marks.
+        // The backward binds the inputs, the results' gradients, the inputs' gradients and the marks. The
+        // weights' gradients share one buffer.
         let gradients = (0..dtypes.len()).filter(|&input| program.place_of(input) != Place::Channel).count();
         let buffers = dtypes.len() + program.stores.len() + gradients + 2;
         let most = device.client().properties().hardware.max_bindings as usize;
@@ -90,20 +95,24 @@ impl Compiler {
 
     fn schedule(&self, layout: &Layout, program: &Program, weights: usize, client: &Client) -> Schedule {
         let hardware = &client.properties().hardware;
-        let unit = if program.has_sums() { layout.group } else { layout.period };
-        let vector = WIDEST_VECTOR.min(hardware.max_vector_size).min(1 << unit.trailing_zeros());
-        let team = Team::new(if program.has_sums() { layout.group / vector } else { 1 }, self.is_cuda);
-        let (groups, tokens) = (layout.channels / vector / team.vectors, layout.sequences.tokens());
-        // Each run leaves a row of sums, so there are only as many as the registers hold at once. On
-        // Hopper, a processor holds about this many channels.
+        let granularity = if program.has_sums() { layout.group } else { layout.period };
+        let vector = WIDEST_VECTOR.min(hardware.max_vector_size).min(1 << granularity.trailing_zeros());
+        let partition =
+            Partition::new(if program.has_sums() { layout.group / vector } else { 1 }, self.is_cuda);
+        let (groups, tokens) = (layout.channels / vector / partition.vectors, layout.sequences.tokens());
+        // Each run writes a row of partial sums, so use only as many runs as the device can keep resident. On
+        // Hopper, an SM's registers hold about this many channels.
         let channels = if weights > 2 { 2048 } else { 3072 };
-        let most_runs =
-            if weights > 0 { processors(client) * channels / (groups * team.lanes * vector) } else { tokens };
+        let most_runs = if weights > 0 {
+            processors(client) * channels / (groups * partition.lanes * vector)
+        } else {
+            tokens
+        };
         let run = tokens.div_ceil(most_runs.max(1)).max(SHORT_RUN).min(tokens);
         Schedule {
             vector,
-            team,
-            teams: (CUBE_UNITS / team.lanes).max(1),
+            partition,
+            partitions: (CUBE_UNITS / partition.lanes).max(1),
             groups,
             run,
             runs: tokens.div_ceil(run),
@@ -122,10 +131,10 @@ impl Runner<CubeTensor> for Compiler {
         let (client, tokens) = (&beside.client, layout.sequences.tokens());
         let weights = program.stores.iter().filter(|store| store.place == Place::Channel).count();
 
-        let Schedule { vector, team, teams, groups, run, runs } =
+        let Schedule { vector, partition, partitions, groups, run, runs } =
             self.schedule(layout, program, weights, client);
 
-        // Each weight's gradient starts where a buffer may be bound.
+        // Each weight's gradient is aligned so that it can be bound as a buffer of its own.
         let stride = layout.period.next_multiple_of(view_alignment(beside) / size_of::<f32>());
         let partial_dims = [runs * (layout.channels / layout.period), 1, weights * stride];
         let partials = (weights > 0).then(|| empty(beside, &Spec::new(partial_dims, DType::F32)));
@@ -135,36 +144,37 @@ impl Runner<CubeTensor> for Compiler {
             _ => token_rows(input, vector),
         };
         let (inputs, pitches): (Vec<_>, Vec<_>) = inputs.into_iter().map(rows).unzip();
-        // No token writes the row of an empty sequence.
+        // No token writes the row of an empty sequence, so it must start as zeros.
         let has_empty = program.follows_sequences() && layout.sequences.has_empty();
         let mut results = Vec::new();
         for store in program.stores.iter().filter(|store| store.place != Place::Channel) {
             let allocate = if has_empty && store.place != Place::Token { zeros } else { empty };
             results.push(allocate(beside, &layout.spec(store.place, store.dtype)));
         }
-        let marks = (program.follows_sequences() && layout.sequences.is_packed())
-            .then(|| upload(beside, &Vec::from_iter(layout.marks().into_iter().map(|mark| mark.0))));
+        let words = |own: &Sequences| Mark::of_each_token(own).into_iter().map(|mark| mark.0).collect();
+        let marks =
+            program.follows_sequences().then(|| layout.sequences.table(beside, ("marks", Vec::new()), words));
 
         let approximate = self.is_cuda && inputs.iter().any(|input| input.dtype != DType::F32);
         let ((read, inputs), (written, outputs)) =
             (bind(inputs.iter(), vector > 1), bind(results.iter().chain(&partials), false));
-        let blueprint = Blueprint { program: program.clone(), team, teams, approximate, inputs, outputs };
+        let config = Config { program: program.clone(), partition, partitions, approximate, inputs, outputs };
         let time = layout.sequences.time;
         // SAFETY: the buffers have the layout's shapes at the pitches given. Loads are clamped to them,
         // and stores are masked.
         unsafe {
             kernel::formula::launch_unchecked(
                 client,
-                grid(client, (runs * groups).div_ceil(teams)),
-                CubeDim::new_1d((teams * team.lanes) as u32),
+                grid(client, (runs * groups).div_ceil(partitions)),
+                CubeDim::new_1d((partitions * partition.lanes) as u32),
                 vector,
                 vector.div_ceil(2),
                 read,
                 pitches.into_iter().map(|pitch| pitch / vector).collect(),
                 written,
-                marks.map(CubeTensor::into_buffer_arg).into(),
+                marks.flatten().map(CubeTensor::into_buffer_arg).into(),
                 ExtentLaunch::new(tokens, time, run, groups, layout.period / vector, stride / vector),
-                Arc::new(blueprint),
+                Arc::new(config),
             );
         }
 

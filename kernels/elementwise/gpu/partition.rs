@@ -1,4 +1,4 @@
-//! The units that share a group of channels, and their sums.
+//! The units of a cube that share one group of channels, and the reduction across them.
 
 use cubecl::prelude::*;
 
@@ -6,19 +6,20 @@ use cubecl::prelude::*;
 pub const UNITS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Team {
-    /// In the group.
+pub struct Partition {
+    /// The vectors in the group.
     pub vectors: usize,
+    /// The units in the partition.
     pub lanes: usize,
     /// The vectors that each lane takes.
     pub repeats: usize,
     /// The lanes that the first stage of a sum covers: a power of two that divides `lanes`.
     pub span: usize,
-    /// Whether that stage can use a plane's shuffles.
+    /// Whether that stage can use warp shuffles.
     pub has_shuffles: bool,
 }
 
-impl Team {
+impl Partition {
     pub fn new(vectors: usize, has_shuffles: bool) -> Self {
         let (span, repeats) = (if has_shuffles { 32 } else { 16 }, vectors.div_ceil(UNITS));
         let lanes = vectors.div_ceil(repeats);
@@ -27,37 +28,37 @@ impl Team {
     }
 }
 
-/// Shared memory in two halves that take turns, so that a sum needs no barrier after its reads.
+/// Shared memory for sums. It is double-buffered, so that a sum needs no barrier after its reads.
 #[derive(CubeType)]
-pub struct Exchange {
+pub struct Reduction {
     cells: Shared<[f32]>,
     half: usize,
 }
 
 #[cube]
-impl Exchange {
-    pub fn new(#[comptime] units: usize) -> Exchange {
-        Exchange { cells: Shared::<[f32]>::new_slice(comptime!(2 * units)), half: 0usize }
+impl Reduction {
+    pub fn new(#[comptime] units: usize) -> Reduction {
+        Reduction { cells: Shared::<[f32]>::new_slice(comptime!(2 * units)), half: 0usize }
     }
 
-    /// The sum of `value` over a team, the same in all its lanes.
-    pub fn total(&mut self, value: f32, #[comptime] team: Team) -> f32 {
+    /// The sum of `value` over a partition, the same in all its lanes.
+    pub fn total(&mut self, value: f32, #[comptime] partition: Partition) -> f32 {
         let mut sum = value;
-        if team.has_shuffles {
+        if partition.has_shuffles {
             #[unroll]
-            for bit in 0..comptime!(team.span.ilog2()) {
+            for bit in 0..comptime!(partition.span.ilog2()) {
                 sum += plane_shuffle_xor(sum, comptime!(1u32 << bit));
             }
-        } else if comptime!(team.span > 1) {
-            sum = self.add_up(sum, team.span, 1usize);
+        } else if comptime!(partition.span > 1) {
+            sum = self.add_up(sum, partition.span, 1usize);
         }
-        if comptime!(team.lanes > team.span) {
-            sum = self.add_up(sum, team.lanes, team.span);
+        if comptime!(partition.lanes > partition.span) {
+            sum = self.add_up(sum, partition.lanes, partition.span);
         }
         sum
     }
 
-    /// Adds every `step`-th value of the `width` units around this one.
+    /// Adds every `step`-th value within this unit's aligned block of `width` units.
     fn add_up(&mut self, value: f32, #[comptime] width: usize, #[comptime] step: usize) -> f32 {
         let unit = UNIT_POS as usize;
         self.half = CUBE_DIM as usize - self.half;

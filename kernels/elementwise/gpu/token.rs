@@ -1,8 +1,8 @@
-//! Where a token stands in its sequence, and the rows that it meets.
+//! A token's position in its sequence, and the row that it accesses at each [`Place`].
 
 use cubecl::prelude::*;
 
-use crate::kernels::formula::{Mark, Place};
+use crate::elementwise::{Mark, Place};
 
 #[derive(CubeType)]
 pub struct Token {
@@ -24,7 +24,8 @@ impl Token {
         Token { index, mark }
     }
 
-    /// Whether [`Mark::row`] gives a row.
+    /// Whether the token has a row at `place`, as in [`Mark::row`]. A first token has no previous one, for
+    /// example.
     pub fn meets(&self, #[comptime] place: Place) -> bool {
         let (flags, needed) = comptime!(match place {
             Place::Token | Place::Channel => (0, 0),
@@ -36,7 +37,7 @@ impl Token {
         self.mark & comptime!(flags | Mark::IN_SEQUENCE) == comptime!(needed | Mark::IN_SEQUENCE)
     }
 
-    /// That row, or else some row that exists.
+    /// The token's row at `place`. If it has none, this is some row that is safe to load.
     pub fn row(&self, #[comptime] place: Place) -> usize {
         match place {
             Place::Previous => self.index - usize::cast_from(self.meets(place)),

@@ -1,22 +1,23 @@
-//! Each SM has one cube, which takes its tasks in turn. One team has the copy engine fill a ring of
+//! Each SM has one cube, which takes its tasks in turn. One warpgroup has TMA fill a pipeline of
 //! stages, so the next task's operands arrive while two others store this one's result.
 //!
-//! A crew is the cubes that share each task: one, or a cluster that loads the right operand once for both.
+//! A cluster is the cubes that share each task: one, or two that load the right operand once for both.
 
 use cubecl::prelude::*;
 
-use super::tasks::{Dealt, TEAMS, Task, Tasks};
-use crate::kernels::tile::{
-    CLUSTER, Format, Launch, MOST_BLOCKS, Outbox, Pair, Quad, RING_STAGE_BYTES, Ring, SIDE, Source, Space,
-    TILE, WARPS, WideShape, WideSum, address_of, lane, opaque, warp,
+use super::tasks::{Dealt, Task, Tasks, WARPGROUPS};
+use crate::common::tile::{
+    CLUSTER_CUBES, Format, Launch, LoadPipeline, MOST_BLOCKS, PIPELINE_STAGE_BYTES, Packed, Pair, Quad, SIDE,
+    SharedMemory, Source, StoreStaging, TILE, WARPS, WideShape, WideSum, Words, address_of, lane, opaque,
+    warp,
 };
 
 const STAGES: u32 = 4;
-const STAGE_BYTES: u32 = (TEAMS + MOST_BLOCKS) * TILE;
-const OUTBOX_SLOTS: u32 = 2;
-const OUTBOXES: u32 = STAGES * STAGE_BYTES;
-const BARRIERS: u32 = OUTBOXES + TEAMS * OUTBOX_SLOTS * TILE;
-const BYTES: u32 = BARRIERS + STAGES * RING_STAGE_BYTES;
+const STAGE_BYTES: u32 = (WARPGROUPS + MOST_BLOCKS) * TILE;
+const STAGING_SLOTS: u32 = 2;
+const STAGING: u32 = STAGES * STAGE_BYTES;
+const BARRIERS: u32 = STAGING + WARPGROUPS * STAGING_SLOTS * TILE;
+const BYTES: u32 = BARRIERS + STAGES * PIPELINE_STAGE_BYTES;
 
 /// Some of a matrix's columns, from the start of a block on. An operand is a sequence of these, in order.
 #[derive(CubeType, CubeLaunch)]
@@ -53,61 +54,115 @@ fn locate(parts: &Sequence<Part>, row: u32, column: u32, #[comptime] transposed:
 }
 
 /// The weights' gradients, each dense, from the place that its first block would have if all were
-/// as wide as their blocks. Each piece has such a buffer.
+/// as wide as their blocks. Each slice has such a buffer.
 #[derive(CubeType, CubeLaunch)]
 pub struct WeightGrads {
     pub data: Box<[Pair]>,
     pub rows: u32,
-    pub piece_pairs: u32,
+    pub slice_pairs: u32,
+    /// 1 if the buffer holds an earlier result, to be added to.
+    pub adds: u32,
 }
 
-/// A thread's place in its crew. The team after those that multiply is the one that loads.
+/// A thread's place in its cluster. The warpgroup after those that multiply is the one that loads.
 #[derive(CubeType)]
-struct Worker {
-    space: Space,
-    ring: Ring,
-    sum: WideSum,
-    outbox: Outbox,
-    crew: u32,
-    crews: u32,
-    crew_cubes: u32,
-    /// Which cube of its crew this is.
+pub struct Worker {
+    smem: SharedMemory,
+    pub pipeline: LoadPipeline,
+    pub sum: WideSum,
+    staging: StoreStaging,
+    pub cluster: u32,
+    pub clusters: u32,
+    cluster_cubes: u32,
+    /// Which cube of its cluster this is.
     rank: u32,
-    team: u32,
+    warpgroup: u32,
     step: RuntimeCell<u32>,
 }
 
 #[cube]
 impl Worker {
-    fn open(launch: Launch, crew_cubes: u32, #[comptime] format: Format) -> Worker {
-        let (sum, crews) = (WideSum::new(), launch.cubes / crew_cubes);
-        let space = Space::open(launch, BYTES);
-        let (ring, team) = (Ring::open(&space, BARRIERS, TEAMS * WARPS, crew_cubes, STAGES), space.team());
-        let outbox =
-            Outbox { tiles: OUTBOXES + team * OUTBOX_SLOTS * TILE, slots: comptime![OUTBOX_SLOTS], format };
-        let (crew, rank) = (CUBE_POS as u32 / crew_cubes, CUBE_POS as u32 % crew_cubes);
+    pub fn open(launch: Launch, cluster_cubes: u32, #[comptime] format: Format) -> Worker {
+        let (sum, clusters) = (WideSum::new(), launch.cubes / cluster_cubes);
+        let smem = SharedMemory::open(launch, BYTES);
+        let (pipeline, warpgroup) = (
+            LoadPipeline::open(&smem, BARRIERS, WARPGROUPS * WARPS, cluster_cubes, STAGES),
+            smem.warpgroup(),
+        );
+        let staging = StoreStaging {
+            tiles: STAGING + warpgroup * STAGING_SLOTS * TILE,
+            slots: comptime![STAGING_SLOTS],
+            format,
+        };
+        let (cluster, rank) = (CUBE_POS as u32 / cluster_cubes, CUBE_POS as u32 % cluster_cubes);
         Worker {
-            space,
-            ring,
+            smem,
+            pipeline,
             sum,
-            outbox,
-            crew,
-            crews,
-            crew_cubes,
+            staging,
+            cluster,
+            clusters,
+            cluster_cubes,
             rank,
-            team,
+            warpgroup,
             step: RuntimeCell::<u32>::new(0u32),
         }
     }
 
-    fn close(&self) {
-        self.outbox.close(&self.space);
-        self.ring.meet();
+    pub fn close(&self) {
+        self.staging.close(&self.smem);
+        self.pipeline.meet();
     }
 
-    /// The block of rows that a team of this cube takes.
-    fn row(&self, task: &Task, team: u32) -> u32 {
-        (task.row * self.crew_cubes + self.rank) * TEAMS + team
+    /// The block of rows that a warpgroup of this cube takes.
+    fn row(&self, task: &Task, warpgroup: u32) -> u32 {
+        (task.row * self.cluster_cubes + self.rank) * WARPGROUPS + warpgroup
+    }
+
+    pub fn multiplies(&self) -> bool {
+        self.warpgroup < WARPGROUPS
+    }
+
+    /// Starts to write a tile of this warpgroup's rows. `order` counts the task's tiles from 0.
+    pub fn send(&self, task: &Task, packed: &Packed, target: &Source, column: u32, #[comptime] order: u32) {
+        self.staging.send(&self.smem, packed, target, self.row(task, self.warpgroup) * SIDE, column, order);
+    }
+
+    /// Adds a step for each block of columns of a task that has [begun](Self::begin). Its stage gets those
+    /// columns of one or two tensors that have the result's shape.
+    #[allow(clippy::manual_is_multiple_of)]
+    pub fn fetch_operands(&self, task: &Task, operands: &Sequence<Part>) {
+        let (first, count) = (self.step.read(), comptime![operands.len() as u32]);
+        self.step.store(first + task.columns);
+        if self.warpgroup == WARPGROUPS && lane() == 0 {
+            let (warpgroup, is_last) = (warp() / count, warp() % count > 0);
+            let last = address_of(&operands.index(comptime![count as usize - 1]).source);
+            let source = select(is_last, last, address_of(&operands.index(0usize).source));
+            let mut block = 0u32;
+            while block < task.columns {
+                let step = first + block;
+                self.pipeline.claim(step, u32::cast_from(warpgroup < WARPGROUPS) * TILE);
+                if warpgroup < WARPGROUPS {
+                    let (row, column) =
+                        (self.row(task, warpgroup) * SIDE, (task.first_column + block) * SIDE);
+                    let tile = self.pipeline.stage(step) * STAGE_BYTES + warp() * TILE;
+                    self.pipeline.fetch(&self.smem, step, source, row, column, tile, false);
+                }
+                block = opaque(block + 1);
+            }
+        }
+    }
+
+    /// The `block`th sixteen columns of an operand in a step of [`fetch_operands`](Self::fetch_operands).
+    pub fn operand(
+        &self,
+        step: u32,
+        operands: &Sequence<Part>,
+        #[comptime] operand: usize,
+        #[comptime] block: usize,
+    ) -> Words {
+        let tile = self.warpgroup * comptime![operands.len() as u32] + comptime![operand as u32];
+        self.smem.get_block(self.pipeline.stage(step) * STAGE_BYTES + tile * TILE, block)
     }
 
     /// A task of `left right`, in half precision.
@@ -120,17 +175,17 @@ impl Worker {
         #[comptime] right_transposed: bool,
     ) {
         let shape =
-            comptime![WideShape { left_transposed: false, right_transposed, format: self.outbox.format }];
-        let first = self.begin(task, left, right, shape);
-        let (row, column) = (self.row(task, self.team) * SIDE, task.first_column * SIDE);
+            comptime![WideShape { left_transposed: false, right_transposed, format: self.staging.format }];
+        let first = self.begin(task, task.first_column + warp(), left, right, shape);
         // Each width has its own stores. Were the widths to meet first, every `wgmma` would wait.
         #[unroll]
         for blocks in 1..MOST_BLOCKS + 1 {
-            if self.team < TEAMS && task.columns == blocks {
+            if self.multiplies() && task.columns == blocks {
                 self.multiply(first, first + task.steps, blocks, shape);
                 #[unroll]
                 for block in 0..blocks {
-                    self.outbox.send(&self.space, &self.sum.block(block), target, row, column, block);
+                    let packed = self.sum.block(block).pack(self.staging.format);
+                    self.send(task, &packed, target, (task.first_column + block) * SIDE, block);
                 }
             }
         }
@@ -147,58 +202,81 @@ impl Worker {
         let shape = comptime![WideShape {
             left_transposed: true,
             right_transposed: false,
-            format: self.outbox.format
+            format: self.staging.format
         }];
-        let first = self.begin(task, x, y_grads, shape);
-        let row = (self.row(task, self.team) * SIDE).min(grads.rows);
+        let first = self.begin(task, task.first_column + warp(), x, y_grads, shape);
+        let row = (self.row(task, self.warpgroup) * SIDE).min(grads.rows);
         #[unroll]
         for blocks in 1..MOST_BLOCKS + 1 {
-            if self.team < TEAMS && task.columns == blocks {
+            if self.multiplies() && task.columns == blocks {
                 self.multiply(first, first + task.steps, blocks, shape);
                 #[unroll]
                 for block in 0..blocks {
                     let (_, first_block, pairs) = find(y_grads, task.first_column + block);
                     let skipped = (task.first_column + block - first_block) * (SIDE / 2);
-                    let part = task.piece * grads.piece_pairs + first_block * (SIDE / 2) * grads.rows;
+                    let part = task.slice * grads.slice_pairs + first_block * (SIDE / 2) * grads.rows;
                     let (start, rows) = (part + row * pairs + skipped, grads.rows - row);
-                    self.sum.block(block).emit_pairs(&mut grads.data, start, pairs, rows, pairs - skipped);
+                    let mut sum = self.sum.block(block);
+                    if grads.adds == 1 {
+                        sum.add_pairs(&grads.data, start, pairs, rows, pairs - skipped);
+                    }
+                    sum.emit_pairs(&mut grads.data, start, pairs, rows, pairs - skipped);
                 }
             }
         }
     }
 
-    /// Returns the ring's step at which a task starts. The team that loads does all its work here.
-    fn begin(
+    /// Returns the pipeline's step at which a task starts. The warpgroup that loads does all its work here.
+    /// The task's `n`th block of columns is the right operand's block `column`, as warp `n` has that.
+    pub fn begin(
         &self,
         task: &Task,
+        column: u32,
         left: &Sequence<Part>,
         right: &Sequence<Part>,
         #[comptime] shape: WideShape,
     ) -> u32 {
         let first = self.step.read();
         self.step.store(first + task.steps);
-        if self.team == TEAMS && lane() == 0 {
+        if self.warpgroup == WARPGROUPS && lane() == 0 {
             // Starting a copy takes a thread long, so each warp has at most one block of each operand.
-            let (block, team) = (warp(), WARPS - 1 - warp());
-            let bytes = (u32::cast_from(block < task.columns) + u32::cast_from(team < TEAMS)) * TILE;
-            let (row, column) = (self.row(task, team), task.first_column + block);
+            let (block, warpgroup) = (warp(), WARPS - 1 - warp());
+            let bytes =
+                (u32::cast_from(block < task.columns) + u32::cast_from(warpgroup < WARPGROUPS)) * TILE;
+            let row = self.row(task, warpgroup);
             let mut done = 0u32;
             while done < task.steps {
                 let (step, depth) = (first + done, task.first_step + done);
-                let stage = self.ring.stage(step) * STAGE_BYTES;
+                let stage = self.pipeline.stage(step) * STAGE_BYTES;
                 let (left, left_row, left_column) = locate(left, row, depth, shape.left_transposed);
                 let (right, right_row, right_column) = locate(right, depth, column, shape.right_transposed);
-                self.ring.claim(step, bytes);
-                let (left_tile, right_tile) = (stage + team * TILE, stage + (TEAMS + block) * TILE);
+                self.pipeline.claim(step, bytes);
+                let (left_tile, right_tile) = (stage + warpgroup * TILE, stage + (WARPGROUPS + block) * TILE);
                 if block < task.columns {
-                    if self.crew_cubes == 1 {
-                        self.ring.fetch(&self.space, step, right, right_row, right_column, right_tile, false);
-                    } else if block % CLUSTER == self.rank {
-                        self.ring.fetch(&self.space, step, right, right_row, right_column, right_tile, true);
+                    if self.cluster_cubes == 1 {
+                        self.pipeline.fetch(
+                            &self.smem,
+                            step,
+                            right,
+                            right_row,
+                            right_column,
+                            right_tile,
+                            false,
+                        );
+                    } else if block % CLUSTER_CUBES == self.rank {
+                        self.pipeline.fetch(
+                            &self.smem,
+                            step,
+                            right,
+                            right_row,
+                            right_column,
+                            right_tile,
+                            true,
+                        );
                     }
                 }
-                if team < TEAMS {
-                    self.ring.fetch(&self.space, step, left, left_row, left_column, left_tile, false);
+                if warpgroup < WARPGROUPS {
+                    self.pipeline.fetch(&self.smem, step, left, left_row, left_column, left_tile, false);
                 }
                 done = opaque(done + 1);
             }
@@ -207,47 +285,53 @@ impl Worker {
     }
 
     /// Leaves the product of the steps from `first` up to `end` in the sum.
-    fn multiply(&self, first: u32, end: u32, #[comptime] blocks: u32, #[comptime] shape: WideShape) {
+    pub fn multiply(&self, first: u32, end: u32, #[comptime] blocks: u32, #[comptime] shape: WideShape) {
         self.sum.clear(blocks);
         let mut step = first;
         while step < end {
-            let stage = self.ring.stage(step) * STAGE_BYTES;
-            self.ring.await_full(step);
-            self.sum.start(&self.space, stage + self.team * TILE, stage + TEAMS * TILE, blocks, shape);
+            let stage = self.pipeline.stage(step) * STAGE_BYTES;
+            self.pipeline.await_full(step);
+            self.sum.start(
+                &self.smem,
+                stage + self.warpgroup * TILE,
+                stage + WARPGROUPS * TILE,
+                blocks,
+                shape,
+            );
             self.sum.settle(1u32);
             if opaque(step) > first {
-                self.ring.release(step - 1);
+                self.pipeline.release(step - 1);
             }
             // The opaque values stop the compiler from making copies of this loop's body.
             step = opaque(step + 1);
         }
         self.sum.settle(0u32);
-        self.ring.release(end - 1);
+        self.pipeline.release(end - 1);
     }
 }
 
-#[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER))]
+#[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER_CUBES))]
 pub fn project(
     launch: Launch,
-    crew_cubes: u32,
+    cluster_cubes: u32,
     tasks: Tasks,
     x: Sequence<Part>,
     weights: Sequence<Part>,
     y: &mut Source,
     #[comptime] format: Format,
 ) {
-    let worker = Worker::open(launch, crew_cubes, format);
-    for index in range_stepped(worker.crew, tasks.count, worker.crews) {
+    let worker = Worker::open(launch, cluster_cubes, format);
+    for index in range_stepped(worker.cluster, tasks.count, worker.clusters) {
         worker.project(&tasks.task(index), &x, &weights, &*y, false);
     }
     worker.close();
 }
 
-#[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER))]
+#[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER_CUBES))]
 #[allow(clippy::too_many_arguments)]
 pub fn project_back(
     launch: Launch,
-    crew_cubes: u32,
+    cluster_cubes: u32,
     dealt: Dealt,
     x: Sequence<Part>,
     weights: Sequence<Part>,
@@ -256,25 +340,25 @@ pub fn project_back(
     mut weight_grads: WeightGrads,
     #[comptime] format: Format,
 ) {
-    let worker = Worker::open(launch, crew_cubes, format);
-    for index in range_stepped(worker.crews - 1 - worker.crew, dealt.weights.count, worker.crews) {
+    let worker = Worker::open(launch, cluster_cubes, format);
+    for index in range_stepped(worker.clusters - 1 - worker.cluster, dealt.weights.count, worker.clusters) {
         worker.weight_grad(&dealt.weights.task(index), &x, &y_grads, &mut weight_grads);
     }
-    let mut index = dealt.first_of_input(worker.crew);
+    let mut index = dealt.first_of_input(worker.cluster);
     while index < dealt.input.count {
         worker.project(&dealt.input.task(index), &y_grads, &weights, &*x_grad, true);
-        index = dealt.next_of_input(index, worker.crews);
+        index = dealt.next_of_input(index, worker.clusters);
     }
     worker.close();
 }
 
-/// Adds the pieces' results in order.
+/// Adds the slices' results in order.
 #[cube(launch_unchecked)]
-pub fn sum_pieces(partials: &[Quad], sums: &mut [Quad], pieces: usize, quads: usize) {
+pub fn sum_slices(partials: &[Quad], sums: &mut [Quad], slices: usize, quads: usize) {
     if ABSOLUTE_POS < quads {
         let mut sum = Quad::new(0.0f32);
-        for piece in 0..pieces {
-            sum += partials[piece * quads + ABSOLUTE_POS];
+        for slice in 0..slices {
+            sum += partials[slice * quads + ABSOLUTE_POS];
         }
         sums[ABSOLUTE_POS] = sum;
     }

@@ -3,26 +3,33 @@
 //! The weights are rounded into one matrix, each from the start of a block of columns, and the outputs
 //! are views of one result. Their gradients are read where they lie.
 
-mod kernel;
-mod tasks;
+pub mod kernel;
+pub mod tasks;
 mod weights;
 
-use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
-use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use burn::{
+    backend::{cubecl::dtype_to_storage_type, ops::FloatTensorOps},
+    tensor::DType,
+};
+use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
 use self::{
     kernel::{Part, PartLaunch, WeightGradsLaunch},
-    tasks::{Crews, Cut, Deal, TEAMS},
+    tasks::{Clusters, Cut, Deal, WARPGROUPS},
     weights::WeightLaunch,
 };
-use crate::kernels::{
+use crate::common::{
     Kernel, Spec,
-    cube::{check_fits, empty, grid, required},
-    dense::{contiguous, zeros},
-    portable::{Rows, token_rows},
+    gpu::{
+        Rows,
+        cube::{check_fits, empty, grid, required},
+        dense::{contiguous, zeros},
+        token_rows,
+    },
     tile::{
-        CLUSTER, Engine, Format, GRANULE, LaunchLaunch, OUTBOX_ROWS, SIDE, THREADS, hardware, is_in_granules,
+        CLUSTER_CUBES, Engine, Format, LaunchLaunch, SIDE, STAGING_ROWS, THREADS, VECTOR16_LEN, hardware,
+        is_vector16_aligned,
     },
 };
 
@@ -50,7 +57,7 @@ pub struct Linears {
     dtype: DType,
     format: Format,
     spans: Vec<Span>,
-    sms: usize,
+    pub sms: usize,
 }
 
 impl Linears {
@@ -74,9 +81,11 @@ impl Linears {
         let sms = device.client().properties().hardware.num_streaming_multiprocessors? as usize;
         let kernel = Self { dims: x.shape.dims(), dtype: x.dtype, format, spans: spans.collect(), sms };
         let [batch, time, inputs] = kernel.dims;
-        let widest =
-            Spec::new([batch, time, kernel.columns(BLOCK).max(inputs.next_multiple_of(GRANULE))], x.dtype);
-        check_fits(device, "the joined rows", &widest, GRANULE).ok()?;
+        let widest = Spec::new(
+            [batch, time, kernel.columns(BLOCK).max(inputs.next_multiple_of(VECTOR16_LEN))],
+            x.dtype,
+        );
+        check_fits(device, "the joined rows", &widest, VECTOR16_LEN).ok()?;
         check_fits(device, "the joined gradients", &Spec { dtype: DType::F32, ..kernel.joined() }, 1).ok()?;
         Some(kernel)
     }
@@ -91,11 +100,12 @@ impl Linears {
     }
 
     /// The tokens, the inputs and the joined columns.
-    fn blocks(&self) -> [usize; 3] {
+    pub fn blocks(&self) -> [usize; 3] {
         [self.dims[0] * self.dims[1], self.dims[2], self.columns(BLOCK)].map(|size| size.div_ceil(BLOCK))
     }
 
-    fn join(&self, weights: &[CubeTensor]) -> CubeTensor {
+    /// The weights, rounded and side by side.
+    pub fn join(&self, weights: &[CubeTensor]) -> CubeTensor {
         let joined = empty(&weights[0], &self.joined());
         let (rows, columns) = (self.dims[2], self.columns(BLOCK));
         // A few elements of a huge tensor can lie further apart than an index reaches.
@@ -109,16 +119,16 @@ impl Linears {
                 [span.first, span.end(), span.end().next_multiple_of(BLOCK)].map(|column| column as u32);
             WeightLaunch::new(weight.into_buffer_arg(), row_stride, column_stride, first, end, padded_end)
         };
-        // SAFETY: reads are clamped to each weight's columns, and threads past the last granule do nothing.
+        // SAFETY: reads are clamped to each weight's columns, and threads past the last 16-byte vector do nothing.
         unsafe {
             weights::join_weights::launch_unchecked(
                 &joined.client,
-                grid(&joined.client, (rows * columns / GRANULE).div_ceil(THREADS as usize)),
+                grid(&joined.client, (rows * columns / VECTOR16_LEN).div_ceil(THREADS as usize)),
                 CubeDim::new_1d(THREADS),
                 (0..self.bound_weights()).map(bind).collect(),
                 joined.clone().into_buffer_arg(),
                 rows as u32,
-                (columns / GRANULE) as u32,
+                (columns / VECTOR16_LEN) as u32,
                 (weights[0].meta.strides()[0] == 1).into(),
                 self.format,
             );
@@ -147,18 +157,121 @@ impl Linears {
         view(&rows.tensor, first, meta)
     }
 
-    /// The f32s of [`kernel::WeightGrads`] for one piece.
+    /// An uninitialised `x`, whose rows start at whole cache lines.
+    pub fn new_input(&self, beside: &CubeTensor) -> CubeTensor {
+        let width = self.dims[2];
+        self.columns_of(&self.per_token(beside, width.next_multiple_of(BLOCK)), Span { first: 0, width })
+    }
+
+    /// The f32s of [`kernel::WeightGrads`] for one slice.
     fn grad_len(&self) -> usize {
         (self.dims[2] * self.columns(2)).next_multiple_of(4)
     }
 
-    fn weight_grad(&self, grads: &CubeTensor, Span { first, width }: Span) -> CubeTensor {
-        let inputs = self.dims[2];
+    /// The gradient of the weight of this index, from the buffer of all.
+    pub fn weight_grad(&self, grads: &CubeTensor, index: usize) -> CubeTensor {
+        let (inputs, Span { first, width }) = (self.dims[2], self.spans[index]);
         let mut grad =
             view(grads, first * inputs, Metadata::new([inputs, width], [width.next_multiple_of(2), 1]));
         let after = self.grad_len() - inputs * (first + width.next_multiple_of(2));
         grad.handle = grad.handle.offset_end((after * size_of::<f32>()) as u64);
         contiguous(grad)
+    }
+
+    /// The same product with this many tokens in each row, which must not be more.
+    pub fn set_time(&mut self, time: usize) {
+        self.dims[1] = time;
+    }
+
+    /// The product of `x` with each of the [joined](Self::join) weights.
+    pub fn project(&self, x: CubeTensor, joined: &CubeTensor) -> Vec<CubeTensor> {
+        let x = Strided::tokens(x);
+        // Rows that start at whole cache lines are quicker to write and to read.
+        let y =
+            self.per_token(joined, self.columns(if self.columns(1) > BLOCK { BLOCK } else { VECTOR16_LEN }));
+        let clusters = Clusters::new(self.blocks(), self.sms);
+        let cut = Cut::alone(self.blocks(), clusters);
+        let (count, dim, launch) = persistent(joined, cut.clusters(clusters) * clusters.cubes);
+        // SAFETY: TMA keeps within the operands and the result.
+        unsafe {
+            kernel::project::launch_unchecked(
+                &joined.client,
+                count,
+                dim,
+                launch,
+                clusters.cubes as u32,
+                cut.launch_arg(),
+                x.whole(),
+                Strided::dense(joined).whole(),
+                y.map(STAGING_ROWS),
+                self.format,
+            );
+        }
+        self.spans.iter().map(|&span| self.columns_of(&y, span)).collect()
+    }
+
+    /// Returns the gradient of `x`, and the buffer that [`weight_grad`](Self::weight_grad) reads, each if it is
+    /// `wanted`. Such a buffer from before, which nothing else may hold, is added to.
+    pub fn differentiate(
+        &self,
+        x: CubeTensor,
+        joined: &CubeTensor,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: [bool; 2],
+        earlier: Option<CubeTensor>,
+    ) -> (Option<CubeTensor>, Option<CubeTensor>) {
+        let ([batch, time, width], x) = (self.dims, Strided::tokens(x));
+        let no_grad = |span: &Span| zeros(joined, &Spec::new([batch, time, span.width], self.dtype));
+        let y_grads: Vec<_> = (output_grads.into_iter().zip(&self.spans))
+            .map(|(grad, span)| Strided::tokens(grad.unwrap_or_else(|| no_grad(span))))
+            .collect();
+        let parts = (0..self.bound_weights()).map(|index| match self.spans.get(index) {
+            Some(span) => y_grads[index].part((span.first / BLOCK) as u32, SIDE),
+            None => y_grads[0].part(u32::MAX, SIDE),
+        });
+
+        let ([tokens, rows, columns], wants_weights) = (self.blocks(), wanted[1]);
+        let clusters = Clusters::new(self.blocks(), self.sms);
+        let deal = Deal::best(
+            [if wants_weights { rows } else { 0 }, tokens, columns],
+            [if wanted[0] { tokens } else { 0 }, columns, rows],
+            clusters,
+        );
+        let x_grad = wanted[0].then(|| self.per_token(joined, width.next_multiple_of(VECTOR16_LEN)));
+        let slices = deal.weights.slices;
+        let (adds, length) =
+            (earlier.is_some() && slices == 1, if wants_weights { slices * self.grad_len() } else { 4 });
+        let partials = earlier
+            .clone()
+            .filter(|_| adds)
+            .unwrap_or_else(|| empty(joined, &Spec::new([length], DType::F32)));
+        let (count, dim, launch) = persistent(joined, deal.clusters * clusters.cubes);
+        // SAFETY: TMA keeps within its tensors, and the weights' gradients are masked by
+        // their rows and columns. A gradient that is not wanted has no tasks.
+        unsafe {
+            kernel::project_back::launch_unchecked(
+                &joined.client,
+                count,
+                dim,
+                launch,
+                clusters.cubes as u32,
+                deal.launch_arg(),
+                x.whole(),
+                Strided::dense(joined).whole(),
+                parts.collect(),
+                x_grad.as_ref().unwrap_or(&x).map(STAGING_ROWS),
+                WeightGradsLaunch::new(
+                    partials.clone().into_buffer_arg(),
+                    width as u32,
+                    self.grad_len() as u32 / 2,
+                    adds.into(),
+                ),
+                self.format,
+            );
+        }
+        let grads = if slices == 1 { partials } else { sum_slices(partials, slices, self.grad_len()) };
+        let grads = earlier.filter(|_| !adds).into_iter().fold(grads, CubeBackend::float_add);
+        (x_grad.map(|rows| self.columns_of(&rows, Span { first: 0, width })), wants_weights.then_some(grads))
     }
 }
 
@@ -173,29 +286,10 @@ impl Kernel<CubeTensor> for Linears {
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let mut weights: Vec<_> = inputs.into_iter().map(required).collect();
-        let x = Strided::tokens(weights.remove(0));
-        let joined = self.join(&weights);
-        // Rows that start at whole cache lines are quicker to write and to read.
-        let y = self.per_token(&joined, self.columns(if self.columns(1) > BLOCK { BLOCK } else { GRANULE }));
-        let crews = Crews::new(self.blocks(), self.sms);
-        let cut = Cut::alone(self.blocks(), crews);
-        let (count, dim, launch) = persistent(&joined, cut.crews(crews) * crews.cubes);
-        // SAFETY: the copy engine keeps within the operands and the result.
-        unsafe {
-            kernel::project::launch_unchecked(
-                &joined.client,
-                count,
-                dim,
-                launch,
-                crews.cubes as u32,
-                cut.launch_arg(),
-                x.whole(),
-                Strided::dense(&joined).whole(),
-                y.map(OUTBOX_ROWS),
-                self.format,
-            );
-        }
-        self.spans.iter().map(|&span| self.columns_of(&y, span)).chain(save.then_some(joined)).collect()
+        let (x, joined) = (weights.remove(0), self.join(&weights));
+        let mut results = self.project(x, &joined);
+        results.extend(save.then_some(joined));
+        results
     }
 
     fn backward(
@@ -205,85 +299,35 @@ impl Kernel<CubeTensor> for Linears {
         output_grads: Vec<Option<CubeTensor>>,
         wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
-        let ([batch, time, width], joined) = (self.dims, &saved[0]);
-        let x = Strided::tokens(required(inputs.swap_remove(0)));
-        let no_grad = |span: &Span| zeros(joined, &Spec::new([batch, time, span.width], self.dtype));
-        let y_grads: Vec<_> = (output_grads.into_iter().zip(&self.spans))
-            .map(|(grad, span)| Strided::tokens(grad.unwrap_or_else(|| no_grad(span))))
-            .collect();
-        let parts = (0..self.bound_weights()).map(|index| match self.spans.get(index) {
-            Some(span) => y_grads[index].part((span.first / BLOCK) as u32),
-            None => y_grads[0].part(u32::MAX),
-        });
-
-        let ([tokens, rows, columns], wants_weights) = (self.blocks(), wanted[1..].contains(&true));
-        let crews = Crews::new(self.blocks(), self.sms);
-        let deal = Deal::best(
-            [if wants_weights { rows } else { 0 }, tokens, columns],
-            [if wanted[0] { tokens } else { 0 }, columns, rows],
-            crews,
-        );
-        let x_grad = wanted[0].then(|| self.per_token(joined, width.next_multiple_of(GRANULE)));
-        let pieces = deal.weights.pieces;
-        let partials =
-            empty(joined, &Spec::new([if wants_weights { pieces * self.grad_len() } else { 4 }], DType::F32));
-        let (count, dim, launch) = persistent(joined, deal.crews * crews.cubes);
-        // SAFETY: the copy engine keeps within its tensors, and the weights' gradients are masked by
-        // their rows and columns. A gradient that is not wanted has no tasks.
-        unsafe {
-            kernel::project_back::launch_unchecked(
-                &joined.client,
-                count,
-                dim,
-                launch,
-                crews.cubes as u32,
-                deal.launch_arg(),
-                x.whole(),
-                Strided::dense(joined).whole(),
-                parts.collect(),
-                x_grad.as_ref().unwrap_or(&x).map(OUTBOX_ROWS),
-                WeightGradsLaunch::new(
-                    partials.clone().into_buffer_arg(),
-                    width as u32,
-                    self.grad_len() as u32 / 2,
-                ),
-                self.format,
-            );
-        }
-        let grads = if pieces == 1 { partials } else { sum_pieces(partials, pieces, self.grad_len()) };
-        let weight_grads = self
-            .spans
-            .iter()
-            .zip(&wanted[1..])
-            .map(|(&span, wanted)| wanted.then(|| self.weight_grad(&grads, span)));
-        [x_grad.map(|rows| self.columns_of(&rows, Span { first: 0, width }))]
-            .into_iter()
-            .chain(weight_grads)
-            .collect()
+        let (x, sides) = (required(inputs.swap_remove(0)), [wanted[0], wanted[1..].contains(&true)]);
+        let (x_grad, grads) = self.differentiate(x, &saved[0], output_grads, sides, None);
+        let weight_grad =
+            |index: usize| Some(self.weight_grad(grads.as_ref().filter(|_| wanted[1 + index])?, index));
+        [x_grad].into_iter().chain((0..self.spans.len()).map(weight_grad)).collect()
     }
 }
 
-/// A matrix whose rows start at whole granules, as the copy engine needs.
-struct Strided {
+/// A matrix whose rows start at whole 16-byte vectors, as TMA needs.
+pub struct Strided {
     tensor: CubeTensor,
     dims: [usize; 2],
     pitch: usize,
 }
 
 impl Strided {
-    fn dense(tensor: &CubeTensor) -> Self {
+    pub fn dense(tensor: &CubeTensor) -> Self {
         let dims = tensor.meta.shape().dims();
         Self { tensor: tensor.clone(), dims, pitch: dims[1] }
     }
 
     /// The rows of a `[batch, time, width]` tensor, copied only if they have to be.
-    fn tokens(tensor: CubeTensor) -> Self {
+    pub fn tokens(tensor: CubeTensor) -> Self {
         let [batch, time, width] = tensor.meta.shape().dims();
         let (dims, (tensor, pitch)) = ([batch * time, width], token_rows(tensor, 1));
-        if is_in_granules(&tensor, &[pitch]) {
+        if is_vector16_aligned(&tensor, &[pitch]) {
             return Self { tensor, dims, pitch };
         }
-        let pitch = width.next_multiple_of(GRANULE);
+        let pitch = width.next_multiple_of(VECTOR16_LEN);
         Self { tensor: Rows::of(tensor).padded(pitch), dims, pitch }
     }
 
@@ -294,12 +338,12 @@ impl Strided {
             .with_swizzle(TensorMapSwizzle::B128)
     }
 
-    fn part(&self, first_block: u32) -> PartLaunch {
-        PartLaunch::new(self.map(SIDE), first_block, self.dims[1].div_ceil(2) as u32)
+    pub fn part(&self, first_block: u32, box_rows: u32) -> PartLaunch {
+        PartLaunch::new(self.map(box_rows), first_block, self.dims[1].div_ceil(2) as u32)
     }
 
-    fn whole(&self) -> SequenceArg<Part> {
-        [self.part(0)].into()
+    pub fn whole(&self) -> SequenceArg<Part> {
+        [self.part(0, SIDE)].into()
     }
 }
 
@@ -310,23 +354,27 @@ fn view(tensor: &CubeTensor, first: usize, meta: Metadata) -> CubeTensor {
 }
 
 /// The grid is rounded up to whole clusters.
-fn persistent(beside: &CubeTensor, cubes: usize) -> (CubeCount, CubeDim, LaunchLaunch) {
+pub fn persistent(beside: &CubeTensor, cubes: usize) -> (CubeCount, CubeDim, LaunchLaunch) {
     // Only the emulation touches the scratch buffer.
     let launch = LaunchLaunch::new(beside.clone().into_buffer_arg(), cubes as u32, Engine::Wgmma);
-    (CubeCount::new_1d((cubes as u32).next_multiple_of(CLUSTER)), CubeDim::new_2d(THREADS, TEAMS + 1), launch)
+    (
+        CubeCount::new_1d((cubes as u32).next_multiple_of(CLUSTER_CUBES)),
+        CubeDim::new_2d(THREADS, WARPGROUPS + 1),
+        launch,
+    )
 }
 
-fn sum_pieces(partials: CubeTensor, pieces: usize, len: usize) -> CubeTensor {
+fn sum_slices(partials: CubeTensor, slices: usize, len: usize) -> CubeTensor {
     let (sum, quads) = (empty(&partials, &Spec::new([len], DType::F32)), len / 4);
-    // SAFETY: `partials` holds `pieces` results of `quads` quads each, and threads past those do nothing.
+    // SAFETY: `partials` holds `slices` results of `quads` quads each, and threads past those do nothing.
     unsafe {
-        kernel::sum_pieces::launch_unchecked(
+        kernel::sum_slices::launch_unchecked(
             &sum.client,
             grid(&sum.client, quads.div_ceil(THREADS as usize)),
             CubeDim::new_1d(THREADS),
             partials.into_buffer_arg(),
             sum.clone().into_buffer_arg(),
-            pieces,
+            slices,
             quads,
         );
     }

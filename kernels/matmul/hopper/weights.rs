@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::tile::{Format, GRANULE, Words, pack};
+use crate::common::tile::{Format, VECTOR16_LEN, Words, pack};
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Weight {
@@ -15,23 +15,23 @@ pub struct Weight {
     pub padded_end: u32,
 }
 
-/// Each thread writes one granule. Neighbours go down the rows if `is_transposed` is 1, so that they read neighbours.
+/// Each thread writes one 16-byte vector. Neighbours go down the rows if `is_transposed` is 1, so that they read neighbours.
 #[cube(launch_unchecked)]
 pub fn join_weights(
     weights: Sequence<Weight>,
     joined: &mut [Words],
     rows: u32,
-    granules: u32,
+    vector16s: u32,
     is_transposed: u32,
     #[comptime] format: Format,
 ) {
     let position = ABSOLUTE_POS as u32;
-    if position >= rows * granules {
+    if position >= rows * vector16s {
         terminate!();
     }
-    let row = select(is_transposed == 1, position % rows, position / granules);
-    let granule = select(is_transposed == 1, position / rows, position % granules);
-    let column = granule * GRANULE as u32;
+    let row = select(is_transposed == 1, position % rows, position / vector16s);
+    let vector16 = select(is_transposed == 1, position / rows, position % vector16s);
+    let column = vector16 * VECTOR16_LEN as u32;
     #[unroll]
     for index in 0..weights.len() {
         let weight = weights.index(index);
@@ -45,7 +45,7 @@ pub fn join_weights(
                     pack(weight.at(row, even), weight.at(row, even + 1), comptime![format.ptx_name()]),
                 );
             }
-            joined[(row * granules + granule) as usize] = words;
+            joined[(row * vector16s + vector16) as usize] = words;
         }
     }
 }

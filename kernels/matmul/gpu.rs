@@ -1,0 +1,207 @@
+//! Plans the products on a GPU, from the shapes and the device alone.
+
+use std::sync::Arc;
+
+use burn::{backend::cubecl::dtype_to_storage_type, tensor::DType};
+use burn_cubecl::{
+    CubeDevice,
+    kernel::{cast, into_contiguous_aligned},
+    tensor::CubeTensor,
+};
+use cubecl::{prelude::TensorBinding, zspace::metadata::Metadata};
+use cubek::{
+    matmul::{
+        definition::{MatmulElems, MatmulGlobalElems},
+        launch::launch_ref,
+        multi_level::{Strategy, routines::batch::simple::SimpleArgs},
+        routine::BlueprintStrategy,
+    },
+    std::InputBinding,
+};
+
+use super::{
+    few_rows::FewRows,
+    portable::{Matrices, product},
+};
+#[cfg(feature = "cuda")]
+use super::{hopper, mma};
+use crate::common::{
+    Kernel, Spec,
+    gpu::{
+        column_sums,
+        cube::{empty, is_cuda, processors, required, unpack},
+        token_rows,
+    },
+    warn_once, with_single_step,
+};
+
+/// The side of the square of outputs that one cube computes, roughly.
+const TILE: usize = 128;
+const CUBES_PER_PROCESSOR: usize = 2;
+/// A shorter slice would spend more on writing its result than on computing it.
+const MIN_SLICE_TOKENS: usize = 256;
+
+/// One kernel for the products of `x` with each of `weights`, where the device has one for them.
+pub fn joined(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+    // Joining copies the weights, which costs more than a single step's whole product.
+    if FewRows::plan(x).is_some() { None } else { on_hopper(device, x, weights) }
+}
+
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "only Hopper has one"))]
+fn on_hopper(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+    #[cfg(feature = "cuda")]
+    if let Some(kernel) = hopper::Linears::new(device, x, weights) {
+        return Some(Arc::new(kernel));
+    }
+    None
+}
+
+/// The kernel for the product of `x` and `weight`.
+pub fn single(device: &CubeDevice, x: &Spec, weight: Spec) -> Arc<dyn Kernel<CubeTensor>> {
+    let general = Linear { weight: Spec::new(weight.shape.clone(), x.dtype) };
+    let whole = on_hopper(device, x, &[weight]).unwrap_or_else(|| Arc::new(general));
+    with_single_step(whole, FewRows::plan(x))
+}
+
+/// `x weight`, for `x` as `[batch, time, inputs]` and `weight` as `[inputs, outputs]`.
+#[derive(Debug)]
+struct Linear {
+    /// The weight in the dtype of `x`, which is what the products read.
+    weight: Spec,
+}
+
+impl Kernel<CubeTensor> for Linear {
+    fn saved(&self) -> Vec<Spec> {
+        vec![self.weight.clone()]
+    }
+
+    fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
+        let [x, weight] = unpack(inputs).map(required);
+        let weight = cast(into_contiguous_aligned(weight), x.dtype);
+        let y = project(x, matrix(&weight));
+        [y].into_iter().chain(save.then_some(weight)).collect()
+    }
+
+    fn backward(
+        &self,
+        inputs: Vec<Option<CubeTensor>>,
+        saved: Vec<CubeTensor>,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: &[bool],
+    ) -> Vec<Option<CubeTensor>> {
+        let [x, weight] = unpack(inputs).map(required);
+        let y_grad = output_grads.into_iter().flatten().next().expect("the only output has a gradient");
+        let (y_grad, _) = token_rows(y_grad, 1);
+        vec![
+            wanted[0].then(|| project(y_grad.clone(), matrix(&saved[0]).transposed())),
+            wanted[1].then(|| cast(weight_grad(x, y_grad), weight.dtype)),
+        ]
+    }
+}
+
+fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
+    let [batch, time, _] = x.meta.shape().dims();
+    let (spec, x) = (Spec::new([batch, time, weight.dims[2]], x.dtype), token_slices(x, 1));
+    let y = empty(&x.tensor, &spec);
+    multiply(x, weight, &y);
+    y
+}
+
+/// `xᵀ y_grad` in f32. Where that is too small to fill the device, equal slices of the tokens are
+/// multiplied side by side and then added in order.
+fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
+    let ([batch, time, inputs], outputs) = (x.meta.shape().dims(), y_grad.meta.shape()[2]);
+    let (x, _) = token_rows(x, 1);
+    let slices = split_k(&x, [inputs, batch * time, outputs]);
+
+    let shape = if slices == 1 { vec![inputs, outputs] } else { vec![slices, inputs, outputs] };
+    let partials = empty(&x, &Spec::new(shape, DType::F32));
+    multiply(token_slices(x, slices).transposed(), token_slices(y_grad, slices), &partials);
+    match slices {
+        1 => partials,
+        _ => column_sums(&partials, [slices, 1, inputs * outputs], 0..1, &[inputs, outputs]),
+    }
+}
+
+/// The number of equal slices of the tokens for a weight's gradient.
+fn split_k(x: &CubeTensor, [inputs, tokens, outputs]: [usize; 3]) -> usize {
+    #[cfg(feature = "cuda")]
+    if let Some(slices) = mma::slices(x, [inputs, tokens, outputs]) {
+        return slices;
+    }
+    let tiles = inputs.div_ceil(TILE) * outputs.div_ceil(TILE);
+    let most = (CUBES_PER_PROCESSOR * processors(&x.client) / tiles).min(tokens / MIN_SLICE_TOKENS);
+    (2..=most).rfind(|&slices| tokens.is_multiple_of(slices)).unwrap_or(1)
+}
+
+fn stacked(tensor: CubeTensor, dims: [usize; 3], pitch: usize) -> Matrices {
+    Matrices { tensor, dims, strides: [dims[1] * pitch, pitch, 1] }
+}
+
+/// The rows of a `[batch, time, width]` tensor, in equal slices.
+fn token_slices(tensor: CubeTensor, slices: usize) -> Matrices {
+    let [batch, time, width] = tensor.meta.shape().dims();
+    let (tensor, pitch) = token_rows(tensor, 1);
+    stacked(tensor, [slices, batch * time / slices, width], pitch)
+}
+
+fn matrix(weight: &CubeTensor) -> Matrices {
+    let ([inputs, outputs], strides) = (weight.meta.shape().dims(), weight.meta.strides());
+    Matrices {
+        tensor: weight.clone(),
+        dims: [1, inputs, outputs],
+        strides: [inputs * strides[0].max(strides[1]), strides[0], strides[1]],
+    }
+}
+
+/// Fills the contiguous `result` with `left right`, summed in f32. Tensor cores would round f32
+/// operands to TF32, so only half precision goes to them.
+fn multiply(left: Matrices, right: Matrices, result: &CubeTensor) {
+    let dtype = left.tensor.dtype;
+    if dtype != DType::F32 {
+        #[cfg(feature = "cuda")]
+        if mma::multiply(&left, &right, result) {
+            return;
+        }
+        if tensor_core_strategies().into_iter().any(|strategy| launch(strategy, &left, &right, result)) {
+            return;
+        }
+        if is_cuda(&result.device) {
+            warn_once(format!(
+                "a matrix product in {} takes the portable path (no tensor-core plan suits its shapes, which the debug log gives)",
+                dtype.name()
+            ));
+        }
+    }
+    product(left, right, result);
+}
+
+/// cubek's, for what our own kernels leave, in the order that they are tried. The first has one tiling for all shapes, so it compiles the
+/// fewest kernels.
+fn tensor_core_strategies() -> [Strategy; 2] {
+    [true, false].map(|multi_rows| {
+        Strategy::SimpleCyclicCmma(BlueprintStrategy::Inferred(SimpleArgs {
+            multi_rows,
+            ..Default::default()
+        }))
+    })
+}
+
+/// Returns whether the device and the shapes allowed the strategy.
+fn launch(strategy: Strategy, left: &Matrices, right: &Matrices, result: &CubeTensor) -> bool {
+    let [operand, out] = [left.tensor.dtype, result.dtype].map(dtype_to_storage_type);
+    let mut dtypes = MatmulElems::from_globals(&MatmulGlobalElems { lhs: operand, rhs: operand, out });
+    let [lhs, rhs] = [left, right].map(|matrices| InputBinding::new(binding(matrices), operand));
+    let ([batch, rows, _], columns) = (left.dims, right.dims[2]);
+    let out = binding(&stacked(result.clone(), [batch, rows, columns], columns));
+    let strategy = strategy.into();
+    launch_ref(&strategy, &result.client, lhs, rhs, out, &mut dtypes)
+        .inspect_err(|error| {
+            log::debug!("{strategy} cannot multiply {:?} by {:?}: {error}", left.dims, right.dims)
+        })
+        .is_ok()
+}
+
+fn binding(Matrices { tensor, dims, strides }: &Matrices) -> TensorBinding {
+    CubeTensor { meta: Box::new(Metadata::new(*dims, *strides)), ..tensor.clone() }.binding()
+}
