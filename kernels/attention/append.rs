@@ -5,7 +5,7 @@ use std::{fmt::Debug, iter::zip};
 use burn::backend::TensorMetadata;
 
 use super::Spans;
-use crate::kernels::{Kernel, Sequences, Spec};
+use crate::common::{Kernel, Sequences, Spec};
 
 /// Takes the new tokens and the cache, each `[batch, time, heads, size]`, and returns the longer cache.
 #[derive(Debug)]

@@ -56,6 +56,7 @@ pub struct Tokens {
 
 #[cube]
 impl Blocks {
+    /// Ends a cube whose block only fills a capacity.
     pub fn block(&self, index: u32) -> Block {
         let (sequence, number) = (index % self.sequences, index / self.sequences);
         let mut first_query = sequence * self.time;
@@ -71,6 +72,9 @@ impl Blocks {
             first_key = self.table[entry + 2];
             keys = self.table[entry + 3];
             offset = self.table[entry + 4];
+        }
+        if keys == 0 {
+            terminate!();
         }
         Block { first_query, queries, first_key, keys, offset }
     }
@@ -149,7 +153,7 @@ impl Sizes {
         if comptime![side == Side::Queries] { self.query_heads } else { self.query_heads / self.group }
     }
 
-    /// The row of the log-totals and the summaries for one of some queries, or for their last.
+    /// The row of the logsumexps and the summaries for one of some queries, or for their last.
     pub fn query_row(&self, queries: Tokens, index: u32) -> usize {
         ((queries.first + index.min(queries.count - 1)) * self.query_heads + queries.head) as usize
     }

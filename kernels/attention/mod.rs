@@ -3,8 +3,13 @@
 mod append;
 #[cfg(feature = "gpu")]
 mod blocks;
+pub mod cpu;
+#[cfg(feature = "gpu")]
+pub mod portable;
 mod rotation;
 mod spans;
+#[cfg(feature = "gpu")]
+pub mod tensor_core;
 #[cfg(feature = "gpu")]
 mod tiling;
 
@@ -20,10 +25,10 @@ pub use self::{
     blocks::{BLOCK, Block, Blocks, BlocksLaunch, LEAST_SCORE, Side, Sizes, Tokens},
     tiling::{Input, Tiling},
 };
-use super::Spec;
+use crate::common::Spec;
 
 /// Causal attention of `q` to `k` and `v`, in which each sequence's new tokens are its last already.
-/// The only output is `y`. The forward saves `y` and [`log_totals`](Self::log_totals).
+/// The only output is `y`. The forward saves `y` and [`logsumexps`](Self::logsumexps).
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub spans: Spans,
@@ -63,7 +68,7 @@ impl Problem {
     }
 
     /// `ln Σ exp(score)` for each query, from which the backward finds any weight again.
-    pub fn log_totals(&self) -> Spec {
+    pub fn logsumexps(&self) -> Spec {
         Spec::new([self.spans.queries.tokens(), self.query_heads], self.wide_dtype())
     }
 }

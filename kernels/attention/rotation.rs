@@ -1,7 +1,7 @@
 //! Rotary positions.
 
 use super::Spans;
-use crate::kernels::{Kernel, Spec};
+use crate::common::{Kernel, Spec};
 
 /// Turns channels `i` and `i + pairs` of each head of a `[batch, time, heads, size]` tensor by the
 /// token's position times `theta^(−i / pairs)`. Padding becomes zero.

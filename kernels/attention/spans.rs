@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use crate::kernels::Sequences;
+use crate::common::Sequences;
 
 /// Where each sequence's new tokens lie, and where all of its tokens so far do. The new ones are the last.
 #[derive(Clone, Debug)]

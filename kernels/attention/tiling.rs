@@ -10,7 +10,10 @@ use super::{
     Problem, Spans,
     blocks::{BLOCK, BlocksLaunch, ENTRY, Side, SizesLaunch},
 };
-use crate::kernels::{Sequences, Spec, cube, dense};
+use crate::common::{
+    Sequences, Spec,
+    gpu::{cube, dense, tables::words},
+};
 
 /// The input whose gradient a launch finds. One launch for both of the last two would run out of registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,7 +37,7 @@ impl Spans {
     }
 
     pub fn blocks(&self, side: Side) -> usize {
-        self.tokens(side).spans().map(|span| span.len().div_ceil(BLOCK as usize)).sum()
+        self.tokens(side).chunks(BLOCK as usize)
     }
 
     /// A contiguous tensor for a kernel to fill. None visits padding, so that is zeroed.
@@ -44,15 +47,27 @@ impl Spans {
 
     /// From one sequence's keys to the next's, if all sequences are alike and evenly spaced.
     fn key_pitch(&self) -> Option<usize> {
+        if self.queries.is_packed() {
+            return None;
+        }
         let first = self.keys.span(0);
         let pitch = self.keys.spans().nth(1).map_or(0, |second| second.start - first.start);
         let evenly =
             (0..self.keys.count()).map(|index| first.start + index * pitch..first.end + index * pitch);
-        (!self.queries.is_packed() && self.keys.spans().eq(evenly)).then_some(pitch)
+        self.keys.spans().eq(evenly).then_some(pitch)
     }
 
-    /// The blocks that meet the most tokens come first, so that none of them is left to run alone.
-    fn table(&self, side: Side) -> Vec<u32> {
+    /// The table of `count` blocks, on the device of `beside`.
+    fn upload(&self, side: Side, count: usize, beside: &CubeTensor) -> CubeTensor {
+        let fill = move |tokens: &Sequences| Self::fresh(tokens).table(side, count);
+        let is_fresh = self.queries.is_same(&self.keys);
+        let shared = is_fresh.then(|| self.queries.table(beside, ("blocks", vec![side as usize]), fill));
+        shared.flatten().unwrap_or_else(|| cube::upload(beside, &self.table(side, count)))
+    }
+
+    /// The blocks that meet the most tokens come first, so that none of them is left to run alone. Those that
+    /// only fill a capacity have no keys.
+    fn table(&self, side: Side, count: usize) -> Vec<u32> {
         let mut blocks = Vec::<[usize; ENTRY as usize]>::new();
         for (sequence, own) in self.tokens(side).spans().enumerate() {
             let (queries, keys) = (self.queries.span(sequence), self.keys.span(sequence));
@@ -64,7 +79,7 @@ impl Spans {
             Side::Queries => Reverse(keys - queries + offset),
             Side::Keys => Reverse(queries.min(keys - offset)),
         });
-        blocks.as_flattened().iter().map(|&word| word as u32).collect()
+        words(blocks, count, [0; _]).collect()
     }
 }
 
@@ -78,9 +93,9 @@ impl Problem {
         if side == Side::Queries { self.queries() } else { self.keys() }
     }
 
-    /// For each query, its log-total and then `y · y_grad`: the weighted mean of its weights' gradients.
+    /// For each query, its logsumexp and then `y · y_grad`: the weighted mean of its weights' gradients.
     pub fn summaries(&self) -> Spec {
-        Spec::new([self.log_totals().elements(), 2], DType::F32)
+        Spec::new([self.logsumexps().elements(), 2], DType::F32)
     }
 
     pub fn sizes(&self) -> SizesLaunch {
@@ -102,7 +117,7 @@ impl Problem {
     }
 }
 
-/// One side's blocks on a device. Evenly spaced sequences upload nothing, so a graph can record them.
+/// One side's blocks on a device. Evenly spaced sequences need no table.
 pub struct Tiling<'a> {
     spans: &'a Spans,
     side: Side,
@@ -114,13 +129,13 @@ pub struct Tiling<'a> {
 impl<'a> Tiling<'a> {
     pub fn new(spans: &'a Spans, side: Side, beside: &CubeTensor) -> Self {
         let (key_pitch, count) = (spans.key_pitch(), spans.blocks(side));
-        let table = (key_pitch.is_none() && count > 0).then(|| cube::upload(beside, &spans.table(side)));
+        let table = (key_pitch.is_none() && count > 0).then(|| spans.upload(side, count, beside));
         Self { spans, side, key_pitch, count, table }
     }
 
     /// `table` is this tiling's, or any buffer if it has none.
     pub fn bind(&self, table: BufferArg) -> BlocksLaunch {
-        let keys = self.spans.keys.span(0);
+        let keys = if self.key_pitch.is_some() { self.spans.keys.span(0) } else { 0..0 };
         BlocksLaunch::new(
             table,
             self.table.is_some().into(),

@@ -6,7 +6,7 @@ use burn::backend::flex::FlexTensor;
 use rayon::prelude::*;
 
 use super::{BLOCK, Block, Operands, Results};
-use crate::kernels::cpu::{
+use crate::common::cpu::{
     float::{Float, dot, vectorised},
     matrix::Matrix,
     product::{Product, Shape},
@@ -23,7 +23,7 @@ pub struct Backward<'a, F> {
 /// What the gradient of a score needs to know of all the query's keys.
 #[derive(Clone, Copy)]
 struct Summary<F> {
-    log_total: F,
+    logsumexp: F,
     /// The weighted mean of the weights' gradients, which is `y · y_grad`.
     mean_grad: F,
 }
@@ -61,7 +61,7 @@ impl<F: Float> Pairs<F> {
     ) -> [&mut [F]; 2] {
         let (weights, grads) = (self.weights.row_mut(row), self.score_grads.row_mut(row));
         for ((weight, grad), summary) in zip(zip(&mut *weights, &mut *grads), summaries) {
-            *weight = (*weight * scale - summary.log_total).exp_flushed();
+            *weight = (*weight * scale - summary.logsumexp).exp_flushed();
             *grad = (*weight * (*grad - summary.mean_grad)).flushed();
         }
         [weights, grads]
@@ -73,14 +73,14 @@ impl<'a, F: Float> Backward<'a, F> {
         let problem = operands.problem;
         let (time, heads) = (problem.spans.queries.time, problem.query_heads);
         let [y, y_grad] = [Some(&saved[0]), y_grad].map(|tensor| Rows::new(tensor, problem.size));
-        let log_totals = Rows::new(Some(&saved[1]), heads);
+        let logsumexps = Rows::new(Some(&saved[1]), heads);
         let summary = |index: usize| {
             let (token, head) = (index / heads, index % heads);
             let [y, y_grad] =
                 [&y, &y_grad].map(|rows| rows.along(2, [token / time, token % time, 0]).row(head));
-            Summary { log_total: log_totals.along(0, [0; 3]).row(token)[head], mean_grad: dot(y, y_grad) }
+            Summary { logsumexp: logsumexps.along(0, [0; 3]).row(token)[head], mean_grad: dot(y, y_grad) }
         };
-        let summaries = (0..problem.log_totals().elements()).into_par_iter().map(summary).collect();
+        let summaries = (0..problem.logsumexps().elements()).into_par_iter().map(summary).collect();
         Self { operands, y_grad, summaries }
     }
 

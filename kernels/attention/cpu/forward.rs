@@ -3,7 +3,7 @@
 use std::iter::zip;
 
 use super::{BLOCK, Block, Operands, Results};
-use crate::kernels::cpu::{
+use crate::common::cpu::{
     float::{Float, vectorised},
     matrix::Matrix,
     product::{Product, Shape},
@@ -19,7 +19,7 @@ struct Softmax<F> {
 }
 
 impl<F: Float> Operands<'_, F> {
-    pub(super) fn attend(&self, block: Block, [y, log_totals]: [Results<F>; 2]) {
+    pub(super) fn attend(&self, block: Block, [y, logsumexps]: [Results<F>; 2]) {
         let (problem, Block { sequence, head, count, .. }) = (self.problem, block);
         let (size, position) = (problem.size, problem.spans.past(sequence) + block.first);
         let queries = block.columns(self.queries(sequence, head), size);
@@ -48,8 +48,8 @@ impl<F: Float> Operands<'_, F> {
             values.add(softmax.sums.grid_mut(0), scores.grid(0));
         }
         block.store(&softmax.sums, |query| softmax.totals[query].recip(), y);
-        for (query, log_total) in log_totals.iter_mut().enumerate() {
-            log_total[0] = softmax.largest[query] + softmax.totals[query].ln();
+        for (query, logsumexp) in logsumexps.iter_mut().enumerate() {
+            logsumexp[0] = softmax.largest[query] + softmax.totals[query].ln();
         }
     }
 }

@@ -14,13 +14,16 @@ use burn::{backend::flex::FlexTensor, tensor::DType};
 use rayon::prelude::*;
 
 use self::backward::Backward;
-use super::{
-    float::Float,
-    matrix::Matrix,
-    memory::zeros,
-    tensor::{Line, Rows, finish, rows_by_head},
+use super::Problem;
+use crate::common::{
+    Kernel, Sequences, Spec,
+    cpu::{
+        float::{Float, set_scaled},
+        matrix::Matrix,
+        memory::zeros,
+        tensor::{Line, Rows, finish, rows_by_head},
+    },
 };
-use crate::kernels::{Kernel, Sequences, Spec, attention::Problem};
 
 /// The tokens of a block. It is fixed, since it sets the order of the sums.
 const BLOCK: usize = 64;
@@ -37,23 +40,23 @@ struct Attention<F>(Problem, PhantomData<F>);
 
 impl<F: Float> Kernel<FlexTensor> for Attention<F> {
     fn saved(&self) -> Vec<Spec> {
-        vec![self.0.queries(), self.0.log_totals()]
+        vec![self.0.queries(), self.0.logsumexps()]
     }
 
     fn forward(&self, inputs: Vec<Option<FlexTensor>>, save: bool) -> Vec<FlexTensor> {
         let (problem, operands) = (&self.0, Operands::<F>::new(&self.0, &inputs));
-        let specs = [problem.queries(), problem.log_totals()];
-        let [mut y, mut log_totals] = specs.each_ref().map(|spec| zeros(spec.elements()));
+        let specs = [problem.queries(), problem.logsumexps()];
+        let [mut y, mut logsumexps] = specs.each_ref().map(|spec| zeros(spec.elements()));
         if problem.is_step() {
-            operands.step(&mut y, &mut log_totals);
+            operands.step(&mut y, &mut logsumexps);
         } else {
-            let results = [(&mut y[..], problem.size), (&mut log_totals[..], 1)];
+            let results = [(&mut y[..], problem.size), (&mut logsumexps[..], 1)];
             for_each_block(&problem.spans.queries, problem.query_heads, results, |block, results| {
                 operands.attend(block, results)
             });
         }
         let y = finish(y, &specs[0]);
-        if save { vec![y.clone(), y, finish(log_totals, &specs[1])] } else { vec![y] }
+        if save { vec![y.clone(), y, finish(logsumexps, &specs[1])] } else { vec![y] }
     }
 
     fn backward(
@@ -134,7 +137,7 @@ impl Block {
         let mut rows = Matrix::new(self.count, size);
         rows.load_columns(columns.line(0), size);
         for (token, result) in results.iter_mut().enumerate() {
-            super::float::set_scaled(result, factor(token), rows.row(token));
+            set_scaled(result, factor(token), rows.row(token));
         }
     }
 }

@@ -1,18 +1,18 @@
-//! One new token against its cache. Each task takes a piece of the keys for all heads, so it reads one
-//! stretch of memory once, and the pieces are joined in order.
+//! One new token against its cache. Each task takes a segment of the keys for all heads, so it reads one
+//! run of memory once, and the segments are joined in order.
 
 use std::iter::zip;
 
 use rayon::prelude::*;
 
 use super::Operands;
-use crate::kernels::cpu::float::{Float, add_scaled, dot, vectorised};
+use crate::common::cpu::float::{Float, add_scaled, dot, vectorised};
 
-/// The keys of a piece. It is fixed, since it sets the order of the sums.
-const PIECE: usize = 256;
+/// The keys of a segment. It is fixed, since it sets the order of the sums.
+const SEGMENT: usize = 256;
 
-/// What each query head found in one piece.
-struct Piece<F> {
+/// What each query head found in one segment.
+struct Segment<F> {
     largest: Vec<F>,
     /// `Σ exp(score − largest)`
     totals: Vec<F>,
@@ -21,36 +21,39 @@ struct Piece<F> {
 }
 
 impl<F: Float> Operands<'_, F> {
-    pub(super) fn step(&self, y: &mut [F], log_totals: &mut [F]) {
+    pub(super) fn step(&self, y: &mut [F], logsumexps: &mut [F]) {
         let (spans, heads, size) = (&self.problem.spans, self.problem.query_heads, self.problem.size);
         let of_sequence = |sequence: usize| {
             let length =
                 if spans.queries.span(sequence).is_empty() { 0 } else { spans.keys.span(sequence).len() };
-            let piece = |index| self.piece(sequence, index * PIECE, PIECE.min(length - index * PIECE));
-            (0..length.div_ceil(PIECE)).into_par_iter().map(piece).collect()
+            let segment =
+                |index| self.segment(sequence, index * SEGMENT, SEGMENT.min(length - index * SEGMENT));
+            (0..length.div_ceil(SEGMENT)).into_par_iter().map(segment).collect()
         };
-        let pieces: Vec<Vec<Piece<F>>> =
+        let segments: Vec<Vec<Segment<F>>> =
             (0..spans.queries.count()).into_par_iter().map(of_sequence).collect();
-        for (span, pieces) in zip(spans.queries.spans(), pieces).filter(|(span, _)| !span.is_empty()) {
+        for (span, segments) in zip(spans.queries.spans(), segments).filter(|(span, _)| !span.is_empty()) {
             for head in 0..heads {
                 let index = span.start * heads + head;
-                let largest = pieces.iter().map(|piece| piece.largest[head]).fold(F::min_value(), F::max);
-                let kept = |piece: &Piece<F>| (piece.largest[head] - largest).exp_flushed();
-                let total =
-                    pieces.iter().fold(F::zero(), |total, piece| total + kept(piece) * piece.totals[head]);
-                for piece in &pieces {
+                let largest =
+                    segments.iter().map(|segment| segment.largest[head]).fold(F::min_value(), F::max);
+                let kept = |segment: &Segment<F>| (segment.largest[head] - largest).exp_flushed();
+                let total = segments
+                    .iter()
+                    .fold(F::zero(), |total, segment| total + kept(segment) * segment.totals[head]);
+                for segment in &segments {
                     add_scaled(
                         &mut y[index * size..][..size],
-                        kept(piece) / total,
-                        &piece.sums[head * size..],
+                        kept(segment) / total,
+                        &segment.sums[head * size..],
                     );
                 }
-                log_totals[index] = largest + total.ln();
+                logsumexps[index] = largest + total.ln();
             }
         }
     }
 
-    fn piece(&self, sequence: usize, first: usize, count: usize) -> Piece<F> {
+    fn segment(&self, sequence: usize, first: usize, count: usize) -> Segment<F> {
         let (heads, size) = (self.problem.query_heads, self.problem.size);
         let queries = Vec::from_iter((0..heads).map(|head| self.queries(sequence, head).row(0)));
         let lines = (0..heads).map(|head| self.keys_and_values(sequence, head / self.problem.group()));
@@ -81,6 +84,6 @@ impl<F: Float> Operands<'_, F> {
                 }
             },
         );
-        Piece { largest, totals, sums }
+        Segment { largest, totals, sums }
     }
 }

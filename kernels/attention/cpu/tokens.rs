@@ -9,13 +9,15 @@ use burn::{
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use crate::kernels::{
-    Spec,
+use crate::{
     attention::{Appendable, Direction, Rotatable, Rotation, Spans},
-    cpu::{
-        float::Float,
-        memory::zeros,
-        tensor::{Rows, carve, finish_like},
+    common::{
+        Spec,
+        cpu::{
+            float::Float,
+            memory::zeros,
+            tensor::{Rows, carve, finish_like},
+        },
     },
 };
 

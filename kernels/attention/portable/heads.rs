@@ -6,10 +6,9 @@
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use crate::kernels::{
+use crate::{
     attention::Tokens,
-    dense::contiguous,
-    portable::{baseline::Launch, quad::Quad, tile::*},
+    common::gpu::{baseline::Launch, dense::contiguous, quad::Quad, register_tile::*},
 };
 
 /// A tensor whose tokens and heads are evenly spaced, and whose channels are neighbours.

@@ -11,15 +11,15 @@ use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
 use self::{heads::Readable, passes::PairLaunch};
-use super::{
-    baseline::{Launch, element},
-    check_dtype,
-    tile::{SIDE, UNITS},
-};
-use crate::kernels::{
+use super::{BLOCK, Input, Problem, Side, Tiling};
+use crate::common::{
     Kernel, Planned, Spec,
-    attention::{BLOCK, Input, Problem, Side, Tiling},
-    cube::{check_fits, empty, required, unpack},
+    gpu::{
+        baseline::{Launch, element},
+        check_dtype,
+        cube::{check_fits, empty, required, unpack},
+        register_tile::{SIDE, UNITS},
+    },
 };
 
 const _: () = assert!(BLOCK as usize == SIDE);
@@ -29,7 +29,7 @@ pub fn plan(problem: &Problem, device: &CubeDevice) -> Planned<CubeTensor> {
     problem.check_fits(device)?;
     let attention = Attention(problem.clone());
     if problem.is_step() {
-        check_fits(device, "the pieces' sums", &attention.partials(), 1)?;
+        check_fits(device, "the segments' sums", &attention.partials(), 1)?;
     }
     Ok(Arc::new(attention))
 }
@@ -42,14 +42,17 @@ impl Attention {
         self.0.size.div_ceil(SIDE)
     }
 
-    /// A step's `[queries, pieces, results of a piece]`.
+    /// A step's `[queries, segments, results of a segment]`.
     fn partials(&self) -> Spec {
-        let longest = self.0.spans.keys.spans().map(|span| span.len()).fold(1, usize::max);
-        let pieces = longest.div_ceil(BLOCK as usize).min(step::MOST_PIECES as usize);
-        Spec::new([self.0.cubes(Side::Queries).max(1), pieces, self.0.size + step::TAIL as usize], DType::F32)
+        let longest = self.0.spans.keys.longest().max(1);
+        let segments = longest.div_ceil(BLOCK as usize).min(step::MOST_SEGMENTS as usize);
+        Spec::new(
+            [self.0.cubes(Side::Queries).max(1), segments, self.0.size + step::TAIL as usize],
+            DType::F32,
+        )
     }
 
-    fn attend(&self, tiling: &Tiling, [q, k, v]: &[Readable; 3], [y, log_totals]: [&CubeTensor; 2]) {
+    fn attend(&self, tiling: &Tiling, [q, k, v]: &[Readable; 3], [y, logsumexps]: [&CubeTensor; 2]) {
         let launch = Launch::new(y, self.0.cubes(Side::Queries), UNITS, passes::SHARED_BYTES);
         // SAFETY: the blocks lie within the tensors, which have the problem's shapes, and every access
         // past a block's tokens or a head's size is clamped or skipped.
@@ -64,21 +67,21 @@ impl Attention {
                 k.bind(&launch),
                 v.bind(&launch),
                 launch.bind(y),
-                launch.bind(log_totals),
+                launch.bind(logsumexps),
                 self.parts(),
                 element(y.dtype),
             );
         }
     }
 
-    fn step(&self, tiling: &Tiling, [q, k, v]: &[Readable; 3], [y, log_totals]: [&CubeTensor; 2]) {
+    fn step(&self, tiling: &Tiling, [q, k, v]: &[Readable; 3], [y, logsumexps]: [&CubeTensor; 2]) {
         let (problem, partials) = (&self.0, empty(y, &self.partials()));
-        let pieces = partials.meta.shape()[1];
-        let cubes = tiling.count * pieces * problem.key_heads * problem.group().div_ceil(4);
+        let segments = partials.meta.shape()[1];
+        let cubes = tiling.count * segments * problem.key_heads * problem.group().div_ceil(4);
         let launch = Launch::new(y, cubes, step::UNITS, step::SHARED_BYTES);
-        // SAFETY: as in `attend`, and `partials` has a slot for each piece of each query.
+        // SAFETY: as in `attend`, and `partials` has a slot for each segment of each query.
         unsafe {
-            step::attend_to_piece::launch_unchecked(
+            step::attend_to_segment::launch_unchecked(
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
@@ -88,14 +91,14 @@ impl Attention {
                 k.bind(&launch),
                 v.bind(&launch),
                 launch.bind(&partials),
-                pieces as u32,
+                segments as u32,
                 element(y.dtype),
             );
         }
         let launch = Launch::new(y, problem.cubes(Side::Queries), step::UNITS, 0);
         // SAFETY: as above.
         unsafe {
-            step::join_pieces::launch_unchecked(
+            step::join_segments::launch_unchecked(
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
@@ -103,8 +106,8 @@ impl Attention {
                 problem.sizes(),
                 launch.bind(&partials),
                 launch.bind(y),
-                launch.bind(log_totals),
-                pieces as u32,
+                launch.bind(logsumexps),
+                segments as u32,
                 element(y.dtype),
             );
         }
@@ -113,8 +116,8 @@ impl Attention {
 
 /// See [`Problem::summaries`].
 pub fn summarise(problem: &Problem, saved: Vec<CubeTensor>, y_grad: &CubeTensor) -> CubeTensor {
-    let ([y, log_totals], summaries) = (unpack(saved), empty(y_grad, &problem.summaries()));
-    let rows = problem.log_totals().elements();
+    let ([y, logsumexps], summaries) = (unpack(saved), empty(y_grad, &problem.summaries()));
+    let rows = problem.logsumexps().elements();
     let cubes = rows.div_ceil(UNITS / passes::LANES as usize);
     let launch = Launch::new(y_grad, cubes, UNITS, UNITS * size_of::<f32>());
     // SAFETY: each tensor has a row for each token and query head.
@@ -125,7 +128,7 @@ pub fn summarise(problem: &Problem, saved: Vec<CubeTensor>, y_grad: &CubeTensor)
             launch.dim(),
             Readable::new(y).bind(&launch),
             Readable::new(y_grad.clone()).bind(&launch),
-            launch.bind(&log_totals),
+            launch.bind(&logsumexps),
             launch.bind(&summaries),
             rows as u32,
             problem.query_heads as u32,
@@ -137,17 +140,17 @@ pub fn summarise(problem: &Problem, saved: Vec<CubeTensor>, y_grad: &CubeTensor)
 
 impl Kernel<CubeTensor> for Attention {
     fn saved(&self) -> Vec<Spec> {
-        vec![self.0.queries(), self.0.log_totals()]
+        vec![self.0.queries(), self.0.logsumexps()]
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let (problem, inputs) = (&self.0, unpack(inputs).map(required).map(Readable::new));
         let y = problem.spans.result(Side::Queries, &inputs[0].tensor, &problem.queries());
-        let (tiling, log_totals) =
-            (Tiling::new(&problem.spans, Side::Queries, &y), empty(&y, &problem.log_totals()));
+        let (tiling, logsumexps) =
+            (Tiling::new(&problem.spans, Side::Queries, &y), empty(&y, &problem.logsumexps()));
         let launch = if problem.is_step() { Self::step } else { Self::attend };
-        launch(self, &tiling, &inputs, [&y, &log_totals]);
-        if save { vec![y.clone(), y, log_totals] } else { vec![y] }
+        launch(self, &tiling, &inputs, [&y, &logsumexps]);
+        if save { vec![y.clone(), y, logsumexps] } else { vec![y] }
     }
 
     fn backward(

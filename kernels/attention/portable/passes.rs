@@ -3,17 +3,17 @@
 use cubecl::prelude::*;
 
 use super::heads::{Heads, Sums, overlaps};
-use crate::kernels::{
+use crate::{
     attention::{Blocks, Input, LEAST_SCORE, Side, Sizes, Tokens},
-    portable::{
+    common::gpu::{
         quad::{QUAD_BYTES, Quad},
-        tile::{self, ROWS, SIDE_QUADS, STAGE_QUADS, UNITS, column_quad, row_quad},
+        register_tile::{self, ROWS, SIDE_QUADS, STAGE_QUADS, UNITS, column_quad, row_quad},
     },
 };
 
 /// The units that share a quad of columns.
 const SHARERS: usize = UNITS / SIDE_QUADS;
-pub const SHARED_BYTES: usize = tile::SHARED_BYTES + UNITS * QUAD_BYTES;
+pub const SHARED_BYTES: usize = register_tile::SHARED_BYTES + UNITS * QUAD_BYTES;
 
 /// `values` in this unit's row `i`, but `otherwise` past the met tokens and where the key follows the query.
 #[cube]
@@ -44,7 +44,7 @@ pub fn attend<E: Float>(
     k: &Heads<E>,
     v: &Heads<E>,
     y: &mut [E],
-    log_totals: &mut [f32],
+    logsumexps: &mut [f32],
     #[comptime] parts: usize,
     #[define(E)] _dtype: ElemType,
 ) {
@@ -99,7 +99,7 @@ pub fn attend<E: Float>(
     for j in 0..4usize {
         let query = (4 * column_quad() + j) as u32;
         if row_quad() == 0 && query < own.count {
-            log_totals[sizes.query_row(own, query)] = largest.extract(j) + total.extract(j).ln();
+            logsumexps[sizes.query_row(own, query)] = largest.extract(j) + total.extract(j).ln();
         }
     }
 }
@@ -161,8 +161,8 @@ pub fn differentiate<E: Float>(
         let mut weights = overlaps::<E>(&mut stage, &others.scored, met, &owners.scored, own);
         #[unroll]
         for i in 0..ROWS {
-            let log_total = summary(summaries, sizes, 0usize, i, met, own, side);
-            let scores = weights.rows[i] * Quad::new(sizes.scale) - log_total;
+            let logsumexp = summary(summaries, sizes, 0usize, i, met, own, side);
+            let scores = weights.rows[i] * Quad::new(sizes.scale) - logsumexp;
             weights.rows[i] = masked(scores, LEAST_SCORE, i, met, own, side).exp();
         }
         if comptime![input == Input::Values] {
@@ -186,12 +186,12 @@ pub fn differentiate<E: Float>(
 /// The units that share a query in [`summarise`].
 pub const LANES: u32 = 16;
 
-/// See [`Problem::summaries`](crate::kernels::attention::Problem::summaries).
+/// See [`Problem::summaries`](crate::attention::Problem::summaries).
 #[cube(launch_unchecked)]
 pub fn summarise<E: Float>(
     y: &Heads<E>,
     y_grad: &Heads<E>,
-    log_totals: &[f32],
+    logsumexps: &[f32],
     summaries: &mut [f32],
     rows: u32,
     heads: u32,
@@ -211,7 +211,7 @@ pub fn summarise<E: Float>(
         for lane in 1..LANES {
             sum += shares[(UNIT_POS + lane) as usize];
         }
-        summaries[2 * row as usize] = log_totals[row as usize];
+        summaries[2 * row as usize] = logsumexps[row as usize];
         summaries[2 * row as usize + 1] = sum;
     }
 }

@@ -1,52 +1,52 @@
-//! One new token against its cache. A cube takes a piece of the keys for four query heads that share
-//! them, and a second kernel joins the pieces in order.
+//! One new token against its cache. A cube takes a segment of the keys for four query heads that share
+//! them, and a second kernel joins the segments in order.
 
 use cubecl::prelude::*;
 
 use super::heads::Heads;
-use crate::kernels::{
+use crate::{
     attention::{BLOCK, Blocks, LEAST_SCORE, Side, Sizes},
-    portable::quad::{QUAD_BYTES, Quad, add_scaled},
+    common::gpu::quad::{QUAD_BYTES, Quad, add_scaled},
 };
 
 /// One for each channel of the largest head.
 pub const UNITS: usize = 256;
-/// A sequence's pieces follow from its own length, so its neighbours change none of its bits.
-pub const MOST_PIECES: u32 = 128;
+/// A sequence's segments follow from its own length, so its neighbours change none of its bits.
+pub const MOST_SEGMENTS: u32 = 128;
 /// The units that share a key's dot products. They read a whole sector together.
 const LANES: u32 = 8;
 const KEYS_AT_ONCE: u32 = UNITS as u32 / LANES;
 const SHARES: usize = (BLOCK * LANES) as usize;
 pub const SHARED_BYTES: usize = (UNITS + SHARES + 2 * BLOCK as usize) * QUAD_BYTES;
-/// What a piece leaves after its sums: its largest score, and `Σ exp(score − largest)`.
+/// What a segment leaves after its sums: its largest score, and `Σ exp(score − largest)`.
 pub const TAIL: u32 = 2;
 
 #[cube]
-fn blocks_in_piece(keys: u32) -> u32 {
-    keys.div_ceil(BLOCK).div_ceil(MOST_PIECES)
+fn blocks_in_segment(keys: u32) -> u32 {
+    keys.div_ceil(BLOCK).div_ceil(MOST_SEGMENTS)
 }
 
-/// Where a piece's results start. Every query has room for `pieces` of them.
+/// Where a segment's results start. Every query has room for `segments` of them.
 #[cube]
-fn slot(sizes: &Sizes, index: u32, head: u32, pieces: u32, piece: u32) -> u32 {
-    ((index * sizes.query_heads + head) * pieces + piece) * (sizes.size + TAIL)
+fn slot(sizes: &Sizes, index: u32, head: u32, segments: u32, segment: u32) -> u32 {
+    ((index * sizes.query_heads + head) * segments + segment) * (sizes.size + TAIL)
 }
 
 #[cube(launch_unchecked)]
-pub fn attend_to_piece<E: Float>(
+pub fn attend_to_segment<E: Float>(
     blocks: &Blocks,
     sizes: &Sizes,
     q: &Heads<E>,
     k: &Heads<E>,
     v: &Heads<E>,
     partials: &mut [f32],
-    pieces: u32,
+    segments: u32,
     #[define(E)] _dtype: ElemType,
 ) {
     let (quads, key_heads) = (sizes.group.div_ceil(4u32), sizes.query_heads / sizes.group);
     let (first_member, rest) = (CUBE_POS as u32 % quads * 4, CUBE_POS as u32 / quads);
-    let (first_head, piece) = (rest % key_heads * sizes.group + first_member, rest / key_heads % pieces);
-    let index = rest / key_heads / pieces;
+    let (first_head, segment) = (rest % key_heads * sizes.group + first_member, rest / key_heads % segments);
+    let index = rest / key_heads / segments;
     if index >= blocks.count {
         terminate!();
     }
@@ -66,8 +66,8 @@ pub fn attend_to_piece<E: Float>(
     let mut largest = Quad::new(LEAST_SCORE);
     let mut total = Quad::new(0.0f32);
     let mut sum = Quad::new(0.0f32);
-    let length = blocks_in_piece(block.keys);
-    for meeting in piece * length..((piece + 1) * length).min(block.meetings(sizes.group, side)) {
+    let length = blocks_in_segment(block.keys);
+    for meeting in segment * length..((segment + 1) * length).min(block.meetings(sizes.group, side)) {
         let met = block.met(meeting, first_head, sizes.group, side);
         sync_cube();
         let mut upper = Quad::new(0.0f32);
@@ -111,7 +111,7 @@ pub fn attend_to_piece<E: Float>(
     #[unroll]
     for member in 0..4usize {
         if members > member as u32 && UNIT_POS < sizes.size {
-            let start = slot(sizes, index, first_head + member as u32, pieces, piece);
+            let start = slot(sizes, index, first_head + member as u32, segments, segment);
             partials[(start + UNIT_POS) as usize] = sum.extract(member);
             if UNIT_POS == 0 {
                 partials[(start + sizes.size) as usize] = largest.extract(member);
@@ -122,13 +122,13 @@ pub fn attend_to_piece<E: Float>(
 }
 
 #[cube(launch_unchecked)]
-pub fn join_pieces<E: Float>(
+pub fn join_segments<E: Float>(
     blocks: &Blocks,
     sizes: &Sizes,
     partials: &[f32],
     y: &mut [E],
-    log_totals: &mut [f32],
-    pieces: u32,
+    logsumexps: &mut [f32],
+    segments: u32,
     #[define(E)] _dtype: ElemType,
 ) {
     let (index, head) = (CUBE_POS as u32 / sizes.query_heads, CUBE_POS as u32 % sizes.query_heads);
@@ -136,15 +136,15 @@ pub fn join_pieces<E: Float>(
         terminate!();
     }
     let block = blocks.block(index);
-    let count = block.keys.div_ceil(BLOCK).div_ceil(blocks_in_piece(block.keys));
+    let count = block.keys.div_ceil(BLOCK).div_ceil(blocks_in_segment(block.keys));
     let mut largest = LEAST_SCORE.runtime();
-    for piece in 0..count {
-        largest = largest.max(partials[(slot(sizes, index, head, pieces, piece) + sizes.size) as usize]);
+    for segment in 0..count {
+        largest = largest.max(partials[(slot(sizes, index, head, segments, segment) + sizes.size) as usize]);
     }
     let mut total = 0.0f32;
     let mut sum = 0.0f32;
-    for piece in 0..count {
-        let start = slot(sizes, index, head, pieces, piece);
+    for segment in 0..count {
+        let start = slot(sizes, index, head, segments, segment);
         let kept = (partials[(start + sizes.size) as usize] - largest).exp();
         total += kept * partials[(start + sizes.size + 1) as usize];
         sum += kept * partials[(start + UNIT_POS) as usize];
@@ -152,6 +152,6 @@ pub fn join_pieces<E: Float>(
     let row = block.first_query * sizes.query_heads + head;
     y[(row * sizes.size + UNIT_POS) as usize] = E::cast_from(sum / total);
     if UNIT_POS == 0 {
-        log_totals[row as usize] = largest + total.ln();
+        logsumexps[row as usize] = largest + total.ln();
     }
 }

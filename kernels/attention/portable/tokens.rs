@@ -7,11 +7,15 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::heads::{Heads, Readable};
-use crate::kernels::{
-    Spec,
+use crate::{
     attention::{Appendable, Blocks, Direction, Rotatable, Rotation, Side, Spans, Tiling},
-    dense::zeros,
-    portable::baseline::{Launch, element},
+    common::{
+        Spec,
+        gpu::{
+            baseline::{Launch, element},
+            dense::zeros,
+        },
+    },
 };
 
 const UNITS: u32 = 256;

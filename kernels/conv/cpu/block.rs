@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use crate::kernels::cpu::float::{Float, add_product, add_scaled, sigmoid};
+use crate::common::cpu::float::{Float, add_product, add_scaled, sigmoid};
 
 /// The channels in a block. Those left over are blocks of one.
 pub const CHANNELS: usize = 32;

@@ -1,34 +1,43 @@
-//! The causal convolution, as one task for each piece of each sequence.
+//! The causal convolution, as one task for each segment of each sequence.
 
 mod block;
 mod step;
 
 use std::{iter::zip, marker::PhantomData, ops::Range};
 
-use burn::backend::flex::FlexTensor;
+use burn::{backend::flex::FlexTensor, tensor::DType};
 use rayon::prelude::*;
 
 use self::block::{Backward, Blocks, CHANNELS, Filter, Forward, TOKENS, place};
-use super::{
-    float::{Float, add_scaled, vectorised},
-    memory::zeros,
-    tensor::{Line, Rows, carve, finish, finish_like, sum_rows},
+use super::Problem;
+use crate::common::{
+    Kernel, Planned, Spec,
+    cpu::{
+        float::{Float, add_scaled, vectorised},
+        memory::zeros,
+        tensor::{Line, Rows, carve, finish, finish_like, sum_rows},
+    },
+    stepping,
 };
-use crate::kernels::{Kernel, Problem, Spec};
 
 /// The tokens in a task. It is fixed, since it sets the order of the weights' sums.
-const PIECE: usize = 128;
+const SEGMENT: usize = 128;
+
+pub fn plan(problem: &Problem) -> Planned<FlexTensor> {
+    Ok(match problem.dtype {
+        DType::F64 => stepping(&problem.sequences, || Conv::<f64>::new(problem)),
+        _ => stepping(&problem.sequences, || Conv::<f32>::new(problem)),
+    })
+}
 
 #[derive(Debug)]
-pub struct Conv<F> {
+struct Conv<F> {
     problem: Problem,
-    width: usize,
-    silu: bool,
     float: PhantomData<F>,
 }
 
 /// Some tokens of a sequence, counted from its start.
-struct Piece {
+struct Segment {
     sequence: usize,
     tokens: Range<usize>,
 }
@@ -63,13 +72,13 @@ impl<F: Float> Kernel<FlexTensor> for Conv<F> {
     }
 
     fn forward(&self, inputs: Vec<Option<FlexTensor>>, _: bool) -> Vec<FlexTensor> {
-        let (operands, channels) = (self.operands(&inputs), self.problem.value_size);
+        let (operands, channels) = (self.operands(&inputs), self.problem.channels);
         let specs = [self.problem.output(), self.problem.state()];
         let [mut output, mut state] = specs.each_ref().map(|spec| zeros(spec.elements()));
 
-        self.pieces(&mut output).into_par_iter().for_each(|(piece, output)| {
-            let window = self.window(&operands, piece.sequence);
-            let rows = window.rows(piece.tokens.start..piece.tokens.end + self.width - 1);
+        self.segments(&mut output).into_par_iter().for_each(|(segment, output)| {
+            let window = self.window(&operands, segment.sequence);
+            let rows = window.rows(segment.tokens.start..segment.tokens.end + self.problem.width - 1);
             let mut outputs: Vec<_> = output.chunks_exact_mut(channels).collect();
             for (group, outputs) in outputs.chunks_mut(TOKENS).enumerate() {
                 let mut work =
@@ -80,7 +89,7 @@ impl<F: Float> Kernel<FlexTensor> for Conv<F> {
                 );
             }
         });
-        for (sequence, state) in state.chunks_exact_mut((self.width - 1) * channels).enumerate() {
+        for (sequence, state) in state.chunks_exact_mut((self.problem.width - 1) * channels).enumerate() {
             let (window, length) =
                 (self.window(&operands, sequence), self.problem.sequences.span(sequence).len());
             for (index, row) in state.chunks_exact_mut(channels).enumerate() {
@@ -97,22 +106,22 @@ impl<F: Float> Kernel<FlexTensor> for Conv<F> {
         output_grads: Vec<Option<FlexTensor>>,
         _: &[bool],
     ) -> Vec<Option<FlexTensor>> {
-        let (operands, channels, width) = (self.operands(&inputs), self.problem.value_size, self.width);
+        let (operands, channels, width) = (self.operands(&inputs), self.problem.channels, self.problem.width);
         let output_grads = [0, 1].map(|index| Rows::new(output_grads[index].as_ref(), channels));
         let [mut x_grad, mut history_grad] =
             [self.problem.output(), self.problem.state()].map(|spec| zeros(spec.elements()));
 
         let mut histories = history_grad.chunks_exact_mut((width - 1) * channels);
-        let tasks: Vec<_> = (self.pieces(&mut x_grad).into_iter())
-            .map(|(piece, x_grad)| {
-                let history_grad = if piece.tokens.start == 0 { histories.next() } else { None };
-                (piece, [history_grad.unwrap_or_default(), x_grad])
+        let tasks: Vec<_> = (self.segments(&mut x_grad).into_iter())
+            .map(|(segment, x_grad)| {
+                let history_grad = if segment.tokens.start == 0 { histories.next() } else { None };
+                (segment, [history_grad.unwrap_or_default(), x_grad])
             })
             .collect();
         let mut partial_sums = zeros(tasks.len() * operands.weights.len());
         tasks.into_par_iter().zip(partial_sums.par_chunks_exact_mut(operands.weights.len())).for_each(
-            |((piece, window_grad), sums)| {
-                self.backward_piece(&operands, &output_grads, piece, window_grad, sums)
+            |((segment, window_grad), sums)| {
+                self.backward_segment(&operands, &output_grads, segment, window_grad, sums)
             },
         );
 
@@ -127,24 +136,25 @@ impl<F: Float> Kernel<FlexTensor> for Conv<F> {
 }
 
 impl<F: Float> Conv<F> {
-    pub fn new(problem: &Problem, width: usize, silu: bool) -> Self {
-        Self { problem: problem.clone(), width, silu, float: PhantomData }
+    fn new(problem: &Problem) -> Self {
+        Self { problem: problem.clone(), float: PhantomData }
     }
 
-    /// Sets the gradients of the piece's rows of the window, and adds its share to the weights'.
-    fn backward_piece(
+    /// Sets the gradients of the segment's rows of the window, and adds its share to the weights'.
+    fn backward_segment(
         &self,
         operands: &Operands<F>,
         [output_grad, state_grad]: &[Rows<F>; 2],
-        Piece { sequence, tokens }: Piece,
+        Segment { sequence, tokens }: Segment,
         [history_grad, x_grad]: [&mut [F]; 2],
         weight_grads: &mut [F],
     ) {
-        let (sequences, channels, width) = (&self.problem.sequences, self.problem.value_size, self.width);
+        let (sequences, channels, width) =
+            (&self.problem.sequences, self.problem.channels, self.problem.width);
         let (window, length) = (self.window(operands, sequence), sequences.span(sequence).len());
         let output_grad = output_grad.tokens(sequences, sequence, 0);
         let state_grad = state_grad.along(1, [sequence, 0, 0]);
-        // The steps run on past the piece, until its last token's row has met all of its readers.
+        // The steps run on past the segment, until its last token's row has met all of its readers.
         let steps = tokens.start..tokens.end + width - 1;
         let read = tokens.start..steps.end.min(length);
         let rows = window.rows(read.start..read.end + width - 1);
@@ -180,18 +190,18 @@ impl<F: Float> Conv<F> {
     }
 
     fn filter<'a>(&self, operands: &'a Operands<F>) -> Filter<'a, F> {
-        Filter { weights: &operands.weights, width: self.width, silu: self.silu }
+        Filter { weights: &operands.weights, width: self.problem.width, silu: self.problem.silu }
     }
 
     fn operands(&self, inputs: &[Option<FlexTensor>]) -> Operands<F> {
-        let channels = self.problem.value_size;
+        let channels = self.problem.channels;
         let [x, bias, history] = [0, 2, 3].map(|index| Rows::new(inputs[index].as_ref(), channels));
-        let weight = Rows::new(inputs[1].as_ref(), self.width);
+        let weight = Rows::new(inputs[1].as_ref(), self.problem.width);
         let (taps, bias) = (weight.along(0, [0; 3]), bias.along(0, [0; 3]).row(0));
-        let mut weights = zeros((self.width + 1) * channels);
+        let mut weights = zeros((self.problem.width + 1) * channels);
         for (channel, bias) in bias.iter().enumerate() {
             for (row, &weight) in taps.row(channel).iter().chain([bias]).enumerate() {
-                weights[place([self.width + 1, channels], row, channel)] = weight;
+                weights[place([self.problem.width + 1, channels], row, channel)] = weight;
             }
         }
         Operands { x, history, weights }
@@ -201,22 +211,22 @@ impl<F: Float> Conv<F> {
         Window {
             history: operands.history.along(1, [sequence, 0, 0]),
             x: operands.x.tokens(&self.problem.sequences, sequence, 0),
-            kept: self.width - 1,
+            kept: self.problem.width - 1,
         }
     }
 
-    /// Every piece, with its rows of a `[tokens, channels]` buffer. An empty sequence has one too.
-    fn pieces<'a>(&self, buffer: &'a mut [F]) -> Vec<(Piece, &'a mut [F])> {
-        let (sequences, channels) = (&self.problem.sequences, self.problem.value_size);
-        let mut pieces = Vec::new();
+    /// Every segment, with its rows of a `[tokens, channels]` buffer. An empty sequence has one too.
+    fn segments<'a>(&self, buffer: &'a mut [F]) -> Vec<(Segment, &'a mut [F])> {
+        let (sequences, channels) = (&self.problem.sequences, self.problem.channels);
+        let mut segments = Vec::new();
         for (sequence, rows) in carve(buffer, channels, sequences.spans()).enumerate() {
             let length = rows.len() / channels;
-            let ranges = (0..length.max(1)).step_by(PIECE).map(|start| start..length.min(start + PIECE));
-            pieces.extend(zip(
-                ranges.clone().map(|tokens| Piece { sequence, tokens }),
+            let ranges = (0..length.max(1)).step_by(SEGMENT).map(|start| start..length.min(start + SEGMENT));
+            segments.extend(zip(
+                ranges.clone().map(|tokens| Segment { sequence, tokens }),
                 carve(rows, channels, ranges),
             ));
         }
-        pieces
+        segments
     }
 }

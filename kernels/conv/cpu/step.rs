@@ -5,7 +5,7 @@ use std::iter::zip;
 use burn::backend::flex::FlexTensor;
 
 use super::Conv;
-use crate::kernels::{
+use crate::common::{
     SingleStep,
     cpu::{
         float::{Float, sigmoid, vectorised},
@@ -21,7 +21,7 @@ impl<F: Float> SingleStep<FlexTensor> for Conv<F> {
     const NAME: &str = "convolution";
 
     fn step(&self, inputs: Vec<Option<FlexTensor>>) -> Vec<FlexTensor> {
-        let (channels, width) = (self.problem.value_size, self.width);
+        let (channels, width) = (self.problem.channels, self.problem.width);
         let [x, bias, history] = [0, 2, 3].map(|index| Rows::new(inputs[index].as_ref(), channels));
         let weight = inputs[1].as_ref().map(|weight| weight.reshape([channels * width].into()));
         let weight = Rows::new(weight.as_ref(), channels * width);
@@ -40,7 +40,7 @@ impl<F: Float> SingleStep<FlexTensor> for Conv<F> {
                 #[inline(always)]
                 || {
                     add_window(output, taps, &window);
-                    if self.silu {
+                    if self.problem.silu {
                         for sum in output {
                             *sum *= sigmoid(*sum);
                         }

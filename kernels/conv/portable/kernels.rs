@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::kernels::portable::{
+use crate::common::gpu::{
     chunks::{Chunk, Chunks},
     sigmoid,
 };
@@ -12,7 +12,7 @@ pub const UNITS: usize = 128;
 const AHEAD: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blueprint {
+pub struct Config {
     pub width: usize,
     pub silu: bool,
     /// Whether the sigmoid uses NVIDIA's approximate instructions, good to about 1e-6.
@@ -154,10 +154,10 @@ pub fn conv_forward<E: Float, N: Size>(
     ys: &mut [Vector<E, N>],
     final_states: &mut [Vector<f32, N>],
     pitch: usize,
-    #[comptime] blueprint: Blueprint,
+    #[comptime] config: Config,
     #[define(E)] _dtype: ElemType,
 ) {
-    let width = blueprint.width;
+    let width = config.width;
     let index = CUBE_POS * UNITS + UNIT_POS as usize;
     if index >= chunks.count * filter.vectors {
         terminate!();
@@ -175,8 +175,8 @@ pub fn conv_forward<E: Float, N: Size>(
         for i in 0..AHEAD {
             push(&mut window, x.get(i), width);
             let mut y = convolve(&taps, &window, width);
-            if blueprint.silu {
-                y *= sigmoid(y, blueprint.approximate);
+            if config.silu {
+                y *= sigmoid(y, config.approximate);
             }
             if first + i < chunk.end {
                 ys[(first + i) * filter.vectors + vector] = Vector::cast_from(y);
@@ -194,7 +194,8 @@ pub fn conv_forward<E: Float, N: Size>(
 }
 
 /// An input's gradient is complete `width - 1` tokens later, so a unit walks that far past its chunk.
-/// `edges` is a row of biases, the start states and the final states' gradients.
+/// `edges` is a row of biases, the start states and the final states' gradients. A launch takes the
+/// `part_vectors` from `first_vector` on, and `y_grads` has only those.
 #[cube(launch_unchecked)]
 pub fn conv_backward<E: Float, N: Size>(
     chunks: &Chunks,
@@ -206,24 +207,27 @@ pub fn conv_backward<E: Float, N: Size>(
     edges: &mut [Vector<f32, N>],
     pitch: usize,
     grad_pitch: usize,
+    first_vector: usize,
+    part_vectors: usize,
     has_final_grad: u32,
-    #[comptime] blueprint: Blueprint,
+    #[comptime] config: Config,
     #[define(E)] _dtype: ElemType,
 ) {
-    let width = blueprint.width;
+    let width = config.width;
     let lag = width - 1;
     let vectors = filter.vectors;
     let index = CUBE_POS * UNITS + UNIT_POS as usize;
-    if index >= chunks.count * vectors {
+    if index >= chunks.count * part_vectors {
         terminate!();
     }
-    let vector = index % vectors;
-    let chunk = chunks.chunk(index / vectors);
+    let (chunk_index, vector) = (index / part_vectors, first_vector + index % part_vectors);
+    let chunk = chunks.chunk(chunk_index);
     let own_state = filter.first_state + chunk.sequence * lag * vectors + vector;
     let own_final_grad = own_state + chunks.sequences * lag * vectors;
 
     let mut x = Stream::<E, N>::new(pitch, vector, chunk.span.end.min(chunk.end + lag));
-    let mut y_grad = Stream::<E, N>::new(grad_pitch, vector, chunk.span.end.min(chunk.end + lag));
+    let mut y_grad =
+        Stream::<E, N>::new(grad_pitch, vector - first_vector, chunk.span.end.min(chunk.end + lag));
     x.advance(xs, chunk.start);
     y_grad.advance(y_grads, chunk.start);
     let taps = filter.taps(&*edges, vector, width);
@@ -241,9 +245,9 @@ pub fn conv_backward<E: Float, N: Size>(
             push(&mut window_grads, Vector::new(0.0f32), width);
             if token < chunk.span.end {
                 let mut grad = y_grad.get(i);
-                if blueprint.silu {
+                if config.silu {
                     let sum = convolve(&taps, &window, width);
-                    let gate = sigmoid(sum, blueprint.approximate);
+                    let gate = sigmoid(sum, config.approximate);
                     grad *= fma(sum * gate, Vector::new(1.0f32) - gate, gate);
                 }
                 #[unroll]
@@ -273,6 +277,6 @@ pub fn conv_backward<E: Float, N: Size>(
 
     #[unroll]
     for place in 0..width + 1 {
-        sums[(index / vectors * (width + 1) + place) * vectors + vector] = tap_grads[place];
+        sums[(chunk_index * (width + 1) + place) * vectors + vector] = tap_grads[place];
     }
 }

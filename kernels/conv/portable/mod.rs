@@ -2,21 +2,25 @@
 
 mod kernels;
 
+use std::{iter::zip, ops::Range, sync::Arc};
+
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use self::kernels::{Blueprint, FilterLaunch, UNITS};
-use super::{
-    baseline::{Launch, element},
-    chunks::Chunking,
-    column_sums,
-    rows::{Map, Rows, Slots},
-    token_rows,
-};
-use crate::kernels::{
-    Kernel, Problem, Spec,
-    cube::{check_fits, empty, is_cuda},
-    dense::{contiguous, zeros},
+use self::kernels::{Config, FilterLaunch, UNITS};
+use super::Problem;
+use crate::common::{
+    Kernel, Planned, Spec,
+    gpu::{
+        baseline::{Launch, element},
+        check_dtype,
+        chunks::Chunking,
+        cube::{check_fits, empty, is_cuda},
+        dense::{contiguous, zeros},
+        rows::{Map, Rows, Slots},
+        token_rows,
+    },
+    split::{Splittable, with_channels},
 };
 
 /// The bytes that a unit loads at once, where the channels allow.
@@ -29,18 +33,37 @@ const UNITS_TO_FILL_A_GPU: usize = 1 << 17;
 const MIN_CHUNK: usize = 32;
 const MAX_CHUNK: usize = 128;
 
+pub fn plan(problem: &Problem, device: &CubeDevice) -> Planned<CubeTensor> {
+    plan_in_parts(problem, device, std::slice::from_ref(&(0..problem.channels)))
+}
+
+/// A convolution whose outputs are these consecutive ranges of channels, and then the final state. Its
+/// backward reads their gradients where they lie, which saves joining them.
+pub fn plan_in_parts(problem: &Problem, device: &CubeDevice, parts: &[Range<usize>]) -> Planned<CubeTensor> {
+    check_dtype(problem.dtype, device)?;
+    check_fits(device, "the output", &problem.output(), 1)?;
+    check_fits(device, "the state", &problem.state(), 1)?;
+    let conv = Conv::plan(problem, device, parts)?;
+    if !parts.iter().all(|part| part.start.is_multiple_of(conv.vector_size)) {
+        return Err(format!("its parts do not start at multiples of {} channels", conv.vector_size));
+    }
+    Ok(Arc::new(conv))
+}
+
 #[derive(Debug)]
-pub struct Conv {
+struct Conv {
     problem: Problem,
-    blueprint: Blueprint,
+    config: Config,
     vector_size: usize,
     chunking: Chunking,
+    parts: Vec<Range<usize>>,
 }
 
 impl Conv {
-    pub fn plan(problem: &Problem, width: usize, silu: bool, device: &CubeDevice) -> Result<Self, String> {
+    fn plan(problem: &Problem, device: &CubeDevice, parts: &[Range<usize>]) -> Result<Self, String> {
+        let Problem { width, silu, .. } = *problem;
         assert!(width <= MIN_CHUNK);
-        let (channels, client) = (problem.value_size, device.client());
+        let (channels, client) = (problem.channels, device.client());
         let widest = (VECTOR_BYTES / problem.dtype.size()).min(client.properties().hardware.max_vector_size);
         let vector_size = 1 << widest.min(MAX_TAPS / width).ilog2().min(channels.trailing_zeros());
         let length = problem.sequences.tokens() * (channels / vector_size) / UNITS_TO_FILL_A_GPU;
@@ -48,9 +71,10 @@ impl Conv {
         let has_ptx = is_cuda(device);
         let conv = Self {
             problem: problem.clone(),
-            blueprint: Blueprint { width, silu, approximate: has_ptx && problem.dtype != DType::F32 },
+            config: Config { width, silu, approximate: has_ptx && problem.dtype != DType::F32 },
             vector_size,
             chunking: Chunking::new(&problem.sequences, length, device)?,
+            parts: parts.into(),
         };
         check_fits(device, "the backward's partial sums", &Spec::new(conv.sums(), DType::F32), 1)?;
         check_fits(device, "the backward's states", &conv.edges(), 1)?;
@@ -59,7 +83,7 @@ impl Conv {
 
     /// Each chunk's share of the gradients of the taps and the bias.
     fn sums(&self) -> [usize; 3] {
-        [self.chunking.count(), self.blueprint.width + 1, self.problem.value_size]
+        [self.chunking.count(), self.config.width + 1, self.problem.channels]
     }
 
     /// Three things share one of the backward's buffers: the bias, the start state, which its
@@ -70,7 +94,7 @@ impl Conv {
 
     /// Where the first or the second of those states lies.
     fn edge(&self, index: usize) -> Slots {
-        let channels = self.problem.value_size;
+        let channels = self.problem.channels;
         Slots { offset: channels + index * self.problem.state().elements(), ..Slots::dense(channels) }
     }
 
@@ -82,7 +106,7 @@ impl Conv {
         let edges = empty(&inputs.x, &self.edges());
         let parts = [&inputs.bias, &inputs.state, final_grad];
         for (part, slots) in
-            parts.into_iter().zip([Slots::dense(self.problem.value_size), self.edge(0), self.edge(1)])
+            parts.into_iter().zip([Slots::dense(self.problem.channels), self.edge(0), self.edge(1)])
         {
             if let Some(part) = part {
                 Rows::of(part.clone()).write(Map::Copy, &edges, slots);
@@ -92,11 +116,11 @@ impl Conv {
     }
 
     fn vectors(&self) -> usize {
-        self.problem.value_size / self.vector_size
+        self.problem.channels / self.vector_size
     }
 
-    fn launch(&self, beside: &CubeTensor) -> Launch {
-        Launch::new(beside, (self.chunking.count() * self.vectors()).div_ceil(UNITS), UNITS, 0)
+    fn launch(&self, beside: &CubeTensor, vectors: usize) -> Launch {
+        Launch::new(beside, (self.chunking.count() * vectors).div_ceil(UNITS), UNITS, 0)
     }
 }
 
@@ -144,7 +168,7 @@ impl Kernel<CubeTensor> for Conv {
         let inputs = Inputs::new(inputs, self.vector_size);
         let (x, state) = (&inputs.x, inputs.state.clone().map(contiguous));
         let (y, final_state) = (empty(x, &self.problem.output()), empty(x, &self.problem.state()));
-        let (launch, chunks) = (self.launch(x), self.chunking.upload(x));
+        let (launch, chunks) = (self.launch(x, self.vectors()), self.chunking.upload(x));
         // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.
         unsafe {
             kernels::conv_forward::launch_unchecked(
@@ -160,55 +184,66 @@ impl Kernel<CubeTensor> for Conv {
                 launch.bind(&y),
                 launch.bind(&final_state),
                 inputs.pitch,
-                self.blueprint,
+                self.config,
                 element(x.dtype),
             );
         }
-        vec![chunks.clear_padding(y), final_state]
+        let y = chunks.clear_padding(y);
+        self.parts.iter().map(|part| y.clone().channels(part.clone())).chain([final_state]).collect()
     }
 
     fn backward(
         &self,
         inputs: Vec<Option<CubeTensor>>,
         _saved: Vec<CubeTensor>,
-        output_grads: Vec<Option<CubeTensor>>,
+        mut output_grads: Vec<Option<CubeTensor>>,
         wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
         let inputs = Inputs::new(inputs, self.vector_size);
-        let [y_grad, final_grad] = <[_; 2]>::try_from(output_grads).expect("an op has two outputs");
+        let final_grad = output_grads.pop().flatten();
         let (x, output) = (&inputs.x, self.problem.output());
-        let (y_grad, grad_pitch) = token_rows(y_grad.unwrap_or_else(|| zeros(x, &output)), self.vector_size);
         let (x_grad, sums) = (empty(x, &output), empty(x, &Spec::new(self.sums(), DType::F32)));
-        let edges = self.pack_edges(&inputs, &final_grad);
-        let (launch, chunks) = (self.launch(x), self.chunking.upload(x));
-        // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.
-        unsafe {
-            kernels::conv_backward::launch_unchecked(
-                &launch.client,
-                launch.grid(),
-                launch.dim(),
-                self.vector_size,
-                chunks.bind(&launch),
-                inputs.filter(&launch, self.edge(0).offset / self.vector_size, self.vectors()),
-                launch.bind(x),
-                launch.bind(&y_grad),
-                launch.bind(&x_grad),
-                launch.bind(&sums),
-                launch.bind_optional(edges.as_ref()),
-                inputs.pitch,
-                grad_pitch / self.vector_size,
-                final_grad.is_some().into(),
-                self.blueprint,
-                element(x.dtype),
-            );
+        let (edges, chunks) = (self.pack_edges(&inputs, &final_grad), self.chunking.upload(x));
+        for (part, y_grad) in zip(&self.parts, output_grads) {
+            let spec = Spec::new(with_channels(output.shape.clone(), part.len()), output.dtype);
+            let (y_grad, grad_pitch) =
+                token_rows(y_grad.unwrap_or_else(|| zeros(x, &spec)), self.vector_size);
+            let [first_vector, vectors] =
+                [part.start, part.len()].map(|channels| channels / self.vector_size);
+            let launch = self.launch(x, vectors);
+            // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes, or the part's.
+            unsafe {
+                kernels::conv_backward::launch_unchecked(
+                    &launch.client,
+                    launch.grid(),
+                    launch.dim(),
+                    self.vector_size,
+                    chunks.bind(&launch),
+                    inputs.filter(&launch, self.edge(0).offset / self.vector_size, self.vectors()),
+                    launch.bind(x),
+                    launch.bind(&y_grad),
+                    launch.bind(&x_grad),
+                    launch.bind(&sums),
+                    launch.bind_optional(edges.as_ref()),
+                    inputs.pitch,
+                    grad_pitch / self.vector_size,
+                    first_vector,
+                    vectors,
+                    final_grad.is_some().into(),
+                    self.config,
+                    element(x.dtype),
+                );
+            }
         }
 
-        let (width, channels, state) = (self.blueprint.width, self.problem.value_size, self.problem.state());
+        let (width, channels, state) = (self.config.width, self.problem.channels, self.problem.state());
         let state_dims = [1, self.problem.sequences.count(), width - 1, channels];
+        let summed =
+            |planes, shape: &[usize]| self.chunking.column_sums(&sums, [width + 1, channels], planes, shape);
         vec![
             wanted[0].then(|| chunks.clear_padding(x_grad)),
-            wanted[1].then(|| column_sums(&sums, self.sums(), 0..width, &[channels, width])),
-            wanted[2].then(|| column_sums(&sums, self.sums(), width..width + 1, &[channels])),
+            wanted[1].then(|| summed(0..width, &[channels, width])),
+            wanted[2].then(|| summed(width..width + 1, &[channels])),
             edges
                 .filter(|_| wanted[3])
                 .map(|edges| Rows::within(&edges, self.edge(0), state_dims).collect(Map::Copy, &state)),
