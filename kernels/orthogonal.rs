@@ -7,7 +7,7 @@ use std::iter::zip;
 
 use rayon::prelude::*;
 
-use crate::kernels::cpu::{
+use crate::common::cpu::{
     float::{add_scaled, dot, vectorised},
     matrix::Matrix,
     product::{Product, Shape},

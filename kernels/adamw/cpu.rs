@@ -3,14 +3,14 @@ use std::iter::zip;
 use burn::{backend::flex::FlexTensor, tensor::DType};
 use rayon::prelude::*;
 
-use super::{TASK_VALUES, dense};
-use crate::kernels::{
+use super::{AdamW, Tensors};
+use crate::common::{
     Spec,
     cpu::{
+        dense::{TASK_VALUES, dense},
         float::{Float, dot, vectorised},
         tensor::finish,
     },
-    train::{AdamW, Tensors},
 };
 
 /// Updates what is not shared in place, and returns the gradients' norm too. Each bucket has one member.

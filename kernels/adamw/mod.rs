@@ -1,3 +1,9 @@
+//! AdamW with a global clip of the gradients' norm.
+
+pub mod cpu;
+#[cfg(feature = "gpu")]
+pub mod portable;
+
 use std::{ops::Range, sync::Arc};
 
 /// One update by AdamW, of gradients that are first clipped together. If their norm is not finite, it

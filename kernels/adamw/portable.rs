@@ -7,12 +7,15 @@ use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-use super::{UNITS, buffer_or_placeholder, copy::duplicate, cube_sum};
-use crate::kernels::{
+use super::{AdamW, Tensors};
+use crate::common::{
     Spec,
-    cube::{empty, grid, is_cuda},
-    dense::contiguous,
-    train::{AdamW, Tensors},
+    gpu::{
+        copy::duplicate,
+        cube::{empty, grid, is_cuda},
+        dense::contiguous,
+        items::{UNITS, buffer_or_placeholder, cube_sum},
+    },
 };
 
 /// The tensors of a launch on CUDA, whose arguments have room for 4 KiB.

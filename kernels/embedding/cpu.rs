@@ -6,15 +6,15 @@ use burn::{
 };
 use rayon::prelude::*;
 
-use super::{TASK_VALUES, dense};
-use crate::kernels::{
+use crate::common::{
     Kernel, Spec,
     cpu::{
+        dense::{TASK_VALUES, dense},
         float::{add_scaled, vectorised},
         memory::zeros,
         tensor::{finish, finish_like},
     },
-    train::present,
+    present,
 };
 
 /// `weight, tokens` to each token's row. One outside the vocabulary gives NaN, and takes no gradient.

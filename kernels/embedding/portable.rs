@@ -1,16 +1,23 @@
 //! The gradient sorts the places by their token, so that each row's terms lie together in the order
-//! of the batch. Aligned pieces of one token are added first, so a frequent token is no bottleneck.
+//! of the batch. Aligned slices of one token are added first, so a frequent token is no bottleneck.
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{item, unit_for_each};
-use crate::kernels::{Kernel, Spec, cube::empty, dense::contiguous, train::present};
+use crate::common::{
+    Kernel, Spec,
+    gpu::{
+        cube::empty,
+        dense::contiguous,
+        items::{item, unit_for_each},
+    },
+    present,
+};
 
 /// The sorted runs that one pass merges.
 const WAYS: usize = 4;
-const PIECE: usize = 32;
+const SLICE: usize = 32;
 
 /// `weight, tokens` to each token's row. One outside the vocabulary gives NaN, and takes no gradient.
 #[derive(Debug)]
@@ -57,7 +64,7 @@ impl Kernel<CubeTensor> for Lookup {
         let (vector_size, vectors) = split(width);
         let sizes = || SizesLaunch::new(count, vocabulary, vectors);
         let starts = empty(&grad, &Spec::new([vocabulary + 1], DType::U32));
-        let pieces = empty(&grad, &Spec::new([count.div_ceil(PIECE), width], DType::F32));
+        let slices = empty(&grad, &Spec::new([count.div_ceil(SLICE), width], DType::F32));
         let sums = empty(&grad, &Spec::new([vocabulary, width], DType::F32));
         // SAFETY: the tensors are contiguous and of these sizes, `places` is a permutation of the
         // batch, and every start is at most `count`.
@@ -71,8 +78,8 @@ impl Kernel<CubeTensor> for Lookup {
                 launch.bind(&starts),
                 sizes(),
             );
-            let launch = unit_for_each(&grad, count / PIECE * vectors);
-            sum_token_pieces::launch_unchecked(
+            let launch = unit_for_each(&grad, count / SLICE * vectors);
+            sum_token_slices::launch_unchecked(
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
@@ -80,7 +87,7 @@ impl Kernel<CubeTensor> for Lookup {
                 launch.bind(&grad),
                 launch.bind(&sorted),
                 launch.bind(&places),
-                launch.bind(&pieces),
+                launch.bind(&slices),
                 sizes(),
             );
             let launch = unit_for_each(&grad, vocabulary * vectors);
@@ -92,7 +99,7 @@ impl Kernel<CubeTensor> for Lookup {
                 launch.bind(&grad),
                 launch.bind(&starts),
                 launch.bind(&places),
-                launch.bind(&pieces),
+                launch.bind(&slices),
                 launch.bind(&sums),
                 sizes(),
             );
@@ -231,42 +238,42 @@ fn sum_places<N: Size>(
 }
 
 #[cube(launch_unchecked)]
-fn sum_token_pieces<N: Size>(
+fn sum_token_slices<N: Size>(
     grad: &[Vector<f32, N>],
     sorted: &[f32],
     places: &[u32],
-    pieces: &mut [Vector<f32, N>],
+    slices: &mut [Vector<f32, N>],
     sizes: &Sizes,
 ) {
-    let start = item() / sizes.vectors * PIECE;
-    if start + PIECE > sizes.tokens {
+    let start = item() / sizes.vectors * SLICE;
+    if start + SLICE > sizes.tokens {
         terminate!();
     }
-    if sorted[start] == sorted[start + PIECE - 1] {
-        pieces[item()] = sum_places::<N>(grad, places, start, start + PIECE, sizes.vectors);
+    if sorted[start] == sorted[start + SLICE - 1] {
+        slices[item()] = sum_places::<N>(grad, places, start, start + SLICE, sizes.vectors);
     }
 }
 
-/// A token's places before its first whole piece, its whole pieces, and the places after them.
+/// A token's places before its first whole slice, its whole slices, and the places after them.
 #[cube(launch_unchecked)]
 fn sum_token_rows<N: Size>(
     grad: &[Vector<f32, N>],
     starts: &[u32],
     places: &[u32],
-    pieces: &[Vector<f32, N>],
+    slices: &[Vector<f32, N>],
     sums: &mut [Vector<f32, N>],
     sizes: &Sizes,
 ) {
     let (token, vector) = (item() / sizes.vectors, item() % sizes.vectors);
     if token < sizes.vocabulary {
         let (start, end) = (starts[token] as usize, starts[token + 1] as usize);
-        let (first_piece, end_piece) = (start.div_ceil(PIECE), end / PIECE);
-        let head_end = (first_piece * PIECE).min(end);
+        let (first_slice, end_slice) = (start.div_ceil(SLICE), end / SLICE);
+        let head_end = (first_slice * SLICE).min(end);
         let mut sum = sum_places::<N>(grad, places, start, head_end, sizes.vectors);
-        for piece in first_piece..end_piece {
-            sum += pieces[piece * sizes.vectors + vector];
+        for slice in first_slice..end_slice {
+            sum += slices[slice * sizes.vectors + vector];
         }
         sums[item()] =
-            sum + sum_places::<N>(grad, places, (end_piece * PIECE).max(head_end), end, sizes.vectors);
+            sum + sum_places::<N>(grad, places, (end_slice * SLICE).max(head_end), end, sizes.vectors);
     }
 }

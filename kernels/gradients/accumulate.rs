@@ -5,8 +5,14 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{item, unit_for_each};
-use crate::kernels::{Spec, cube::empty, dense::contiguous};
+use crate::common::{
+    Spec,
+    gpu::{
+        cube::empty,
+        dense::contiguous,
+        items::{item, unit_for_each},
+    },
+};
 
 /// Adds `term` times the `[1]` weight to `sum`, in place. That must be an earlier result that nothing else holds.
 pub fn add_weighted(sum: Option<CubeTensor>, term: CubeTensor, weight: &CubeTensor) -> CubeTensor {

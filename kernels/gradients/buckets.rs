@@ -5,10 +5,10 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{UNITS, buffer_or_placeholder, item, unit_for_each};
-use crate::kernels::{
+use crate::common::gpu::{
     cube::{grid, is_cuda, view},
     dense::contiguous,
+    items::{UNITS, buffer_or_placeholder, item, unit_for_each},
 };
 
 /// The places in `control`.

@@ -1,4 +1,4 @@
-use crate::kernels::{Kernel, Spec};
+use crate::common::{Kernel, Spec};
 
 /// Starts a backward from given gradients, launching nothing. The inputs are a stand-in for the
 /// loss, which is also the result, and then pairs of a tensor and its gradient.

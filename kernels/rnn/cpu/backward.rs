@@ -1,20 +1,19 @@
-//! A task's walks, from their last steps to their first.
+//! The backward of one task's scans, from their last steps to their first.
 
 use std::iter::zip;
 
-use super::{EXTRA, FIRST_GATE, PREVIOUS, Rnn, Walk, left_operand, walks_at};
-use crate::kernels::{
-    Cell,
-    cell::{CANDIDATE, RESET, UPDATE},
-    cpu::{
+use super::{EXTRA, FIRST_GATE, PREVIOUS, Rnn, Scan, left_operand, scans_at};
+use crate::{
+    common::cpu::{
         float::{Float, add_scaled, vectorised},
         matrix::{Matrix, Panels},
         tensor::Rows,
     },
+    rnn::{CANDIDATE, Cell, RESET, UPDATE},
 };
 
-/// Gradients, with a row for each walk. They fade over a long sequence, so subnormals are flushed.
-struct Room<F> {
+/// Gradients, with a row for each scan. They fade over a long sequence, so subnormals are flushed.
+struct Scratch<F> {
     states: Matrix<F>,
     /// Of each gate's `q`.
     gates: Vec<Matrix<F>>,
@@ -24,75 +23,76 @@ struct Room<F> {
 }
 
 impl<F: Float> Rnn<F> {
-    pub(super) fn walk_backward(
+    pub(super) fn scan_backward(
         &self,
-        walks: &mut [Walk<F>],
+        scans: &mut [Scan<F>],
         transposed_weights: &[Panels<F>],
         saved: &Rows<F>,
         y_grad: &Rows<F>,
         end_grad: &Rows<F>,
     ) {
-        let (cell, size) = (self.cell, self.size());
-        let matrix = || Matrix::new(walks.len(), size);
+        let (cell, size) = (self.problem.cell, self.size());
+        let matrix = || Matrix::new(scans.len(), size);
         let gates = transposed_weights.iter().map(|_| matrix()).collect();
-        let mut room = Room { states: matrix(), gates, reset_product: matrix(), size };
+        let mut scratch = Scratch { states: matrix(), gates, reset_product: matrix(), size };
         let saved: Vec<_> =
-            walks.iter().map(|walk| self.rows_of(saved, self.saved_vectors(), walk)).collect();
-        let y_grads: Vec<_> = walks.iter().map(|walk| self.rows_of(y_grad, 1, walk)).collect();
-        for (row, walk) in walks.iter().enumerate() {
-            let grad = end_grad.along(1, [walk.sequence, 0, 0]).row(walk.direction);
-            room.states.row_mut(row).copy_from_slice(grad);
+            scans.iter().map(|scan| self.rows_of(saved, self.saved_vectors(), scan)).collect();
+        let y_grads: Vec<_> = scans.iter().map(|scan| self.rows_of(y_grad, 1, scan)).collect();
+        for (row, scan) in scans.iter().enumerate() {
+            let grad = end_grad.along(1, [scan.sequence, 0, 0]).row(scan.direction);
+            scratch.states.row_mut(row).copy_from_slice(grad);
         }
 
-        for step in (0..walks[0].length).rev() {
-            let rows = walks_at(walks, step);
+        for step in (0..scans[0].length).rev() {
+            let rows = scans_at(scans, step);
             vectorised(
                 #[inline(always)]
                 || {
-                    for (row, walk) in walks[..rows].iter().enumerate() {
-                        let token = walk.token(step);
-                        add_scaled(room.states.row_mut(row), F::one(), y_grads[row].row(token));
-                        room.undo_advance(cell, row, saved[row].row(token));
+                    for (row, scan) in scans[..rows].iter().enumerate() {
+                        let token = scan.token(step);
+                        add_scaled(scratch.states.row_mut(row), F::one(), y_grads[row].row(token));
+                        scratch.advance_backward(cell, row, saved[row].row(token));
                     }
                 },
             );
             if cell == Cell::GruResetBefore {
-                left_operand(&room.gates[CANDIDATE], rows)
-                    .set(room.reset_product.grid_mut(0), transposed_weights[CANDIDATE].grid());
+                left_operand(&scratch.gates[CANDIDATE], rows)
+                    .set(scratch.reset_product.grid_mut(0), transposed_weights[CANDIDATE].grid());
             }
             vectorised(
                 #[inline(always)]
                 || {
-                    for (row, walk) in walks[..rows].iter_mut().enumerate() {
-                        let token = walk.token(step);
+                    for (row, scan) in scans[..rows].iter_mut().enumerate() {
+                        let token = scan.token(step);
                         if cell.is_gru() {
-                            room.undo_reset(cell, row, saved[row].row(token));
+                            scratch.reset_backward(cell, row, saved[row].row(token));
                         }
-                        let [x_grads, q_grads] = &mut walk.results;
-                        room.store(row, x_grads[token]);
+                        let [x_grads, q_grads] = &mut scan.results;
+                        scratch.store(row, x_grads[token]);
                         if cell == Cell::Gru {
-                            x_grads[token][CANDIDATE * size..].copy_from_slice(room.reset_product.row(row));
+                            x_grads[token][CANDIDATE * size..]
+                                .copy_from_slice(scratch.reset_product.row(row));
                         }
                         if let Some(q_grad) = q_grads.get_mut(token) {
-                            room.store(row, q_grad);
+                            scratch.store(row, q_grad);
                         }
                     }
                 },
             );
-            for (grads, weight) in zip(&room.gates[..cell.direct_gates()], transposed_weights) {
-                left_operand(grads, rows).add(room.states.grid_mut(0), weight.grid());
+            for (grads, weight) in zip(&scratch.gates[..cell.direct_gates()], transposed_weights) {
+                left_operand(grads, rows).add(scratch.states.grid_mut(0), weight.grid());
             }
         }
-        for (row, walk) in walks.iter_mut().enumerate() {
-            walk.end.copy_from_slice(room.states.row(row));
+        for (row, scan) in scans.iter_mut().enumerate() {
+            scan.end.copy_from_slice(scratch.states.row(row));
         }
     }
 }
 
-impl<F: Float> Room<F> {
-    /// Takes the new state's gradient to the sums that made it, and to the old state that it kept.
+impl<F: Float> Scratch<F> {
+    /// Backpropagates from the new state to the pre-activations, and through `z h` to the old state.
     #[inline(always)]
-    fn undo_advance(&mut self, cell: Cell, row: usize, saved: &[F]) {
+    fn advance_backward(&mut self, cell: Cell, row: usize, saved: &[F]) {
         let (size, one) = (self.size, F::one());
         let (state, part) = (self.states.row_mut(row), |place: usize| &saved[place * size..][..size]);
         if let [_, z_grads, n_grads] = &mut self.gates[..] {
@@ -113,9 +113,9 @@ impl<F: Float> Room<F> {
         }
     }
 
-    /// Takes the gradient of the product with `r` to both of its factors.
+    /// Backpropagates through the product with `r`, to both of its factors.
     #[inline(always)]
-    fn undo_reset(&mut self, cell: Cell, row: usize, saved: &[F]) {
+    fn reset_backward(&mut self, cell: Cell, row: usize, saved: &[F]) {
         let size = self.size;
         let part = |place: usize| &saved[place * size..][..size];
         let [r_grads, _, n_grads] = &mut self.gates[..] else { unreachable!("a GRU has three gates") };

@@ -1,20 +1,19 @@
-//! A task's walks, from their first steps to their last.
+//! The forward of one task's scans, from their first steps to their last.
 
 use std::iter::zip;
 
-use super::{EXTRA, FIRST_GATE, PREVIOUS, Rnn, Walk, left_operand, walks_at};
-use crate::kernels::{
-    Cell,
-    cell::{CANDIDATE, RESET, UPDATE},
-    cpu::{
+use super::{EXTRA, FIRST_GATE, PREVIOUS, Rnn, Scan, left_operand, scans_at};
+use crate::{
+    common::cpu::{
         float::{Float, add_scaled, sigmoid, vectorised},
         matrix::{Matrix, Panels},
         tensor::Rows,
     },
+    rnn::{CANDIDATE, Cell, RESET, UPDATE},
 };
 
-/// Matrices with a row for each walk.
-struct Room<F> {
+/// Matrices with a row for each scan.
+struct Scratch<F> {
     states: Matrix<F>,
     /// Each gate's `q`, and then its value.
     gates: Vec<Matrix<F>>,
@@ -23,37 +22,38 @@ struct Room<F> {
 }
 
 impl<F: Float> Rnn<F> {
-    pub(super) fn walk_forward(
+    pub(super) fn scan_forward(
         &self,
-        walks: &mut [Walk<F>],
+        scans: &mut [Scan<F>],
         weights: &[Panels<F>],
         bias: &[F],
         x: &Rows<F>,
         start: &Rows<F>,
     ) {
-        let (cell, size) = (self.cell, self.size());
-        let matrix = || Matrix::new(walks.len(), size);
-        let mut room =
-            Room { states: matrix(), gates: weights.iter().map(|_| matrix()).collect(), extra: matrix() };
-        let inputs: Vec<_> = walks.iter().map(|walk| self.rows_of(x, cell.gates(), walk)).collect();
-        for (row, walk) in walks.iter().enumerate() {
-            room.states
+        let (cell, size) = (self.problem.cell, self.size());
+        let matrix = || Matrix::new(scans.len(), size);
+        let mut scratch =
+            Scratch { states: matrix(), gates: weights.iter().map(|_| matrix()).collect(), extra: matrix() };
+        let inputs: Vec<_> = scans.iter().map(|scan| self.rows_of(x, cell.gates(), scan)).collect();
+        for (row, scan) in scans.iter().enumerate() {
+            scratch
+                .states
                 .row_mut(row)
-                .copy_from_slice(start.along(1, [walk.sequence, 0, 0]).row(walk.direction));
+                .copy_from_slice(start.along(1, [scan.sequence, 0, 0]).row(scan.direction));
         }
 
-        for step in 0..walks[0].length {
-            let rows = walks_at(walks, step);
+        for step in 0..scans[0].length {
+            let rows = scans_at(scans, step);
             for gate in 0..cell.gates() {
-                let read = if gate < cell.direct_gates() { &room.states } else { &room.extra };
-                left_operand(read, rows).set(room.gates[gate].grid_mut(0), weights[gate].grid());
+                let read = if gate < cell.direct_gates() { &scratch.states } else { &scratch.extra };
+                left_operand(read, rows).set(scratch.gates[gate].grid_mut(0), weights[gate].grid());
                 vectorised(
                     #[inline(always)]
                     || {
-                        for (row, walk) in walks[..rows].iter().enumerate() {
-                            let x = &inputs[row].row(walk.token(step))[gate * size..];
-                            add_scaled(room.gates[gate].row_mut(row), F::one(), &bias[gate * size..]);
-                            room.activate(cell, gate, row, x);
+                        for (row, scan) in scans[..rows].iter().enumerate() {
+                            let x = &inputs[row].row(scan.token(step))[gate * size..];
+                            add_scaled(scratch.gates[gate].row_mut(row), F::one(), &bias[gate * size..]);
+                            scratch.activate(cell, gate, row, x);
                         }
                     },
                 );
@@ -61,25 +61,25 @@ impl<F: Float> Rnn<F> {
             vectorised(
                 #[inline(always)]
                 || {
-                    for (row, walk) in walks[..rows].iter_mut().enumerate() {
-                        let token = walk.token(step);
-                        let [outputs, saved] = &mut walk.results;
+                    for (row, scan) in scans[..rows].iter_mut().enumerate() {
+                        let token = scan.token(step);
+                        let [outputs, saved] = &mut scan.results;
                         if let Some(saved) = saved.get_mut(token) {
-                            room.save(cell, row, saved);
+                            scratch.save(cell, row, saved);
                         }
-                        room.advance(cell, row);
-                        outputs[token].copy_from_slice(room.states.row(row));
+                        scratch.advance(cell, row);
+                        outputs[token].copy_from_slice(scratch.states.row(row));
                     }
                 },
             );
         }
-        for (row, walk) in walks.iter_mut().enumerate() {
-            walk.end.copy_from_slice(room.states.row(row));
+        for (row, scan) in scans.iter_mut().enumerate() {
+            scan.end.copy_from_slice(scratch.states.row(row));
         }
     }
 }
 
-impl<F: Float> Room<F> {
+impl<F: Float> Scratch<F> {
     /// Turns a gate's `q` into its value.
     #[inline(always)]
     fn activate(&mut self, cell: Cell, gate: usize, row: usize, x: &[F]) {
@@ -144,12 +144,13 @@ fn map<F: Float>(values: &mut [F], function: impl Fn(F) -> F) {
     }
 }
 
-/// With no branch or call, so that a loop over it is vectorised.
+/// Has no branch or call, so that a loop over it is vectorised.
 #[inline(always)]
 fn tanh<F: Float>(x: F) -> F {
     let decay = (F::of(-2.0) * x.abs()).exp_flushed();
     let ratio = ((F::one() - decay) / (F::one() + decay)).copysign(x);
-    // Near zero that difference cancels, and the series' next term is below the rounding.
+    // Near zero `1 − decay` loses its precision, so use the Taylor series, whose next term is below rounding
+    // error there.
     let square = x * x;
     let tail = F::of(-1.0 / 3.0) + square * (F::of(2.0 / 15.0) + square * F::of(-17.0 / 315.0));
     if square < F::epsilon().sqrt().sqrt() { x + x * square * tail } else { ratio }

@@ -1,53 +1,68 @@
-//! The GRU and the Elman cell. A task takes a few sequences through one direction in step, so that
+//! The GRU and the Elman cell on the CPU. A task scans a few sequences in one direction in lockstep, so that
 //! they share each load of the weights.
 
 mod backward;
 mod forward;
 
-use std::{cmp::Reverse, marker::PhantomData};
+use std::{cmp::Reverse, marker::PhantomData, sync::Arc};
 
-use burn::backend::{Flex, flex::FlexTensor, ops::FloatTensorOps};
+use burn::{
+    backend::{Flex, flex::FlexTensor, ops::FloatTensorOps},
+    tensor::DType,
+};
 use rayon::prelude::*;
 
-use super::{
-    float::Float,
-    linear,
-    matrix::{Matrix, Panels},
-    memory::zeros,
-    product::{Product, Shape},
-    tensor::{Line, Rows, finish, rows_by_head, sum_rows},
+use super::{Cell, Problem};
+use crate::{
+    common::{
+        Kernel, Planned, Spec,
+        cpu::{
+            float::Float,
+            matrix::{Matrix, Panels},
+            memory::zeros,
+            product::{Product, Shape},
+            tensor::{Line, Rows, finish, rows_by_head, sum_rows},
+        },
+    },
+    matmul::cpu::linear,
 };
-use crate::kernels::{Cell, Kernel, Problem, Spec};
 
 /// A product holds this many rows in registers, or half as many.
 const ROWS_IN_A_BLOCK: usize = 8;
-const MOST_WALKS_IN_A_TASK: usize = 32;
+const MAX_SCANS_PER_TASK: usize = 32;
 
-/// What is saved of a token: the state before it, and then each gate's value.
+/// The vectors saved for each token: the state before it, and then each gate's value.
 const PREVIOUS: usize = 0;
 const FIRST_GATE: usize = 1;
 /// A GRU also saves `q_n` if it resets after the product, and `r h` if before.
 const EXTRA: usize = 4;
 
+pub fn plan(problem: &Problem) -> Planned<FlexTensor> {
+    Ok(match problem.dtype {
+        DType::F64 => Arc::new(Rnn::<f64>::new(problem)),
+        _ => Arc::new(Rnn::<f32>::new(problem)),
+    })
+}
+
 #[derive(Debug)]
-pub struct Rnn<F> {
+struct Rnn<F> {
     problem: Problem,
-    cell: Cell,
     float: PhantomData<F>,
 }
 
-/// One sequence in one direction. The lists have a row for each token, or are empty if not needed.
-struct Walk<'a, F> {
+/// One sequence in one direction.
+struct Scan<'a, F> {
     sequence: usize,
     direction: usize,
     length: usize,
-    /// Forwards, the outputs and what is saved. Backwards, the gradients of `x` and of `q`.
+    /// The outputs and the saved vectors in the forward, or the gradients of `x` and of `q` in the backward.
+    /// Each list has a row for each token, or is empty if not needed.
     results: [Vec<&'a mut [F]>; 2],
     /// Receives the final state, or the gradient of the start state.
     end: &'a mut [F],
 }
 
-impl<F> Walk<'_, F> {
+impl<F> Scan<'_, F> {
     /// The token that the forward takes at this step, counted from the sequence's start.
     #[inline(always)]
     fn token(&self, step: usize) -> usize {
@@ -55,9 +70,9 @@ impl<F> Walk<'_, F> {
     }
 }
 
-/// How many of a task's walks, which are the first, have this step.
-fn walks_at<F>(walks: &[Walk<F>], step: usize) -> usize {
-    walks.partition_point(|walk| walk.length > step)
+/// How many of a task's scans are long enough to have this step. They come first, as the longest do.
+fn scans_at<F>(scans: &[Scan<F>], step: usize) -> usize {
+    scans.partition_point(|scan| scan.length > step)
 }
 
 fn weight_of(inputs: &[Option<FlexTensor>]) -> &FlexTensor {
@@ -86,10 +101,10 @@ impl<F: Float> Kernel<FlexTensor> for Rnn<F> {
         let [mut y, mut state] = [0, 1].map(|index| zeros(specs[index].elements()));
         let mut saved = zeros(if save { specs[2].elements() } else { 0 });
 
-        self.for_each_task([&mut y, &mut saved], &mut state, |walks| {
-            let direction = walks[0].direction;
-            let bias = &bias.along(0, [0; 3]).row(0)[direction * self.cell.gates() * self.size()..];
-            self.walk_forward(walks, &weights[direction], bias, &x, &start);
+        self.for_each_task([&mut y, &mut saved], &mut state, |scans| {
+            let direction = scans[0].direction;
+            let bias = &bias.along(0, [0; 3]).row(0)[direction * self.problem.cell.gates() * self.size()..];
+            self.scan_forward(scans, &weights[direction], bias, &x, &start);
         });
         let results = [y, state].into_iter().chain(save.then_some(saved));
         results.zip(&specs).map(|(values, spec)| finish(values, spec)).collect()
@@ -102,19 +117,19 @@ impl<F: Float> Kernel<FlexTensor> for Rnn<F> {
         output_grads: Vec<Option<FlexTensor>>,
         wanted: &[bool],
     ) -> Vec<Option<FlexTensor>> {
-        let (weight, directions) = (weight_of(&inputs), self.problem.value_heads);
+        let (weight, directions) = (weight_of(&inputs), self.problem.directions);
         let weights = self.squares(weight, true);
         let saved_rows = Rows::new(Some(&saved[0]), directions * self.saved_vectors() * self.size());
         let y_grad = Rows::new(output_grads[0].as_ref(), directions * self.size());
         let end_grad = Rows::new(output_grads[1].as_ref(), self.size());
-        let spec = self.per_token(self.cell.gates());
+        let spec = self.per_token(self.problem.cell.gates());
         let (mut x_grad, mut start_grad) = (zeros(spec.elements()), zeros(self.problem.state().elements()));
         // In the other cells `q` is only added to `x`, so they have one gradient.
-        let has_q_grad = self.cell == Cell::Gru && (wanted[1] || wanted[2]);
+        let has_q_grad = self.problem.cell == Cell::Gru && (wanted[1] || wanted[2]);
         let mut q_grad = zeros(if has_q_grad { spec.elements() } else { 0 });
 
-        self.for_each_task([&mut x_grad, &mut q_grad], &mut start_grad, |walks| {
-            self.walk_backward(walks, &weights[walks[0].direction], &saved_rows, &y_grad, &end_grad);
+        self.for_each_task([&mut x_grad, &mut q_grad], &mut start_grad, |scans| {
+            self.scan_backward(scans, &weights[scans[0].direction], &saved_rows, &y_grad, &end_grad);
         });
         let bias_grad =
             wanted[2].then(|| sum_rows(if has_q_grad { &q_grad } else { &x_grad }, self.channels()));
@@ -130,37 +145,38 @@ impl<F: Float> Kernel<FlexTensor> for Rnn<F> {
 }
 
 impl<F: Float> Rnn<F> {
-    pub fn new(problem: &Problem, cell: Cell) -> Self {
-        Self { problem: problem.clone(), cell, float: PhantomData }
+    fn new(problem: &Problem) -> Self {
+        Self { problem: problem.clone(), float: PhantomData }
     }
 
     fn size(&self) -> usize {
-        self.problem.value_size
+        self.problem.hidden_size
     }
 
     fn channels(&self) -> usize {
-        self.problem.value_heads * self.cell.gates() * self.size()
+        self.problem.directions * self.problem.cell.gates() * self.size()
     }
 
     fn saved_vectors(&self) -> usize {
-        FIRST_GATE + self.cell.gates() + usize::from(self.cell.is_gru())
+        FIRST_GATE + self.problem.cell.gates() + usize::from(self.problem.cell.is_gru())
     }
 
     /// A tensor with this many vectors for each token and direction.
     fn per_token(&self, vectors: usize) -> Spec {
-        let Problem { sequences, value_heads, .. } = &self.problem;
-        Spec::new([sequences.batch, sequences.time, value_heads * vectors * self.size()], F::DTYPE)
+        let Problem { sequences, directions, .. } = &self.problem;
+        Spec::new([sequences.batch, sequences.time, directions * vectors * self.size()], F::DTYPE)
     }
 
-    /// A walk's rows of a [`per_token`](Self::per_token) tensor, which go on past its direction's vectors.
-    fn rows_of<'a>(&self, tensor: &'a Rows<F>, vectors: usize, walk: &Walk<F>) -> Line<'a, F> {
-        let rows = tensor.tokens(&self.problem.sequences, walk.sequence, 0);
-        rows.skip_columns(walk.direction * vectors * self.size())
+    /// A scan's rows of a [`per_token`](Self::per_token) tensor. Each starts at its direction's vectors, and
+    /// may extend beyond them.
+    fn rows_of<'a>(&self, tensor: &'a Rows<F>, vectors: usize, scan: &Scan<F>) -> Line<'a, F> {
+        let rows = tensor.tokens(&self.problem.sequences, scan.sequence, 0);
+        rows.skip_columns(scan.direction * vectors * self.size())
     }
 
     /// The square matrix of each direction and gate.
     fn squares(&self, weight: &FlexTensor, transposed: bool) -> Vec<Vec<Panels<F>>> {
-        let (size, gates) = (self.size(), self.cell.gates());
+        let (size, gates) = (self.size(), self.problem.cell.gates());
         let square = |index: usize| {
             let rows = Rows::new(Some(&weight.narrow(1, index * size, size)), size);
             let mut panels = Panels::new([size, size]);
@@ -168,42 +184,42 @@ impl<F: Float> Rnn<F> {
             panels
         };
         let squares = |direction| (direction * gates..(direction + 1) * gates).map(square).collect();
-        (0..self.problem.value_heads).map(squares).collect()
+        (0..self.problem.directions).map(squares).collect()
     }
 
-    /// Deals the walks out to tasks, each of one direction with its longest walk first. A row of a
-    /// product does not depend on the others, so the dealing changes no result.
-    fn for_each_task(&self, results: [&mut [F]; 2], ends: &mut [F], task: impl Fn(&mut [Walk<F>]) + Sync) {
-        let (sequences, directions) = (&self.problem.sequences, self.problem.value_heads);
+    /// Divides the scans among tasks. A task has one direction, and its longest scan comes first. A product's
+    /// rows are independent, so the division changes no result.
+    fn for_each_task(&self, results: [&mut [F]; 2], ends: &mut [F], task: impl Fn(&mut [Scan<F>]) + Sync) {
+        let (sequences, directions) = (&self.problem.sequences, self.problem.directions);
         let mut lists = results.map(|buffer| {
             let size = buffer.len() / (sequences.tokens() * directions);
             (size > 0).then(|| rows_by_head(buffer, sequences, [directions, size])).into_iter().flatten()
         });
-        let walks = ends.chunks_exact_mut(self.size()).enumerate().map(|(index, end)| {
+        let scans = ends.chunks_exact_mut(self.size()).enumerate().map(|(index, end)| {
             let (sequence, direction) = (index / directions, index % directions);
             let results = lists.each_mut().map(|lists| lists.next().unwrap_or_default());
-            Walk { sequence, direction, length: sequences.span(sequence).len(), results, end }
+            Scan { sequence, direction, length: sequences.span(sequence).len(), results, end }
         });
-        let mut walks: Vec<_> = walks.collect();
-        walks.sort_by_key(|walk| (walk.direction, Reverse(walk.length)));
+        let mut scans: Vec<_> = scans.collect();
+        scans.sort_by_key(|scan| (scan.direction, Reverse(scan.length)));
 
-        let share = walks.len().div_ceil(rayon::current_num_threads()).min(MOST_WALKS_IN_A_TASK);
+        let share = scans.len().div_ceil(rayon::current_num_threads()).min(MAX_SCANS_PER_TASK);
         let share = if share > ROWS_IN_A_BLOCK / 2 { share.next_multiple_of(ROWS_IN_A_BLOCK) } else { share };
         let tasks: Vec<_> =
-            walks.chunks_mut(sequences.count()).flat_map(|own| own.chunks_mut(share)).collect();
+            scans.chunks_mut(sequences.count()).flat_map(|own| own.chunks_mut(share)).collect();
         tasks.into_par_iter().with_max_len(1).for_each(&task);
     }
 
     /// Each stage of each direction is a linear layer, over all tokens at once.
     fn weight_grad(&self, weight: &FlexTensor, saved: &FlexTensor, q_grad: &FlexTensor) -> FlexTensor {
         let (tokens, size) = (self.problem.sequences.tokens(), self.size());
-        let saved = saved.reshape([tokens, self.problem.value_heads * self.saved_vectors() * size].into());
+        let saved = saved.reshape([tokens, self.problem.directions * self.saved_vectors() * size].into());
         let q_grad = q_grad.reshape([tokens, self.channels()].into());
         let mut parts = Vec::new();
-        for direction in 0..self.problem.value_heads {
-            for gates in self.cell.stages() {
+        for direction in 0..self.problem.directions {
+            for gates in self.problem.cell.stages() {
                 let read = direction * self.saved_vectors() + if gates.start == 0 { PREVIOUS } else { EXTRA };
-                let first = (direction * self.cell.gates() + gates.start) * size;
+                let first = (direction * self.problem.cell.gates() + gates.start) * size;
                 let [weight, q_grad] =
                     [weight, &q_grad].map(|all| Some(all.narrow(1, first, gates.len() * size)));
                 let inputs = vec![Some(saved.narrow(1, read * size, size)), weight];

@@ -1,27 +1,28 @@
-//! The sequences that a crew takes through one direction, and where their values lie.
+//! The sequences that one cluster scans in one direction, and how to index their values.
 
 use cubecl::prelude::*;
 
-use crate::kernels::{portable::Chunks, tile::prefetch};
+use crate::common::{gpu::Chunks, tile::prefetch};
 
-/// A step that no sequence has.
+/// A step past the end of every sequence, which masks all lanes.
 pub const NO_STEP: usize = i32::MAX as usize;
 
-/// One launch of a walk. A step counts tokens from the start of its direction.
+/// The steps that one launch runs. Step 0 is the first token in the scan's direction.
 #[derive(CubeLaunch, CubeType)]
-pub struct Leg {
+pub struct Window {
     pub size: usize,
     pub directions: usize,
     pub first_step: usize,
     pub end_step: usize,
-    /// Whether the buffer of states holds anything yet.
+    /// If 0, the states' tensor is uninitialised and the scan starts from zeros.
     pub has_state: u32,
 }
 
+/// A cluster's sequences, one in each lane.
 #[derive(CubeType)]
-pub struct Group<N: Size> {
+pub struct BatchTile<N: Size> {
     pub direction: usize,
-    /// How many of the leg's steps the longest sequence has.
+    /// How many of the window's steps the longest sequence has.
     pub steps: usize,
     first_sequence: usize,
     sequences: usize,
@@ -31,10 +32,11 @@ pub struct Group<N: Size> {
     directions: usize,
 }
 
-/// One column of a row for each lane, in tensors of `[rows, directions, vectors, size]`.
+/// Points at one element for each lane, in tensors of `[rows, directions, vectors, size]`. The lanes share a
+/// column, and each has its own row.
 #[derive(CubeType)]
-pub struct Site<N: Size> {
-    /// Counts directions too. It is 0 in a lane that has no such row or column.
+pub struct Cursor<N: Size> {
+    /// `row * directions + direction`, or 0 in a lane whose row or column is out of bounds.
     rows: Vector<u32, N>,
     is_live: Vector<u32, N>,
     column: usize,
@@ -42,17 +44,17 @@ pub struct Site<N: Size> {
 }
 
 #[cube]
-impl<N: Size> Group<N> {
-    /// Ends a crew that only pads the grid.
-    pub fn open(chunks: &Chunks, leg: &Leg, #[comptime] crew_cubes: usize) -> Group<N> {
-        let crew = CUBE_POS / crew_cubes;
-        let first_sequence = crew / leg.directions * N::value();
+impl<N: Size> BatchTile<N> {
+    /// Finds this cluster's sequences. A cluster that only pads the grid exits here.
+    pub fn open(chunks: &Chunks, window: &Window, #[comptime] cluster_cubes: usize) -> BatchTile<N> {
+        let cluster = CUBE_POS / cluster_cubes;
+        let first_sequence = cluster / window.directions * N::value();
         if first_sequence >= chunks.sequences {
             terminate!();
         }
         let mut starts = Vector::<u32, N>::new(0u32);
         let mut lengths = Vector::<u32, N>::new(0u32);
-        let mut longest = leg.first_step;
+        let mut longest = window.first_step;
         #[unroll]
         for lane in 0..N::value() {
             let span = chunks.span((first_sequence + lane).min(chunks.sequences - 1));
@@ -61,55 +63,56 @@ impl<N: Size> Group<N> {
             lengths.insert(lane, length as u32);
             longest = longest.max(length);
         }
-        Group::<N> {
-            direction: crew % leg.directions,
-            steps: longest.min(leg.end_step) - leg.first_step,
+        BatchTile::<N> {
+            direction: cluster % window.directions,
+            steps: longest.min(window.end_step) - window.first_step,
             first_sequence,
             sequences: chunks.sequences,
             starts,
             lengths,
-            size: leg.size,
-            directions: leg.directions,
+            size: window.size,
+            directions: window.directions,
         }
     }
 
-    /// In tensors with a row for each token.
-    pub fn at_step(&self, step: usize, column: usize) -> Site<N> {
-        let mut site = self.nowhere(column);
+    /// A cursor into tensors with a row for each token.
+    pub fn at_step(&self, step: usize, column: usize) -> Cursor<N> {
+        let mut cursor = self.masked(column);
         #[unroll]
         for lane in 0..N::value() {
             let (start, length) = (self.starts.extract(lane) as usize, self.lengths.extract(lane) as usize);
             let token = start + select(self.direction == 0, step, length - 1 - step);
-            self.place(&mut site, lane, token, step < length && column < self.size);
+            self.place(&mut cursor, lane, token, step < length && column < self.size);
         }
-        site
+        cursor
     }
 
-    /// In tensors with a row for each sequence.
-    pub fn at_ends(&self, column: usize) -> Site<N> {
-        let mut site = self.nowhere(column);
+    /// A cursor into tensors with a row for each sequence.
+    pub fn at_state(&self, column: usize) -> Cursor<N> {
+        let mut cursor = self.masked(column);
         #[unroll]
         for lane in 0..N::value() {
             let sequence = self.first_sequence + lane;
-            self.place(&mut site, lane, sequence, sequence < self.sequences && column < self.size);
+            self.place(&mut cursor, lane, sequence, sequence < self.sequences && column < self.size);
         }
-        site
+        cursor
     }
 
-    fn nowhere(&self, column: usize) -> Site<N> {
+    fn masked(&self, column: usize) -> Cursor<N> {
         let zeros = Vector::<u32, N>::new(0u32);
-        Site::<N> { rows: zeros, is_live: zeros, column: column.min(self.size - 1), size: self.size }
+        Cursor::<N> { rows: zeros, is_live: zeros, column: column.min(self.size - 1), size: self.size }
     }
 
-    fn place(&self, site: &mut Site<N>, #[comptime] lane: usize, row: usize, is_live: bool) {
-        site.rows.insert(lane, select(is_live, row * self.directions + self.direction, 0usize) as u32);
-        site.is_live.insert(lane, select(is_live, 1u32, 0u32));
+    fn place(&self, cursor: &mut Cursor<N>, #[comptime] lane: usize, row: usize, is_live: bool) {
+        cursor.rows.insert(lane, select(is_live, row * self.directions + self.direction, 0usize) as u32);
+        cursor.is_live.insert(lane, select(is_live, 1u32, 0u32));
     }
 }
 
 #[cube]
-impl<N: Size> Site<N> {
-    /// Lanes that are not live get any value. Nothing waits for the load until the caller converts it.
+impl<N: Size> Cursor<N> {
+    /// Lanes that are not live get an arbitrary value. The result stays in `E`, so that the thread does not
+    /// stall on the load until the caller converts it.
     pub fn load<E: Float>(&self, data: &[E], #[comptime] vectors: usize, vector: usize) -> Vector<E, N> {
         let mut values = Vector::<E, N>::empty();
         #[unroll]
@@ -119,7 +122,7 @@ impl<N: Size> Site<N> {
         values
     }
 
-    /// Asks a CUDA device to bring all the vectors into its second cache.
+    /// Prefetches all the vectors into the L2 cache. CUDA only.
     pub fn prefetch<E: Float>(&self, data: &[E], #[comptime] vectors: usize) {
         #[unroll]
         for lane in 0..N::value() {
@@ -145,12 +148,12 @@ impl<N: Size> Site<N> {
         }
     }
 
-    /// `live` in the lanes that are, and `idle` in the others.
+    /// Selects `live` in the live lanes, and `idle` in the others.
     pub fn choose(&self, live: Vector<f32, N>, idle: Vector<f32, N>) -> Vector<f32, N> {
         select_many(self.is_live.equal(&Vector::new(0u32)), idle, live)
     }
 
-    /// What a buffer of states holds if `has_state` is set, and otherwise zeros.
+    /// Loads the state if `has_state` is set, and otherwise returns zeros.
     pub fn state(&self, states: &[f32], has_state: u32) -> Vector<f32, N> {
         let mut values = Vector::<f32, N>::new(0.0f32);
         if has_state != 0 {

@@ -1,89 +1,97 @@
-//! What a walk's kernels are compiled for. It depends on neither the batch nor the length.
+//! The compile-time config of the scan kernels. It depends on neither the batch nor the length, so a new
+//! shape compiles nothing.
 
-use crate::kernels::{
-    Cell,
-    portable::MAX_SHARED_BYTES,
-    tile::{BROADCAST_BYTES, MAX_CLUSTER},
+use crate::{
+    common::{
+        gpu::MAX_SHARED_BYTES,
+        tile::{BROADCAST_BYTES, MAX_CLUSTER},
+    },
+    rnn::Cell,
 };
 
-/// The terms of a product that are taken together.
-pub const SLAB: usize = 16;
+/// The length of one tile of a product's reduction axis, K.
+pub const K_TILE: usize = 16;
 const WORD_BYTES: usize = 16;
 const WARP: usize = 32;
-const MAX_UNITS: usize = 256;
-/// The words of weights that a unit keeps in registers: under WebGPU, and on CUDA if they are some or all of its own.
+const MAX_THREADS: usize = 256;
+/// How many words of weights a thread keeps in registers: under WebGPU, on CUDA if only some of its weights
+/// fit, and on CUDA if all do.
 const BASELINE_RESIDENT_WORDS: usize = 12;
 const SOME_RESIDENT_WORDS: usize = 36;
 const ALL_RESIDENT_WORDS: usize = 48;
-/// A cluster's board must fit in shared memory.
+/// The largest hidden size for a cluster of several cubes, whose step buffer must fit in shared memory.
 const MAX_CLUSTERED_SIZE: usize = 1536;
-/// The shared memory that a kernel declares for the exchanges that it does without.
+/// A bound on the shared memory that a kernel declares as placeholders for arrays that it does not use.
 const PLACEHOLDER_BYTES: usize = 32;
-/// Weights up to this size stay in a multiprocessor's registers and first cache, more or less.
-const NEAR_BYTES: usize = 400 << 10;
-/// Past this size, many cubes that each read all the weights would wait for one another.
-const FAR_BYTES: usize = 3 << 20;
+/// Weights up to about this size stay in an SM's registers and L1 cache.
+const ON_CHIP_BYTES: usize = 400 << 10;
+/// Past this size, cubes that each read all the weights compete for memory bandwidth.
+const BANDWIDTH_BOUND_BYTES: usize = 3 << 20;
 
-/// What is saved of a token: the state before it, and then each gate's sum before its activation. A
-/// gate close to 1 would not survive rounding to 16 bits.
+/// The vectors saved for each token: the state before it, and then each gate's pre-activation. The gate
+/// itself is not saved, since a value close to 1 would not survive rounding to 16 bits.
 pub const SAVED_STATE: usize = 0;
 pub const SAVED_SUMS: usize = 1;
-/// Only for [`Cell::Gru`].
+/// The candidate's `q`, which only [`Cell::Gru`] saves.
 pub const SAVED_Q: usize = 4;
 
 /// What multiplies the state by the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Multiplier {
-    /// Each unit alone, in f32.
-    Units,
+    /// Ordinary f32 multiply-adds.
+    Scalar,
     /// A warp's tensor core, in bf16.
     TensorCores,
-    /// The same operands and sums, without the hardware.
+    /// An emulation of the tensor core, with the same operands and sums, for tests.
     Emulated,
 }
 
 /// What a device has beyond WebGPU's baseline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Card {
+pub enum DeviceClass {
     Baseline,
-    /// 255 registers for a unit.
+    /// 255 registers for a thread.
     Cuda,
     /// Clusters as well.
     Hopper,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blueprint {
+pub struct Config {
     pub cell: Cell,
     pub multiplier: Multiplier,
-    /// The cubes of a crew, which share the state's columns. More than one make a cluster.
+    /// The cubes of a cluster, which share the state's columns. Only Hopper has more than one.
     pub cubes: usize,
-    /// Each cube takes this many columns in each round.
+    /// The columns that a cube computes at once.
     pub width: usize,
+    /// How many times a step repeats that to cover all columns.
     pub rounds: usize,
-    /// The units that share a column's terms.
+    /// The split-K factor: how many threads share one column's reduction.
     pub splits: usize,
-    /// The sequences that a crew takes in step, as the lanes of a vector.
+    /// How many sequences a cluster scans together, one in each lane of a vector.
     pub lanes: usize,
-    /// The slabs of weights that stay in a unit's registers.
+    /// The K-tiles of weights that stay in a thread's registers.
     pub resident: usize,
     /// Whether the sigmoid uses NVIDIA's approximate instructions.
     pub approximate: bool,
+    /// Whether inputs are prefetched into the L2 cache.
     pub prefetches: bool,
 }
 
-impl Blueprint {
-    /// The smallest crew whose registers hold the weights, or else the one that leaves the fewest outside.
-    pub fn new(cell: Cell, size: usize, multiplier: Multiplier, card: Card) -> Self {
-        let most_cubes = if card == Card::Hopper && size <= MAX_CLUSTERED_SIZE { MAX_CLUSTER } else { 1 };
-        let crews = (1..=most_cubes).map(|cubes| Self::of_cubes(cubes, cell, size, multiplier, card));
-        crews
-            .min_by_key(|crew| crew.rounds * (crew.own_slabs() - crew.resident))
-            .expect("a cube alone is a crew")
+impl Config {
+    /// Chooses the smallest cluster whose registers hold all the weights. If none does, chooses the one with
+    /// the fewest weights to reload at each step.
+    pub fn new(cell: Cell, size: usize, multiplier: Multiplier, class: DeviceClass) -> Self {
+        let most_cubes =
+            if class == DeviceClass::Hopper && size <= MAX_CLUSTERED_SIZE { MAX_CLUSTER } else { 1 };
+        let clusters = (1..=most_cubes).map(|cubes| Self::of_cubes(cubes, cell, size, multiplier, class));
+        clusters
+            .min_by_key(|cluster| cluster.rounds * (cluster.own_k_tiles() - cluster.resident))
+            .expect("a cube alone is a cluster")
     }
 
-    fn of_cubes(cubes: usize, cell: Cell, size: usize, multiplier: Multiplier, card: Card) -> Self {
-        let rounds = size.div_ceil(cubes * MAX_UNITS);
+    fn of_cubes(cubes: usize, cell: Cell, size: usize, multiplier: Multiplier, class: DeviceClass) -> Self {
+        let rounds = size.div_ceil(cubes * MAX_THREADS);
         let width = size.div_ceil(cubes * rounds).next_multiple_of(WARP);
         let mut own = Self {
             cell,
@@ -95,35 +103,38 @@ impl Blueprint {
             lanes: 1,
             resident: 0,
             approximate: false,
-            prefetches: card != Card::Baseline,
+            prefetches: class != DeviceClass::Baseline,
         };
-        let batches = own.slabs() / own.batch();
-        own.splits = (1..=MAX_UNITS / width).rfind(|&splits| batches.is_multiple_of(splits)).unwrap_or(1);
+        let load_groups = own.k_tiles() / own.in_flight();
+        own.splits =
+            (1..=MAX_THREADS / width).rfind(|&splits| load_groups.is_multiple_of(splits)).unwrap_or(1);
         if rounds == 1 {
             // Weights that are loaded at each step need some of the registers.
-            let fits = own.own_slabs() * own.slab_words() <= ALL_RESIDENT_WORDS;
-            let words = match card {
-                Card::Baseline => BASELINE_RESIDENT_WORDS,
+            let fits = own.own_k_tiles() * own.k_tile_words() <= ALL_RESIDENT_WORDS;
+            let words = match class {
+                DeviceClass::Baseline => BASELINE_RESIDENT_WORDS,
                 _ if fits => ALL_RESIDENT_WORDS,
                 _ => SOME_RESIDENT_WORDS,
             };
-            own.resident = (words / (own.batch() * own.slab_words()) * own.batch()).min(own.own_slabs());
+            own.resident =
+                (words / (own.in_flight() * own.k_tile_words()) * own.in_flight()).min(own.own_k_tiles());
         }
-        own.lanes = match own.slabs() * own.slab_words() * own.columns() * WORD_BYTES {
-            ..=NEAR_BYTES if cubes == 1 => 1,
-            // A tensor core leaves each unit with two sequences' sums.
-            bytes if bytes <= FAR_BYTES || own.is_narrow() => 2,
+        own.lanes = match own.k_tiles() * own.k_tile_words() * own.columns() * WORD_BYTES {
+            ..=ON_CHIP_BYTES if cubes == 1 => 1,
+            // A tensor core leaves each thread with two sequences' sums.
+            bytes if bytes <= BANDWIDTH_BOUND_BYTES || own.is_narrow() => 2,
             _ => 4,
         };
         own
     }
 
-    pub fn units(self) -> usize {
+    pub fn threads(self) -> usize {
         self.width * self.splits
     }
 
+    /// Whether the products go through `Narrow`, on real or emulated tensor cores.
     pub fn is_narrow(self) -> bool {
-        self.multiplier != Multiplier::Units
+        self.multiplier != Multiplier::Scalar
     }
 
     pub fn gates(self) -> usize {
@@ -135,61 +146,62 @@ impl Blueprint {
         self.cubes * self.rounds * self.width
     }
 
-    pub fn slabs(self) -> usize {
-        self.columns() / SLAB
+    pub fn k_tiles(self) -> usize {
+        self.columns() / K_TILE
     }
 
-    /// The slabs whose terms are one unit's.
-    pub fn own_slabs(self) -> usize {
-        self.slabs() / self.splits
+    /// The K-tiles in one thread's split-K slice.
+    pub fn own_k_tiles(self) -> usize {
+        self.k_tiles() / self.splits
     }
 
-    /// The words of one gate's slab that a unit holds.
+    /// The words of one gate's K-tile that a thread holds.
     pub fn parts(self) -> usize {
         if self.is_narrow() { 2 } else { 4 }
     }
 
-    pub fn slab_words(self) -> usize {
+    pub fn k_tile_words(self) -> usize {
         self.gates() * self.parts()
     }
 
-    /// The slabs whose loads are in flight together.
-    pub fn batch(self) -> usize {
+    /// The K-tiles whose loads are in flight together.
+    pub fn in_flight(self) -> usize {
         if self.cell.is_gru() { 1 } else { 2 }
     }
 
-    /// One direction's packed weights. A last slab holds the biases.
+    /// The size of one direction's packed weights. An extra K-tile at the end holds the biases.
     pub fn direction_words(self) -> usize {
-        (self.slabs() + 1) * self.slab_words() * self.columns()
+        (self.k_tiles() + 1) * self.k_tile_words() * self.columns()
     }
 
     pub fn saved_vectors(self) -> usize {
         SAVED_SUMS + self.gates() + usize::from(self.cell == Cell::Gru)
     }
 
-    /// The state twice, and `r h` and `z` where they wait for a second product.
-    pub fn forward_planes(self) -> usize {
+    /// The step buffer's slots in the forward: the state, double-buffered, and also `r h` and `z` if the cell
+    /// needs a second product.
+    pub fn forward_slots(self) -> usize {
         if self.cell == Cell::GruResetBefore { 4 } else { 2 }
     }
 
-    /// Each gate's gradient twice, and the state's.
-    pub fn backward_planes(self) -> usize {
+    /// Its slots in the backward: each gate's gradient, double-buffered, and the state's gradient.
+    pub fn backward_slots(self) -> usize {
         2 * self.gates() + 1
     }
 
-    /// One value for each lane.
+    /// The size of a vector with one f32 for each lane.
     pub fn vector_bytes(self) -> usize {
         self.lanes * size_of::<f32>()
     }
 
-    /// The sums that a cube's other units hand to those that lead.
+    /// How many split-K partial sums a cube's threads pass to their leaders.
     pub fn partial_sums(self) -> usize {
         (self.splits - 1) * self.gates() * self.width
     }
 
-    /// The shared memory that a board of this many planes takes, if it fits there.
-    pub fn board_bytes(self, planes: usize) -> Option<usize> {
-        let bytes = planes * self.columns() * self.vector_bytes();
+    /// The shared memory for a step buffer of this many slots, or `None` if it does not fit.
+    pub fn buffer_bytes(self, slots: usize) -> Option<usize> {
+        let bytes = slots * self.columns() * self.vector_bytes();
         match self.cubes {
             1 => (bytes + PLACEHOLDER_BYTES <= MAX_SHARED_BYTES).then_some(bytes),
             _ => Some(bytes + BROADCAST_BYTES),

@@ -1,40 +1,33 @@
-//! Lays the weights out in the order that a walk reads them: `[direction, slab, gate, part, column]`,
-//! in words of 16 bytes, so that neighbouring units read neighbouring words.
+//! Packs the weights in the order that the scan reads them: `[direction, K-tile, gate, part, column]`, in
+//! words of 16 bytes, so that loads are coalesced.
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::blueprint::{Blueprint, SLAB};
-use crate::kernels::{
+use super::config::{Config, K_TILE};
+use crate::common::{
     Spec,
-    cube::empty,
-    dense::contiguous,
-    portable::Launch,
+    gpu::{Launch, cube::empty, dense::contiguous},
     tile::{Words, narrow_place, rounded_pair},
 };
 
-const UNITS: usize = 256;
+const THREADS: usize = 256;
 
-pub fn spec(blueprint: Blueprint, directions: usize) -> Spec {
-    Spec::new([directions, blueprint.direction_words(), 4], DType::U32)
+pub fn spec(config: Config, directions: usize) -> Spec {
+    Spec::new([directions, config.direction_words(), 4], DType::U32)
 }
 
-/// Packs an f32 weight of `[size, directions × gates × size]`, with each square `transposed` or not.
-pub fn pack(
-    blueprint: Blueprint,
-    weight: CubeTensor,
-    bias: Option<CubeTensor>,
-    transposed: bool,
-) -> CubeTensor {
+/// Packs an f32 weight of `[size, directions × gates × size]`. With `transposed`, each gate's square matrix
+/// is transposed, for the backward.
+pub fn pack(config: Config, weight: CubeTensor, bias: Option<CubeTensor>, transposed: bool) -> CubeTensor {
     let (weight, bias) = (contiguous(weight), bias.map(contiguous));
     let [size, channels] = weight.meta.shape().dims();
-    let directions = channels / (blueprint.gates() * size);
-    let (packed, words) =
-        (empty(&weight, &spec(blueprint, directions)), directions * blueprint.direction_words());
+    let directions = channels / (config.gates() * size);
+    let (packed, words) = (empty(&weight, &spec(config, directions)), directions * config.direction_words());
     let [term_step, column_step] = if transposed { [1, channels] } else { [channels, 1] };
-    let launch = Launch::new(&weight, words.div_ceil(UNITS), UNITS, 0);
-    // SAFETY: reads are masked by `size`, and units past the last word do nothing.
+    let launch = Launch::new(&weight, words.div_ceil(THREADS), THREADS, 0);
+    // SAFETY: reads are masked by `size`, and threads past the last word do nothing.
     unsafe {
         pack_weights::launch_unchecked(
             &launch.client,
@@ -45,10 +38,10 @@ pub fn pack(
             launch.bind(&packed),
             bias.is_some().into(),
             words,
-            blueprint.columns(),
-            blueprint.gates(),
-            blueprint.parts(),
-            blueprint.is_narrow(),
+            config.columns(),
+            config.gates(),
+            config.parts(),
+            config.is_narrow(),
         );
     }
     packed
@@ -86,26 +79,26 @@ fn pack_weights(
     parts: usize,
     #[comptime] is_narrow: bool,
 ) {
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    let index = CUBE_POS * THREADS + UNIT_POS as usize;
     if index >= count {
         terminate!();
     }
     let (column, part, gate) = (index % columns, index / columns % parts, index / columns / parts % gates);
-    let (slabs, all_slabs) = (columns / SLAB, index / columns / parts / gates);
-    let (slab, square) = (all_slabs % (slabs + 1), all_slabs / (slabs + 1) * gates + gate);
+    let (k_tiles, all_k_tiles) = (columns / K_TILE, index / columns / parts / gates);
+    let (k_tile, square) = (all_k_tiles % (k_tiles + 1), all_k_tiles / (k_tiles + 1) * gates + gate);
 
     let mut words = Words::new(0u32);
-    if slab < slabs {
+    if k_tile < k_tiles {
         #[unroll]
         for word in 0..4usize {
             if is_narrow {
                 let (owner, term) = narrow_place(column, part, word);
-                let low = squares.at(square, slab * SLAB + term, owner);
-                words.insert(word, rounded_pair(low, squares.at(square, slab * SLAB + term + 1, owner)));
+                let low = squares.at(square, k_tile * K_TILE + term, owner);
+                words.insert(word, rounded_pair(low, squares.at(square, k_tile * K_TILE + term + 1, owner)));
             } else {
                 words.insert(
                     word,
-                    u32::reinterpret(squares.at(square, slab * SLAB + 4 * part + word, column)),
+                    u32::reinterpret(squares.at(square, k_tile * K_TILE + 4 * part + word, column)),
                 );
             }
         }

@@ -1,20 +1,20 @@
-//! The vectors that a crew's units hand to one another at each step.
+//! The buffer through which a cluster's threads share the state, or the gates' gradients, at each step.
 
 use cubecl::prelude::*;
 
-use super::blueprint::Blueprint;
-use crate::kernels::tile::{Broadcast, shared_address};
+use super::config::Config;
+use crate::common::tile::{Broadcast, shared_address};
 
-/// Room for every cube's board, where one does not fit in shared memory.
+/// Global memory for every cube's step buffer, used when it does not fit in shared memory.
 #[derive(CubeLaunch, CubeType)]
 pub struct Spill<N: Size> {
     data: Box<[Vector<f32, N>]>,
 }
 
-/// Planes of one value for each column and lane. Only the unit that leads a column writes to it. Each
-/// cube of a crew has a copy.
+/// An array of `[slot, column]`, with one value for each lane. Only a column's leader writes to it. Each cube
+/// of a cluster has its own copy.
 #[derive(CubeType)]
-pub struct Board<N: Size> {
+pub struct StepBuffer<N: Size> {
     shared: Shared<[Vector<f32, N>]>,
     address: u32,
     broadcast: Broadcast,
@@ -23,39 +23,39 @@ pub struct Board<N: Size> {
     #[cube(comptime)]
     is_shared: bool,
     #[cube(comptime)]
-    blueprint: Blueprint,
+    config: Config,
 }
 
 #[cube]
-impl<N: Size> Board<N> {
-    pub fn open(spill: Spill<N>, #[comptime] planes: usize, #[comptime] blueprint: Blueprint) -> Board<N> {
-        let (places, bytes) = comptime!((planes * blueprint.columns(), blueprint.board_bytes(planes)));
-        let shared_len = comptime!(bytes.map_or(1, |bytes| bytes / blueprint.vector_bytes()));
+impl<N: Size> StepBuffer<N> {
+    pub fn open(spill: Spill<N>, #[comptime] slots: usize, #[comptime] config: Config) -> StepBuffer<N> {
+        let (places, bytes) = comptime!((slots * config.columns(), config.buffer_bytes(slots)));
+        let shared_len = comptime!(bytes.map_or(1, |bytes| bytes / config.vector_bytes()));
         let shared = Shared::<[Vector<f32, N>]>::new_aligned_slice(shared_len, 16usize);
         let mut address = 0u32;
-        if comptime!(blueprint.cubes > 1) {
+        if comptime!(config.cubes > 1) {
             address = shared_address::<Vector<f32, N>>(shared.as_ptr());
         }
-        let end = address + comptime!((places * blueprint.vector_bytes()) as u32);
-        Board::<N> {
+        let end = address + comptime!((places * config.vector_bytes()) as u32);
+        StepBuffer::<N> {
             shared,
             address,
-            broadcast: Broadcast::open(end, comptime!(blueprint.cubes as u32)),
+            broadcast: Broadcast::open(end, comptime!(config.cubes as u32)),
             spilled: spill.data,
             first: CUBE_POS * places,
             is_shared: comptime!(bytes.is_some()),
-            blueprint,
+            config,
         }
     }
 
-    pub fn get(&self, plane: usize, column: usize) -> Vector<f32, N> {
-        let index = self.index(plane, column);
+    pub fn get(&self, slot: usize, column: usize) -> Vector<f32, N> {
+        let index = self.index(slot, column);
         if self.is_shared { self.shared[index] } else { self.spilled[self.first + index] }
     }
 
-    /// Sets values that only this unit will read.
-    pub fn keep(&mut self, plane: usize, column: usize, values: Vector<f32, N>) {
-        let index = self.index(plane, column);
+    /// Sets values that only this thread will read.
+    pub fn set_local(&mut self, slot: usize, column: usize, values: Vector<f32, N>) {
+        let index = self.index(slot, column);
         if self.is_shared {
             self.shared[index] = values;
         } else {
@@ -63,22 +63,22 @@ impl<N: Size> Board<N> {
         }
     }
 
-    /// Sets values that every unit may read after the next barrier.
-    pub fn post(&mut self, plane: usize, column: usize, values: Vector<f32, N>) {
-        if comptime!(self.blueprint.cubes > 1) {
-            let offset = self.index(plane, column) * comptime!(self.blueprint.vector_bytes());
+    /// Sets values that every thread may read after the next barrier.
+    pub fn publish(&mut self, slot: usize, column: usize, values: Vector<f32, N>) {
+        if comptime!(self.config.cubes > 1) {
+            let offset = self.index(slot, column) * comptime!(self.config.vector_bytes());
             self.broadcast.send::<N>(self.address + offset as u32, values);
         } else {
-            self.keep(plane, column, values);
+            self.set_local(slot, column, values);
         }
     }
 
-    /// Waits until every column of this many planes has been posted, which must be all that is.
-    pub fn barrier(&self, #[comptime] planes: usize) {
-        let blueprint = comptime!(self.blueprint);
-        if comptime!(blueprint.cubes > 1) {
-            self.broadcast
-                .end_turn(comptime!((planes * blueprint.columns() * blueprint.vector_bytes()) as u32));
+    /// Waits until every column of this many slots has been published. Exactly that many must be published
+    /// between barriers, since a cluster counts the bytes that arrive.
+    pub fn barrier(&self, #[comptime] slots: usize) {
+        let config = comptime!(self.config);
+        if comptime!(config.cubes > 1) {
+            self.broadcast.end_turn(comptime!((slots * config.columns() * config.vector_bytes()) as u32));
         } else if self.is_shared {
             sync_cube();
         } else {
@@ -86,7 +86,7 @@ impl<N: Size> Board<N> {
         }
     }
 
-    fn index(&self, plane: usize, column: usize) -> usize {
-        plane * comptime!(self.blueprint.columns()) + column
+    fn index(&self, slot: usize, column: usize) -> usize {
+        slot * comptime!(self.config.columns()) + column
     }
 }

@@ -4,41 +4,47 @@ use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::blueprint::{Blueprint, SAVED_STATE, SAVED_SUMS};
-use crate::kernels::{
-    Cell, Problem, Spec,
-    cell::{CANDIDATE, RESET},
-    cube::{empty, required},
-    matmul,
-    portable::{Launch, Map, Rows, Slots, column_sums, element, sigmoid},
+use super::config::{Config, SAVED_STATE, SAVED_SUMS};
+use crate::{
+    common::{
+        Spec,
+        gpu::{
+            Launch, Map, Rows, Slots, column_sums,
+            cube::{empty, required},
+            element, sigmoid,
+        },
+    },
+    matmul::gpu as matmul,
+    rnn::{CANDIDATE, Cell, Problem, RESET},
 };
 
-const UNITS: usize = 128;
-/// The tokens that one unit takes.
-const PIECE: usize = 32;
+const THREADS: usize = 128;
+/// The tokens that one thread takes.
+const SLICE: usize = 32;
 
-/// Returns those of the two that are `wanted`. Both tensors must be zero at padding.
+/// Returns the gradients of the weight and the bias, each if wanted. `saved` and `x_grad` must be zero at
+/// padding.
 pub fn weight_grads(
     problem: &Problem,
-    blueprint: Blueprint,
+    config: Config,
     [saved, x_grad]: [&CubeTensor; 2],
     [wants_weight, wants_bias]: [bool; 2],
 ) -> [Option<CubeTensor>; 2] {
     if !wants_weight && !wants_bias {
         return [None, None];
     }
-    let Problem { ref sequences, value_heads: directions, value_size: size, dtype, .. } = *problem;
-    let (channels, pieces) = (directions * blueprint.gates() * size, sequences.tokens().div_ceil(PIECE));
+    let Problem { ref sequences, directions, hidden_size: size, dtype, .. } = *problem;
+    let (channels, slices) = (directions * config.gates() * size, sequences.tokens().div_ceil(SLICE));
     let weight_grad = wants_weight.then(|| empty(saved, &Spec::new([size, channels], DType::F32)));
-    let partials = empty(saved, &Spec::new([pieces, channels], DType::F32));
+    let partials = empty(saved, &Spec::new([slices, channels], DType::F32));
     let per_token = |width| empty(saved, &Spec::new([sequences.batch, sequences.time, width], dtype));
 
     for direction in 0..directions {
-        for gates in blueprint.cell.stages() {
-            let (offset, width) = ((direction * blueprint.gates() + gates.start) * size, gates.len() * size);
+        for gates in config.cell.stages() {
+            let (offset, width) = ((direction * config.gates() + gates.start) * size, gates.len() * size);
             let (read, q_grad) = (per_token(size), per_token(width));
-            let launch = Launch::new(saved, (pieces * size).div_ceil(UNITS), UNITS, 0);
-            // SAFETY: every buffer has the problem's shape, and units past the last token do nothing.
+            let launch = Launch::new(saved, (slices * size).div_ceil(THREADS), THREADS, 0);
+            // SAFETY: every buffer has the problem's shape, and threads past the last token do nothing.
             unsafe {
                 gather_operands::launch_unchecked(
                     &launch.client,
@@ -51,11 +57,11 @@ pub fn weight_grads(
                     launch.bind(&partials),
                     ExtentLaunch::new(sequences.tokens(), size, directions, direction),
                     Operands {
-                        cell: blueprint.cell,
-                        saved_vectors: blueprint.saved_vectors(),
+                        cell: config.cell,
+                        saved_vectors: config.saved_vectors(),
                         first_gate: gates.start,
                         gates: gates.len(),
-                        approximate: blueprint.approximate,
+                        approximate: config.approximate,
                     },
                     element(dtype),
                 );
@@ -66,10 +72,11 @@ pub fn weight_grads(
             }
         }
     }
-    [weight_grad, wants_bias.then(|| column_sums(&partials, [pieces, 1, channels], 0..1, &[channels]))]
+    [weight_grad, wants_bias.then(|| column_sums(&partials, [slices, 1, channels], 0..1, &[channels]))]
 }
 
-/// `xᵀ y_grad` in f32. It is the weight's gradient in a linear layer, which does not read the weight.
+/// `xᵀ y_grad` in f32, computed as a linear layer's weight gradient. That never reads the weight, so an
+/// uninitialised one will do.
 fn outer_sum(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
     let weight = Spec::new([x.meta.shape()[2], y_grad.meta.shape()[2]], DType::F32);
     let layer = matmul::single(&x.device, &Spec::new(x.meta.shape().clone(), x.dtype), weight.clone());
@@ -94,7 +101,8 @@ struct Extent {
     direction: usize,
 }
 
-/// Writes what one stage of one direction `read`, the gradients of its `q`, and each piece's sums of those.
+/// For one stage of one direction, writes the two operands of the weight's gradient: the product's input (`h`
+/// or `r h`) and the gradient of `q`. Also sums the latter over each slice of tokens, for the bias.
 #[cube(launch_unchecked)]
 fn gather_operands<E: Float>(
     saved: &[E],
@@ -107,9 +115,9 @@ fn gather_operands<E: Float>(
     #[define(E)] _dtype: ElemType,
 ) {
     let (cell, all_gates) = comptime!((operands.cell, operands.cell.gates()));
-    let (size, index) = (extent.size, CUBE_POS * UNITS + UNIT_POS as usize);
-    let (piece, column) = (index / size, index % size);
-    if piece >= extent.tokens.div_ceil(PIECE) {
+    let (size, index) = (extent.size, CUBE_POS * THREADS + UNIT_POS as usize);
+    let (slice, column) = (index / size, index % size);
+    if slice >= extent.tokens.div_ceil(SLICE) {
         terminate!();
     }
     let mut sums = Array::<f32>::new(operands.gates);
@@ -117,7 +125,7 @@ fn gather_operands<E: Float>(
     for i in 0..operands.gates {
         sums[i] = 0.0f32;
     }
-    for token in piece * PIECE..extent.tokens.min((piece + 1) * PIECE) {
+    for token in slice * SLICE..extent.tokens.min((slice + 1) * SLICE) {
         let row = token * extent.directions + extent.direction;
         let first_saved = row * operands.saved_vectors * size + column;
         let mut r = 1.0f32;
@@ -139,7 +147,7 @@ fn gather_operands<E: Float>(
             sums[i] += grad;
         }
     }
-    let first = (piece * extent.directions + extent.direction) * all_gates + operands.first_gate;
+    let first = (slice * extent.directions + extent.direction) * all_gates + operands.first_gate;
     #[unroll]
     for i in 0..operands.gates {
         partials[(first + i) * size + column] = sums[i];

@@ -1,36 +1,37 @@
-//! The products of a step: one column of each gate's, for each unit.
+//! A step's products with the weights. Each thread computes one column of every gate.
 
 use cubecl::prelude::*;
 
 use super::{
-    blueprint::{Blueprint, Multiplier, SLAB},
-    board::Board,
-    seat::Seat,
+    config::{Config, K_TILE, Multiplier},
+    step_buffer::StepBuffer,
+    thread_map::ThreadMap,
 };
-use crate::kernels::tile::{Narrow, Quad, Words, rolled};
+use crate::common::tile::{Narrow, Quad, Words, rolled};
 
-/// Which gates are multiplied, and by what.
+/// The gates that one product covers, and where their input vectors are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stage {
     pub first_gate: usize,
     pub end_gate: usize,
-    /// 0 if the gates read one plane of the board, and 1 if each reads its own.
-    pub plane_step: usize,
+    /// 0 if all gates read the same slot of the step buffer, and 1 if each reads its own.
+    pub slot_step: usize,
 }
 
-/// A unit's view of one direction's [packed](super::packing) weights.
+/// A thread's view of one direction's [packed](super::packing) weights.
 #[derive(CubeType)]
 pub struct Weights<N: Size> {
     first: usize,
-    seat: Seat,
+    thread: ThreadMap,
     resident: Array<Words>,
     narrow: Narrow,
     partial_sums: Shared<[Vector<f32, N>]>,
     #[cube(comptime)]
-    blueprint: Blueprint,
+    config: Config,
 }
 
-/// Of the two kinds, a kernel uses one.
+/// The accumulators. Scalar products add to `by_gate`. Tensor cores add to `by_part`, which `take_own` then
+/// copies to `by_gate`.
 #[derive(CubeType)]
 struct Sums<N: Size> {
     by_gate: Array<Vector<f32, N>>,
@@ -42,110 +43,110 @@ impl<N: Size> Weights<N> {
     pub fn open(
         packed: &[Words],
         direction: usize,
-        seat: Seat,
-        #[comptime] blueprint: Blueprint,
+        thread: ThreadMap,
+        #[comptime] config: Config,
     ) -> Weights<N> {
-        let first = direction * comptime!(blueprint.direction_words());
-        let words = comptime!(blueprint.resident * blueprint.slab_words());
+        let first = direction * comptime!(config.direction_words());
+        let words = comptime!(config.resident * config.k_tile_words());
         let own = first
-            + seat.column(0usize)
-            + seat.split * comptime!(blueprint.own_slabs() * blueprint.slab_words() * blueprint.columns());
+            + thread.column(0usize)
+            + thread.split * comptime!(config.own_k_tiles() * config.k_tile_words() * config.columns());
         let mut resident = Array::<Words>::new(comptime!(words.max(1)));
         #[unroll]
         for word in 0..words {
-            resident[word] = packed[own + comptime!(word * blueprint.columns())];
+            resident[word] = packed[own + comptime!(word * config.columns())];
         }
-        let narrow = Narrow::new(
-            comptime!(blueprint.units()),
-            comptime!(blueprint.multiplier != Multiplier::Emulated),
-        );
-        let partial_sums = Shared::<[Vector<f32, N>]>::new_slice(comptime!(blueprint.partial_sums().max(1)));
-        Weights::<N> { first, seat, resident, narrow, partial_sums, blueprint }
+        let narrow =
+            Narrow::new(comptime!(config.threads()), comptime!(config.multiplier != Multiplier::Emulated));
+        let partial_sums = Shared::<[Vector<f32, N>]>::new_slice(comptime!(config.partial_sums().max(1)));
+        Weights::<N> { first, thread, resident, narrow, partial_sums, config }
     }
 
     pub fn bias(&self, packed: &[Words], #[comptime] gate: usize, column: usize) -> f32 {
-        let blueprint = comptime!(self.blueprint);
-        let word = comptime!(blueprint.slabs() * blueprint.slab_words() + gate * blueprint.parts());
-        f32::reinterpret(packed[self.first + column + comptime!(word * blueprint.columns())].extract(0usize))
+        let config = comptime!(self.config);
+        let word = comptime!(config.k_tiles() * config.k_tile_words() + gate * config.parts());
+        f32::reinterpret(packed[self.first + column + comptime!(word * config.columns())].extract(0usize))
     }
 
-    /// This column of each gate's product with the board's planes from `plane` on, or zero for a gate
-    /// outside the stage. Every unit of the cube must take part, and only those that lead get whole sums.
+    /// Multiplies the vectors from `slot` on by each gate's weights, and returns this column of each result,
+    /// or zero for a gate outside the stage. Every thread of the cube must call this, and only leaders get
+    /// complete sums.
     pub fn products(
         &mut self,
         packed: &[Words],
-        board: &Board<N>,
-        plane: usize,
+        buffer: &StepBuffer<N>,
+        slot: usize,
         column: usize,
         step: usize,
         #[comptime] stage: Stage,
     ) -> Array<Vector<f32, N>> {
-        let blueprint = comptime!(self.blueprint);
-        let (resident, batch) = comptime!((blueprint.resident, blueprint.batch()));
-        let (slab_words, parts) = comptime!((blueprint.slab_words(), blueprint.parts()));
-        let first_slab = self.seat.split * comptime!(blueprint.own_slabs());
-        let mut sums = Sums::<N>::zeros(comptime!(blueprint.gates()));
+        let config = comptime!(self.config);
+        let (resident, in_flight) = comptime!((config.resident, config.in_flight()));
+        let (k_tile_words, parts) = comptime!((config.k_tile_words(), config.parts()));
+        let first_k_tile = self.thread.split * comptime!(config.own_k_tiles());
+        let mut sums = Sums::<N>::zeros(comptime!(config.gates()));
         #[unroll]
-        for slab in 0..resident {
-            let first = comptime!(slab * slab_words);
-            sums.add_slab(
+        for k_tile in 0..resident {
+            let first = comptime!(k_tile * k_tile_words);
+            sums.add_k_tile(
                 &mut self.narrow,
                 &self.resident,
-                board,
-                plane,
-                first_slab + slab,
+                buffer,
+                slot,
+                first_k_tile + k_tile,
                 first,
                 stage,
-                blueprint,
+                config,
             );
         }
 
-        let batches = comptime!((blueprint.own_slabs() - resident) / batch);
-        if comptime!(batches > 0) {
-            let mut words = Array::<Words>::new(comptime!(batch * slab_words));
-            for count in 0..rolled(comptime!(batches as u32)) as usize {
-                // Every other step goes the other way, and so begins with what the cache still holds.
-                let index = select(step.is_multiple_of(2), count, comptime!(batches - 1) - count);
-                let slab = first_slab + resident + index * batch;
-                let start = self.first + column + slab * comptime!(slab_words * blueprint.columns());
+        let load_groups = comptime!((config.own_k_tiles() - resident) / in_flight);
+        if comptime!(load_groups > 0) {
+            let mut words = Array::<Words>::new(comptime!(in_flight * k_tile_words));
+            for count in 0..rolled(comptime!(load_groups as u32)) as usize {
+                // Odd steps read the weights in reverse, and so start with those still in the cache.
+                let index = select(step.is_multiple_of(2), count, comptime!(load_groups - 1) - count);
+                let k_tile = first_k_tile + resident + index * in_flight;
+                let start = self.first + column + k_tile * comptime!(k_tile_words * config.columns());
                 #[unroll]
-                for word in 0..comptime!(batch * slab_words) {
-                    if comptime!((stage.first_gate..stage.end_gate).contains(&(word % slab_words / parts))) {
-                        words[word] = packed[start + comptime!(word * blueprint.columns())];
+                for word in 0..comptime!(in_flight * k_tile_words) {
+                    if comptime!((stage.first_gate..stage.end_gate).contains(&(word % k_tile_words / parts)))
+                    {
+                        words[word] = packed[start + comptime!(word * config.columns())];
                     }
                 }
                 #[unroll]
-                for i in 0..batch {
-                    let first = comptime!(i * slab_words);
-                    sums.add_slab(&mut self.narrow, &words, board, plane, slab + i, first, stage, blueprint);
+                for i in 0..in_flight {
+                    let first = comptime!(i * k_tile_words);
+                    sums.add_k_tile(&mut self.narrow, &words, buffer, slot, k_tile + i, first, stage, config);
                 }
             }
         }
-        if comptime!(blueprint.is_narrow()) {
+        if comptime!(config.is_narrow()) {
             sums.take_own(stage);
         }
-        if comptime!(blueprint.splits > 1) {
-            self.join(&mut sums.by_gate, stage);
+        if comptime!(config.splits > 1) {
+            self.reduce_splits(&mut sums.by_gate, stage);
         }
         sums.by_gate
     }
 
-    /// Adds the other units' sums to those of the unit that leads, in a fixed order. The board's barrier keeps the
-    /// next call's from overwriting them too soon. A cluster's does so by waiting for what the leaders then
-    /// post, an order that compute-sanitizer's racecheck does not follow.
-    fn join(&mut self, sums: &mut Array<Vector<f32, N>>, #[comptime] stage: Stage) {
-        let (width, gates) = comptime!((self.blueprint.width, self.blueprint.gates()));
+    /// The split-K reduction: each leader adds the other threads' sums to its own, in a fixed order. The step
+    /// buffer's barrier stops the next call from overwriting `partial_sums` too soon. In a cluster it does so
+    /// by waiting for what the leaders publish, an order that compute-sanitizer's racecheck cannot see.
+    fn reduce_splits(&mut self, sums: &mut Array<Vector<f32, N>>, #[comptime] stage: Stage) {
+        let (width, gates) = comptime!((self.config.width, self.config.gates()));
         let place = UNIT_POS as usize % width;
-        if !self.seat.leads() {
+        if !self.thread.is_leader() {
             #[unroll]
             for gate in comptime!(stage.first_gate)..comptime!(stage.end_gate) {
-                self.partial_sums[((self.seat.split - 1) * gates + gate) * width + place] = sums[gate];
+                self.partial_sums[((self.thread.split - 1) * gates + gate) * width + place] = sums[gate];
             }
         }
         sync_cube();
-        if self.seat.leads() {
+        if self.thread.is_leader() {
             #[unroll]
-            for other in 0..comptime!(self.blueprint.splits - 1) {
+            for other in 0..comptime!(self.config.splits - 1) {
                 #[unroll]
                 for gate in comptime!(stage.first_gate)..comptime!(stage.end_gate) {
                     sums[gate] += self.partial_sums[comptime!((other * gates + gate) * width) + place];
@@ -168,29 +169,29 @@ impl<N: Size> Sums<N> {
         sums
     }
 
-    /// Adds the terms of a slab, whose weights are the `words` from `first` on.
+    /// Accumulates one K-tile, whose weights start at `words[first]`.
     #[allow(clippy::too_many_arguments)]
-    fn add_slab(
+    fn add_k_tile(
         &mut self,
         narrow: &mut Narrow,
         words: &Array<Words>,
-        board: &Board<N>,
-        plane: usize,
-        slab: usize,
+        buffer: &StepBuffer<N>,
+        slot: usize,
+        k_tile: usize,
         #[comptime] first: usize,
         #[comptime] stage: Stage,
-        #[comptime] blueprint: Blueprint,
+        #[comptime] config: Config,
     ) {
         #[unroll]
         for gate in comptime!(stage.first_gate)..comptime!(stage.end_gate) {
-            let own_plane = plane + comptime!(gate * stage.plane_step);
-            if comptime!(blueprint.is_narrow()) {
-                let (lane, term) = Narrow::share(blueprint.lanes);
+            let own_slot = slot + comptime!(gate * stage.slot_step);
+            if comptime!(config.is_narrow()) {
+                let (lane, term) = Narrow::share(config.lanes);
                 let mut terms = Quad::empty();
                 #[unroll]
                 for i in 0..4usize {
-                    let values = board.get(own_plane, slab * SLAB + term + i);
-                    let last = values.extract(comptime!(blueprint.lanes - 1));
+                    let values = buffer.get(own_slot, k_tile * K_TILE + term + i);
+                    let last = values.extract(comptime!(config.lanes - 1));
                     terms.insert(i, select(lane == 0, values.extract(0usize), last));
                 }
                 #[unroll]
@@ -200,15 +201,16 @@ impl<N: Size> Sums<N> {
                 }
             } else {
                 #[unroll]
-                for term in 0..SLAB {
+                for term in 0..K_TILE {
                     let word = words[comptime!(first + 4 * gate + term / 4)].extract(comptime!(term % 4));
-                    let values = board.get(own_plane, slab * SLAB + term);
+                    let values = buffer.get(own_slot, k_tile * K_TILE + term);
                     self.by_gate[gate] = fma(Vector::new(f32::reinterpret(word)), values, self.by_gate[gate]);
                 }
             }
         }
     }
 
+    /// Extracts this thread's column from the tensor core's accumulators.
     fn take_own(&mut self, #[comptime] stage: Stage) {
         #[unroll]
         for gate in comptime!(stage.first_gate)..comptime!(stage.end_gate) {
