@@ -27,7 +27,13 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn invalid(
+    /// An [`Invalid`](Self::Invalid), which reads "`context`: `argument` `found`, but needs `needed`".
+    ///
+    /// ```
+    /// let error = burn_recurrent::Error::invalid("MyBlock", "heads", "is 0", "at least 1");
+    /// assert_eq!(error.to_string(), "MyBlock: `heads` is 0, but needs at least 1");
+    /// ```
+    pub fn invalid(
         context: &'static str,
         argument: &'static str,
         found: impl Into<String>,
@@ -36,7 +42,8 @@ impl Error {
         Self::Invalid { context, argument, found: found.into(), needed: needed.into() }
     }
 
-    pub(crate) fn unsupported(context: &'static str, reason: impl Into<String>) -> Self {
+    /// An [`Unsupported`](Self::Unsupported), which reads "`context`: `reason`".
+    pub fn unsupported(context: &'static str, reason: impl Into<String>) -> Self {
         Self::Unsupported { context, reason: reason.into() }
     }
 }

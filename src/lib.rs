@@ -1,25 +1,35 @@
 //! RWKV-7, the gated delta net and Mamba2 as Burn modules, with their own forward and backward
 //! kernels.
 #![warn(missing_docs)]
+#![cfg_attr(
+    not(feature = "training"),
+    allow(dead_code, unused_imports, reason = "the lower levels have parts that only training uses")
+)]
 
 pub mod blocks;
 pub mod check;
+#[cfg(feature = "training")]
 #[path = "../checkpoints/mod.rs"]
 pub mod checkpoints;
-#[path = "../data/mod.rs"]
+#[cfg(feature = "training")]
 pub mod data;
 pub mod device;
 mod documents;
+#[cfg(feature = "training")]
 mod durable;
 mod error;
+#[cfg(feature = "training")]
 pub mod generation;
-#[path = "../kernels/mod.rs"]
-mod kernels;
+#[cfg(feature = "training")]
+mod hub;
 #[path = "../models/mod.rs"]
 pub mod models;
 pub mod ops;
+#[cfg(feature = "training")]
 pub mod run;
-mod source;
+#[cfg(feature = "training")]
+pub mod terminal;
+#[cfg(feature = "training")]
 pub mod train;
 
 pub use documents::Documents;

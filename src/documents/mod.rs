@@ -1,14 +1,18 @@
+mod tensors;
+
 use std::ops::Range;
 
-use crate::{Error, kernels::Sequences};
+use kernels::common::{Capacity, Sequences};
+
+use crate::Error;
 
 const CONTEXT: &str = "Documents";
 
 /// Where the independent documents of a `[batch, time]` input lie. Nothing crosses a boundary.
 ///
 /// Document `i` starts from row `i` of a start state and ends in row `i` of the final state. An
-/// empty document passes its state through. Padding belongs to no document: an op's outputs and
-/// gradients are zero there.
+/// empty document passes its state through. Padding belongs to no document: the outputs of ops and
+/// blocks are zero there, and no gradient passes.
 ///
 /// ```
 /// use burn_recurrent::Documents;
@@ -97,6 +101,18 @@ impl Documents {
 
     pub(crate) fn sequences(&self) -> &Sequences {
         &self.sequences
+    }
+
+    /// These documents and then an empty one.
+    pub(crate) fn and_an_empty_one(&self) -> Self {
+        let capacity = Capacity { sequences: self.count() + 1, has_padding: self.sequences.has_padding() };
+        Self { sequences: self.sequences.filled_to(capacity) }
+    }
+
+    /// These documents and then empty ones, standing for any that the capacity holds.
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn with_capacity(sequences: &Sequences, capacity: Capacity) -> Self {
+        Self { sequences: sequences.with_capacity(capacity) }
     }
 
     fn new(

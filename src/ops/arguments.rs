@@ -4,11 +4,10 @@ use burn::{
     backend::DispatchTensor,
     tensor::{DType, Device, Tensor},
 };
+use kernels::{common::Sequences, recurrence};
 
-use crate::{
-    Documents, Error,
-    kernels::{Problem, Sequences},
-};
+use super::stateful::Stateful;
+use crate::{Documents, Error};
 
 pub(crate) const MAX_KEY_SIZE: usize = 256;
 pub(crate) const MAX_VALUE_SIZE: usize = 512;
@@ -21,14 +20,17 @@ pub(super) struct Arguments {
     dtype: DType,
     sequences: Sequences,
     tensors: Vec<Option<DispatchTensor>>,
+    are_wide: Vec<bool>,
 }
 
 /// An op's arguments, all checked.
 pub(super) struct Checked {
     pub op: &'static str,
-    pub problem: Problem,
+    pub problem: Box<dyn Stateful>,
     pub device: Device,
     pub tensors: Vec<Option<DispatchTensor>>,
+    /// For each tensor, whether kernels take it in the state's dtype.
+    pub are_wide: Vec<bool>,
 }
 
 impl Arguments {
@@ -65,7 +67,7 @@ impl Arguments {
             }
         };
         let device = tensor.device().without_autodiff();
-        Ok(Self { op, first, device, dtype, sequences, tensors: Vec::new() })
+        Ok(Self { op, first, device, dtype, sequences, tensors: Vec::new(), are_wide: Vec::new() })
     }
 
     pub fn dtype(&self) -> DType {
@@ -104,9 +106,10 @@ impl Arguments {
         &mut self,
         name: &'static str,
         tensor: &Tensor<D>,
-        dims: [usize; D],
+        dims: impl AsRef<[usize]>,
     ) -> Result<(), Error> {
-        self.check(name, tensor, &dims, self.dtype)?;
+        self.check(name, tensor, dims.as_ref(), self.dtype)?;
+        self.are_wide.push(false);
         self.tensors.push(Some(tensor.clone().into_dispatch()));
         Ok(())
     }
@@ -121,18 +124,35 @@ impl Arguments {
         if let Some(tensor) = tensor {
             self.check(name, tensor, dims, DType::F32)?;
         }
+        self.are_wide.push(true);
         self.tensors.push(tensor.map(|tensor| tensor.clone().into_dispatch()));
         Ok(())
+    }
+
+    /// Adds a recurrence's next input, as its description has it. Only a wide one may be absent.
+    pub fn described<const D: usize>(
+        &mut self,
+        problem: &recurrence::Problem,
+        tensor: Option<&Tensor<D>>,
+    ) -> Result<(), Error> {
+        let (description, index) = (problem.description(), self.tensors.len());
+        let (input, dims) = (description.inputs[index], problem.dims(description.shape(index)));
+        match tensor {
+            Some(tensor) if !input.role.is_wide() => self.activation(input.name, tensor, dims),
+            _ => self.wide(input.name, tensor, &dims),
+        }
     }
 
     /// Adds the start state, which every op takes last.
     pub fn finish<const D: usize>(
         mut self,
-        problem: Problem,
+        problem: impl Stateful + 'static,
         state: Option<&Tensor<D>>,
     ) -> Result<Checked, Error> {
-        self.wide("state", state, &problem.state().shape)?;
-        Ok(Checked { op: self.op, problem, device: self.device, tensors: self.tensors })
+        let [_, final_state] = problem.results();
+        self.wide("state", state, &final_state.shape)?;
+        let Self { op, device, tensors, are_wide, .. } = self;
+        Ok(Checked { op, problem: Box::new(problem), device, tensors, are_wide })
     }
 
     fn check<const D: usize>(

@@ -8,7 +8,6 @@ use super::{
     arguments::Checked,
     backend,
     plan::{self, warn_of_fallback},
-    reference,
 };
 use crate::{Documents, Error};
 
@@ -49,29 +48,30 @@ impl<O, const D: usize> Call<O, D> {
     /// Checks the arguments and says which path [`run`](Self::run) would take, launching nothing.
     pub fn plan(&self) -> Result<Plan, Error> {
         let Checked { op, problem, device, .. } = (self.check)(self)?;
-        plan::plan_ahead(op, &problem, &device, self.path)
+        plan::plan_ahead(op, &*problem, &device, self.path)
     }
 
     /// Checks the arguments and returns the output and the final state.
     ///
     /// If a faster path was passed over, a warning says why through the `log` crate, once.
     pub fn run(self) -> Result<(Tensor<D>, Tensor<D>), Error> {
-        let Checked { op, problem, device, tensors } = (self.check)(&self)?;
-        let (plan, kernel) = plan::choose(op, &problem, &device, self.path)?;
+        let Checked { op, problem, device, tensors, are_wide } = (self.check)(&self)?;
+        let (plan, kernel) = plan::choose(op, &*problem, &device, self.path)?;
         warn_of_fallback(op, &plan);
         // A kernel may then be the only holder of the state, and change it in place.
         drop(self);
 
-        let inputs = tensors.into_iter().enumerate().map(|(index, tensor)| {
-            let is_wide = kernel.is_none() || problem.operation.is_wide(index);
-            tensor.map(|tensor| if is_wide { cast(tensor, problem.wide_dtype()) } else { tensor })
+        let results = problem.results();
+        let wide_dtype = results[1].dtype;
+        let inputs = tensors.into_iter().zip(are_wide).map(|(tensor, is_wide)| {
+            tensor.map(|tensor| if is_wide || kernel.is_none() { cast(tensor, wide_dtype) } else { tensor })
         });
         let inputs = inputs.collect();
         let [output, state] = match kernel {
-            Some(kernel) => backend::apply(kernel, inputs, [problem.output(), problem.state()]),
-            None => reference::run(&problem, inputs),
+            Some(kernel) => backend::apply(kernel, inputs, results),
+            None => problem.reference(inputs),
         };
-        Ok((Tensor::from_dispatch(cast(output, problem.dtype)), Tensor::from_dispatch(state)))
+        Ok((Tensor::from_dispatch(cast(output, problem.dtype())), Tensor::from_dispatch(state)))
     }
 }
 

@@ -1,13 +1,12 @@
 use burn::tensor::Tensor;
+use kernels::conv::Problem;
 
 use super::{
-    Call, HeadMapping,
+    Call,
     arguments::{Arguments, Checked},
+    split_channels,
 };
-use crate::{
-    Error,
-    kernels::{Operation, Problem},
-};
+use crate::Error;
 
 const OP: &str = "causal_conv";
 /// The kernels keep a window in registers.
@@ -59,10 +58,51 @@ impl Call<CausalConv, 3> {
         self.op.silu = silu;
         self
     }
+
+    /// [`run`](Self::run), with the output cut into consecutive parts of these widths, which must cover it.
+    pub(crate) fn run_in_parts<const N: usize>(
+        self,
+        widths: [usize; N],
+    ) -> Result<([Tensor<3>; N], Tensor<3>), Error> {
+        #[cfg(feature = "gpu")]
+        if let Some((kernel, results)) = self.kernel_in_parts(widths)? {
+            let Checked { tensors, .. } = check(&self)?;
+            let mut results = super::backend::apply_all(kernel, tensors, results).into_iter();
+            let mut next =
+                || Tensor::from_dispatch(results.next().expect("the parts and the state come back"));
+            return Ok((widths.map(|_| next()), next()));
+        }
+        let (y, state) = self.run()?;
+        Ok((split_channels(y, widths), state))
+    }
+
+    /// A GPU's kernel whose backward need not join the parts' gradients, and its results.
+    #[cfg(feature = "gpu")]
+    fn kernel_in_parts<const N: usize>(
+        &self,
+        widths: [usize; N],
+    ) -> Result<Option<(super::backend::AnyKernel, Vec<kernels::common::Spec>)>, Error> {
+        use burn::{backend::DispatchDevice, tensor::DType};
+        use kernels::common::{Spec, split::with_channels};
+
+        let CausalConv { inputs: CausalConvInputs { x, weight }, bias, .. } = &self.op;
+        let device = x.device().without_autodiff();
+        let dtypes =
+            [Some(weight.dtype()), bias.as_ref().map(Tensor::dtype), self.state.as_ref().map(Tensor::dtype)];
+        let is_wide = dtypes.into_iter().flatten().all(|dtype| dtype == DType::F32);
+        let suits = is_wide && self.plan()?.path() == super::Path::Portable;
+        let (DispatchDevice::Cube(device), true) = (device.as_dispatch(), suits) else { return Ok(None) };
+        let problem = problem(self, &Arguments::new(OP, "x", x, self.documents.as_ref())?);
+        let kernel =
+            kernels::conv::portable::plan_in_parts(&problem, device, &super::split::ranges_of(widths));
+        let parts = widths.map(|width| Spec::new(with_channels(x.shape(), width), x.dtype()));
+        let results = parts.into_iter().chain([problem.state()]).collect();
+        Ok(kernel.ok().map(|kernel| (super::backend::AnyKernel::Cube(kernel), results)))
+    }
 }
 
 fn check(call: &Call<CausalConv, 3>) -> Result<Checked, Error> {
-    let CausalConv { inputs: CausalConvInputs { x, weight }, bias, silu } = &call.op;
+    let CausalConv { inputs: CausalConvInputs { x, weight }, bias, .. } = &call.op;
     let mut arguments = Arguments::new(OP, "x", x, call.documents.as_ref())?;
     let (channels, width) = (x.dims()[2], weight.dims()[1]);
     if !(2..=MAX_WIDTH).contains(&width) {
@@ -71,15 +111,11 @@ fn check(call: &Call<CausalConv, 3>) -> Result<Checked, Error> {
     arguments.activation("x", x, x.dims())?;
     arguments.wide("weight", Some(weight), &[channels, width])?;
     arguments.wide("bias", bias.as_ref(), &[channels])?;
-    let problem = Problem {
-        operation: Operation::CausalConv { width, silu: *silu },
-        sequences: arguments.sequences(),
-        key_heads: 1,
-        value_heads: 1,
-        head_mapping: HeadMapping::Consecutive,
-        key_size: 1,
-        value_size: channels,
-        dtype: arguments.dtype(),
-    };
+    let problem = problem(call, &arguments);
     arguments.finish(problem, call.state.as_ref())
+}
+
+fn problem(call: &Call<CausalConv, 3>, arguments: &Arguments) -> Problem {
+    let ([channels, width], silu) = (call.op.inputs.weight.dims(), call.op.silu);
+    Problem { sequences: arguments.sequences(), channels, width, silu, dtype: arguments.dtype() }
 }

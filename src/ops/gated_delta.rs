@@ -1,13 +1,11 @@
 use burn::tensor::Tensor;
+use kernels::recurrence::{Operation, Problem};
 
 use super::{
     Call, HeadMapping,
     arguments::{Arguments, Checked},
 };
-use crate::{
-    Error,
-    kernels::{Operation, Problem},
-};
+use crate::Error;
 
 const OP: &str = "gated_delta";
 
@@ -90,14 +88,9 @@ fn check(call: &Call<GatedDelta, 4>) -> Result<Checked, Error> {
         ));
     }
     let mut arguments = Arguments::new(OP, "q", q, call.documents.as_ref())?;
-    let keys @ [batch, time, key_heads, key_size] = q.dims();
+    let [_, _, key_heads, key_size] = q.dims();
     let [_, _, value_heads, value_size] = v.dims();
     arguments.heads(("q", [key_heads, key_size]), ("v", [value_heads, value_size]))?;
-    arguments.activation("q", q, keys)?;
-    arguments.activation("k", k, keys)?;
-    arguments.activation("v", v, [batch, time, value_heads, value_size])?;
-    arguments.wide("g", Some(g), &[batch, time, value_heads])?;
-    arguments.wide("beta", Some(beta), &[batch, time, value_heads])?;
     let scale = scale.unwrap_or((key_size as f64).powf(-0.5));
     let problem = Problem {
         operation: Operation::GatedDelta { scale, l2_norm_epsilon: *l2_norm_epsilon },
@@ -109,5 +102,10 @@ fn check(call: &Call<GatedDelta, 4>) -> Result<Checked, Error> {
         value_size,
         dtype: arguments.dtype(),
     };
+    arguments.described(&problem, Some(q))?;
+    arguments.described(&problem, Some(k))?;
+    arguments.described(&problem, Some(v))?;
+    arguments.described(&problem, Some(g))?;
+    arguments.described(&problem, Some(beta))?;
     arguments.finish(problem, call.state.as_ref())
 }

@@ -4,12 +4,13 @@ use burn::{
     backend::DispatchDevice,
     tensor::{DType, Device, Tensor},
 };
+use kernels::{common::Spec, matmul::cpu};
 
 use super::{
     backend::{AnyKernel, apply},
     split_channels,
 };
-use crate::kernels::{Spec, cpu};
+use crate::Error;
 
 /// Refuses a [`linear`] whose input or result, for this many tokens in `dtype`, is past the device's limits.
 #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU has limits"))]
@@ -21,7 +22,7 @@ pub(crate) fn check_linear(
 ) -> Result<(), String> {
     #[cfg(feature = "gpu")]
     if let DispatchDevice::Cube(device) = device.clone().without_autodiff().as_dispatch() {
-        use crate::kernels::cube::check_fits;
+        use kernels::common::gpu::cube::check_fits;
 
         let name = format!("a projection of {tokens} tokens from {inputs} to {outputs} channels");
         check_fits(device, &name, &Spec::new([tokens, inputs.max(outputs)], dtype), 1)?;
@@ -29,7 +30,8 @@ pub(crate) fn check_linear(
     Ok(())
 }
 
-/// `x weight`, in the dtype of `x`, beside which `weight` may be f32. The sizes must pass [`check_linear`].
+/// `x weight`, in the dtype of `x`, beside which `weight` may be f32. In a block, use
+/// [`Pass::project`](crate::blocks::parts::Pass::project), which also follows the precision and LoRA.
 ///
 /// On a GPU this never reaches Burn's autotuner, whose choices change the order of sums between runs.
 ///
@@ -38,14 +40,69 @@ pub(crate) fn check_linear(
 /// - `x`: `[batch, time, inputs]`
 /// - `weight`: `[inputs, outputs]`
 /// - result: `[batch, time, outputs]`
-pub(crate) fn linear(x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
-    let [y] = linears(x, [weight]);
-    y
+pub fn linear(x: Tensor<3>, weight: Tensor<2>) -> Result<Tensor<3>, Error> {
+    let [y] = linears_for("linear", x, [weight])?;
+    Ok(y)
 }
 
 /// [`linear`] of one `x` with each of `weights`. On Hopper up to four are one product, and their
 /// results are views of its rows.
-pub(crate) fn linears<const N: usize>(x: Tensor<3>, weights: [Tensor<2>; N]) -> [Tensor<3>; N] {
+pub fn linears<const N: usize>(x: Tensor<3>, weights: [Tensor<2>; N]) -> Result<[Tensor<3>; N], Error> {
+    linears_for("linears", x, weights)
+}
+
+/// [`linears`], whose errors name this `context`.
+pub(crate) fn linears_for<const N: usize>(
+    context: &'static str,
+    x: Tensor<3>,
+    weights: [Tensor<2>; N],
+) -> Result<[Tensor<3>; N], Error> {
+    check_operands(context, &x, &weights)?;
+    Ok(multiply(x, weights))
+}
+
+/// [`linear`] of operands that the caller has checked.
+pub(crate) fn linear_unchecked(x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
+    let [y] = multiply(x, [weight]);
+    y
+}
+
+fn check_operands(context: &'static str, x: &Tensor<3>, weights: &[Tensor<2>]) -> Result<(), Error> {
+    let invalid = |name, found: String, needed: String| Err(Error::invalid(context, name, found, needed));
+    let (dims @ [batch, time, inputs], dtype, device) = (x.dims(), x.dtype(), x.device().without_autodiff());
+    if dims.contains(&0) {
+        return invalid("x", format!("has shape {dims:?}"), "no empty dimension".into());
+    }
+    if !matches!(dtype, DType::F64 | DType::F32 | DType::BF16 | DType::F16) {
+        return invalid("x", format!("is {}", dtype.name()), "f64, f32, bf16 or f16".into());
+    }
+    if weights.is_empty() {
+        return invalid("weights", "is empty".into(), "at least one".into());
+    }
+    for weight in weights {
+        let shape @ [rows, outputs] = weight.dims();
+        if rows != inputs || outputs == 0 {
+            let needed = format!("[{inputs}, at least 1] to multiply a tensor of shape {dims:?}");
+            return invalid("weight", format!("has shape {shape:?}"), needed);
+        }
+        if ![dtype, DType::F32].contains(&weight.dtype()) {
+            let needed = format!("f32 or the dtype of `x`, which is {}", dtype.name());
+            return invalid("weight", format!("is {}", weight.dtype().name()), needed);
+        }
+        if weight.device().without_autodiff() != device {
+            return invalid(
+                "weight",
+                format!("is on {:?}", weight.device()),
+                format!("{device:?}, where `x` is"),
+            );
+        }
+        check_linear(&device, batch * time, shape, dtype)
+            .map_err(|reason| Error::unsupported(context, reason))?;
+    }
+    Ok(())
+}
+
+fn multiply<const N: usize>(x: Tensor<3>, weights: [Tensor<2>; N]) -> [Tensor<3>; N] {
     for weight in &weights {
         assert_eq!(x.dims()[2], weight.dims()[0], "the width of `x` must be the number of rows of `weight`");
         assert_eq!(x.device(), weight.device(), "`x` and `weight` must be on one device");
@@ -67,18 +124,46 @@ pub(crate) fn linears<const N: usize>(x: Tensor<3>, weights: [Tensor<2>; N]) -> 
     })
 }
 
-/// [`linear`], cut into consecutive parts of these widths.
+/// [`linear`], cut into consecutive parts of these widths, which must cover it.
 pub(crate) fn linear_in_parts<const N: usize>(
+    context: &'static str,
     x: Tensor<3>,
     weight: Tensor<2>,
     widths: [usize; N],
-) -> [Tensor<3>; N] {
+) -> Result<[Tensor<3>; N], Error> {
+    check_operands(context, &x, std::slice::from_ref(&weight))?;
     #[cfg(feature = "gpu")]
     if planning_device(&x).is_some_and(|device| planned::can_join(&device, &x, &weight, widths)) {
         // The weight's gradient is then put together from parts, in place of the far larger result's.
-        return linears(x, split_channels(weight, widths));
+        return Ok(multiply(x, split_channels(weight, widths)));
     }
-    split_channels(linear(x, weight), widths)
+    Ok(split_channels(linear_unchecked(x, weight), widths))
+}
+
+/// `activation(x weights) output` as one operation, if the device has a kernel for it.
+#[cfg(feature = "cuda")]
+pub(crate) fn feed_forward<const N: usize>(
+    context: &'static str,
+    x: &Tensor<3>,
+    weights: [Tensor<2>; N],
+    output: Tensor<2>,
+    activation: &kernels::elementwise::Program,
+) -> Result<Option<Tensor<3>>, Error> {
+    use kernels::elementwise::gpu::feed_forward::FeedForward;
+
+    check_operands(context, x, &weights)?;
+    let is_beside = output.device().without_autodiff() == x.device().without_autodiff();
+    let Some(device) = planning_device(x).filter(|_| is_beside) else { return Ok(None) };
+    let spec = |weight: &Tensor<2>| Spec::new(weight.dims(), weight.dtype());
+    let (input, specs) = (Spec::new(x.dims(), x.dtype()), weights.each_ref().map(spec));
+    let Some(kernel) = FeedForward::new(&device, &input, &specs, &spec(&output), activation) else {
+        return Ok(None);
+    };
+    let result = Spec::new([x.dims()[0], x.dims()[1], output.dims()[1]], x.dtype());
+    let weights = weights.into_iter().chain([output]).map(Tensor::into_dispatch);
+    let inputs = [x.clone().into_dispatch()].into_iter().chain(weights).map(Some).collect();
+    let [y] = apply(AnyKernel::Cube(std::sync::Arc::new(kernel)), inputs, [result]);
+    Ok(Some(Tensor::from_dispatch(y)))
 }
 
 /// The device of `x`, if its products have fixed plans.
@@ -95,9 +180,9 @@ fn planning_device(x: &Tensor<3>) -> Option<burn_cubecl::CubeDevice> {
 mod planned {
     use burn::tensor::Tensor;
     use burn_cubecl::CubeDevice;
+    use kernels::matmul::gpu as matmul;
 
     use super::{AnyKernel, Spec, run};
-    use crate::kernels::matmul;
 
     pub fn can_join<const N: usize>(
         device: &CubeDevice,

@@ -18,6 +18,9 @@
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
 //!
+//! [`linear()`] is the matrix product, and a [`Formula`] fuses the arithmetic between products and recurrences.
+//! [`blocks::parts`](crate::blocks::parts) joins them into a block.
+//!
 //! # Dtypes
 //!
 //! An op's activations share one dtype, which the output has too. Gates, step sizes, states and
@@ -29,6 +32,7 @@ mod attention;
 pub(crate) mod backend;
 mod call;
 mod causal_conv;
+mod flags;
 mod formula;
 mod gated_delta;
 mod linear;
@@ -37,6 +41,7 @@ mod reference;
 mod rnn;
 mod split;
 mod ssd;
+mod stateful;
 mod wkv7;
 
 pub(crate) use arguments::{MAX_KEY_SIZE, MAX_VALUE_SIZE};
@@ -45,18 +50,22 @@ pub use attention::{Attention, AttentionInputs, KeyValueCache, attention};
 pub use call::Call;
 pub(crate) use causal_conv::MAX_WIDTH as MAX_CONV_WIDTH;
 pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
-pub(crate) use formula::Formula;
+pub(crate) use flags::{empty_flags, padding_flags};
+pub use formula::{Formula, Stored, Value};
 pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
-pub(crate) use linear::{check_linear, linear, linear_in_parts, linears};
+pub(crate) use kernels::{
+    common::Sequences,
+    elementwise::Mark,
+    recurrence::{Operation, Problem},
+};
+pub use kernels::{recurrence::HeadMapping, rnn::Cell};
+#[cfg(feature = "cuda")]
+pub(crate) use linear::feed_forward;
+pub(crate) use linear::{check_linear, linear_in_parts, linear_unchecked, linears_for};
+pub use linear::{linear, linears};
 pub use plan::{Path, Plan};
 pub(crate) use plan::{Plannable, plan_ahead};
 pub use rnn::{Rnn, RnnInputs, rnn};
-pub(crate) use split::split_channels;
+pub(crate) use split::{check_widths, split_channels};
 pub use ssd::{Ssd, SsdInputs, ssd};
 pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};
-
-pub use crate::kernels::{Cell, HeadMapping};
-pub(crate) use crate::kernels::{
-    Operation, Problem, Sequences,
-    formula::{Mark, Value},
-};

@@ -8,14 +8,10 @@ use burn::{
 };
 #[cfg(feature = "gpu")]
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use kernels::common::Planned;
 
 use super::backend::AnyKernel;
-#[cfg(feature = "gpu")]
-use crate::kernels::cell::gpu::Multiplier;
-use crate::{
-    Error,
-    kernels::{self, Operation, Planned, Problem},
-};
+use crate::Error;
 
 /// A way to compute an op. All of them compute the same function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,41 +86,10 @@ pub(crate) trait Plannable {
     fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor>;
 }
 
-impl Plannable for Problem {
-    fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    fn suits_tensor_cores(&self) -> bool {
-        !matches!(self.operation, Operation::CausalConv { .. })
-    }
-
-    fn cpu(&self) -> Planned<FlexTensor> {
-        kernels::cpu::plan(self)
-    }
-
-    #[cfg(feature = "gpu")]
-    fn portable(&self, device: &CubeDevice) -> Planned<CubeTensor> {
-        match self.operation {
-            Operation::Rnn(cell) => kernels::cell::gpu::plan(self, cell, Multiplier::Units, device),
-            _ => kernels::portable::plan(self, device),
-        }
-    }
-
-    #[cfg(feature = "gpu")]
-    fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor> {
-        let multiplier = if emulate { Multiplier::Emulated } else { Multiplier::TensorCores };
-        match self.operation {
-            Operation::Rnn(cell) => kernels::cell::gpu::plan(self, cell, multiplier, device),
-            _ => kernels::chunked::plan(self, device, emulate),
-        }
-    }
-}
-
 /// Plans a call whose tensors do not exist yet. The problem's sizes must be ones that the op accepts.
 pub(crate) fn plan_ahead(
     context: &'static str,
-    problem: &impl Plannable,
+    problem: &dyn Plannable,
     device: &Device,
     forced: Option<Path>,
 ) -> Result<Plan, Error> {
@@ -134,7 +99,7 @@ pub(crate) fn plan_ahead(
 /// Returns the plan and its kernel. The reference has none.
 pub(super) fn choose(
     context: &'static str,
-    problem: &impl Plannable,
+    problem: &dyn Plannable,
     device: &Device,
     forced: Option<Path>,
 ) -> Result<(Plan, Option<AnyKernel>), Error> {
@@ -156,7 +121,7 @@ pub(super) fn choose(
 
 /// The paths to try, fastest first. A size past a kernel's limits is an error, since the reference
 /// would need far more memory still.
-fn candidates(problem: &impl Plannable, device: &DispatchDevice) -> (Vec<Path>, Option<String>) {
+fn candidates(problem: &dyn Plannable, device: &DispatchDevice) -> (Vec<Path>, Option<String>) {
     let reference = |reason: &str| (vec![Path::Reference], Some(reason.to_owned()));
     match (device, problem.dtype()) {
         (DispatchDevice::Flex(_), _) => (vec![Path::Cpu], None),
@@ -177,11 +142,7 @@ fn is_cube(device: &DispatchDevice) -> bool {
     }
 }
 
-fn kernel(
-    path: Path,
-    problem: &impl Plannable,
-    device: &DispatchDevice,
-) -> Result<Option<AnyKernel>, String> {
+fn kernel(path: Path, problem: &dyn Plannable, device: &DispatchDevice) -> Result<Option<AnyKernel>, String> {
     let kernel = match (path, device) {
         (Path::Reference, _) => return Ok(None),
         (Path::Cpu, DispatchDevice::Flex(_)) => AnyKernel::Flex(problem.cpu()?),
@@ -199,6 +160,6 @@ fn kernel(
 
 pub(super) fn warn_of_fallback(op: &str, plan: &Plan) {
     if plan.fallback_reason.is_some() {
-        kernels::warn_once(format!("{op} takes the {plan}"));
+        kernels::common::warn_once(format!("{op} takes the {plan}"));
     }
 }

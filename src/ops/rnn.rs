@@ -1,13 +1,11 @@
 use burn::tensor::Tensor;
+use kernels::rnn::Problem;
 
 use super::{
-    Call, Cell, HeadMapping,
+    Call, Cell,
     arguments::{Arguments, Checked},
 };
-use crate::{
-    Error,
-    kernels::{Operation, Problem},
-};
+use crate::Error;
 
 const OP: &str = "rnn";
 
@@ -78,13 +76,10 @@ fn check(call: &Call<Rnn, 3>) -> Result<Checked, Error> {
     arguments.wide("weight", Some(weight), &dims)?;
     arguments.wide("bias", bias.as_ref(), &[channels])?;
     let problem = Problem {
-        operation: Operation::Rnn(*cell),
+        cell: *cell,
         sequences: arguments.sequences(),
-        key_heads: directions,
-        value_heads: directions,
-        head_mapping: HeadMapping::Consecutive,
-        key_size: hidden,
-        value_size: hidden,
+        directions,
+        hidden_size: hidden,
         dtype: arguments.dtype(),
     };
     arguments.finish(problem, call.state.as_ref())

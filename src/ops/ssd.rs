@@ -1,13 +1,11 @@
 use burn::tensor::Tensor;
+use kernels::recurrence::{Operation, Problem};
 
 use super::{
     Call, HeadMapping,
     arguments::{Arguments, Checked},
 };
-use crate::{
-    Error,
-    kernels::{Operation, Problem},
-};
+use crate::Error;
 
 /// The tensors that [`ssd`] needs, named as in the paper.
 #[derive(Clone, Debug)]
@@ -58,15 +56,9 @@ impl Call<Ssd, 4> {
 fn check(call: &Call<Ssd, 4>) -> Result<Checked, Error> {
     let Ssd { inputs: SsdInputs { x, dt, a, b, c }, skip } = &call.op;
     let mut arguments = Arguments::new("ssd", "x", x, call.documents.as_ref())?;
-    let values @ [batch, time, heads, head_size] = x.dims();
+    let [_, _, heads, head_size] = x.dims();
     let [_, _, groups, state_size] = b.dims();
     arguments.heads(("b", [groups, state_size]), ("x", [heads, head_size]))?;
-    arguments.activation("x", x, values)?;
-    arguments.wide("dt", Some(dt), &[batch, time, heads])?;
-    arguments.wide("a", Some(a), &[heads])?;
-    arguments.activation("b", b, [batch, time, groups, state_size])?;
-    arguments.activation("c", c, [batch, time, groups, state_size])?;
-    arguments.wide("skip", skip.as_ref(), &[heads])?;
     let problem = Problem {
         operation: Operation::Ssd,
         sequences: arguments.sequences(),
@@ -77,5 +69,11 @@ fn check(call: &Call<Ssd, 4>) -> Result<Checked, Error> {
         value_size: head_size,
         dtype: arguments.dtype(),
     };
+    arguments.described(&problem, Some(x))?;
+    arguments.described(&problem, Some(dt))?;
+    arguments.described(&problem, Some(a))?;
+    arguments.described(&problem, Some(b))?;
+    arguments.described(&problem, Some(c))?;
+    arguments.described(&problem, skip.as_ref())?;
     arguments.finish(problem, call.state.as_ref())
 }

@@ -1,13 +1,11 @@
 use burn::tensor::Tensor;
+use kernels::recurrence::{Operation, Problem};
 
 use super::{
     Call, HeadMapping,
     arguments::{Arguments, Checked},
 };
-use crate::{
-    Error,
-    kernels::{Operation, Problem},
-};
+use crate::Error;
 
 const OP: &str = "wkv7";
 
@@ -56,8 +54,8 @@ impl Call<Wkv7, 4> {
     /// A bound of -1 or more saves the tensor-core path some memory and time, which it otherwise
     /// spends on being ready for strong decay.
     ///
-    /// The promise is not checked, since that would wait for the device. If such a bound is given
-    /// and 64 consecutive log-decays sum to less than -64, that path can lose accuracy and then overflow.
+    /// A broken promise never gives a finite wrong result. Given such a bound, the tensor-core path
+    /// returns NaN from a log-decay below -1 on. The other paths ignore the bound.
     pub fn with_min_log_decay(mut self, bound: impl Into<Option<f64>>) -> Self {
         self.op.min_log_decay = bound.into();
         self
@@ -70,15 +68,9 @@ fn check(call: &Call<Wkv7, 4>) -> Result<Checked, Error> {
         return Err(Error::invalid(OP, "min_log_decay", format!("is {bound}"), "to be at most 0"));
     }
     let mut arguments = Arguments::new(OP, "r", r, call.documents.as_ref())?;
-    let keys @ [batch, time, heads, key_size] = r.dims();
+    let [_, _, heads, key_size] = r.dims();
     let value_size = v.dims()[3];
     arguments.heads(("r", [heads, key_size]), ("v", [heads, value_size]))?;
-    arguments.activation("r", r, keys)?;
-    arguments.wide("w", Some(w), &keys)?;
-    arguments.activation("k", k, keys)?;
-    arguments.activation("v", v, [batch, time, heads, value_size])?;
-    arguments.activation("a", a, keys)?;
-    arguments.activation("b", b, keys)?;
     let problem = Problem {
         operation: Operation::Wkv7 { min_log_decay: *min_log_decay },
         sequences: arguments.sequences(),
@@ -89,5 +81,8 @@ fn check(call: &Call<Wkv7, 4>) -> Result<Checked, Error> {
         value_size,
         dtype: arguments.dtype(),
     };
+    for input in [r, w, k, v, a, b] {
+        arguments.described(&problem, Some(input))?;
+    }
     arguments.finish(problem, call.state.as_ref())
 }

@@ -6,7 +6,10 @@ use burn::{
 };
 use burn_recurrent::blocks::{GatedMlpConfig, Precision};
 
-use crate::support::{Array, Arrays, Logs, Random, Report, Tolerance, backward, devices, in_fresh_process};
+use crate::support::{
+    Array, Arrays, GPUS, Logs, Random, Report, Tolerance, backward, devices, in_fresh_process,
+    in_fresh_process_with,
+};
 
 const NAMES: [&str; 5] = ["y", "grad.x", "grad.gate", "grad.up", "grad.down"];
 
@@ -161,7 +164,7 @@ fn products_match_the_cpu() {
 }
 
 fn check_half_precision(dtypes: &[DType], forms: &[Form], all_sizes: &[Sizes]) {
-    let mut report = Report::default();
+    let mut report = Report::needing(&["cuda"]);
     for (name, device) in devices().into_iter().filter(|(name, _)| *name == "cuda") {
         for (&sizes, &form) in all_sizes.iter().flat_map(|sizes| forms.iter().map(move |form| (sizes, form)))
         {
@@ -187,14 +190,37 @@ fn large_products_match_the_cpu() {
 #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
 fn transposed_and_frozen_tensors() {
     let [some, all] = [[true, false, true], [true; 3]].map(Form::FrozenWeights);
-    let sizes = [[2, 600, 263, 333], [1, 130, 7, 6]];
+    // The last is large enough for the activation to be an epilogue.
+    let sizes = [[2, 600, 263, 333], [1, 130, 7, 6], [3, 1500, 71, 333]];
     check_half_precision(&[DType::BF16], &[Form::Transposed, Form::FrozenInput, some, all], &sizes);
+}
+
+/// The product of other cards, with each depth of its pipeline: lone steps, more tasks than SMs, and ragged edges.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn products_without_wgmma_match_the_cpu() {
+    let test = concat!(module_path!(), "::products_without_wgmma_match_the_cpu");
+    for card in ["ada", "ampere"] {
+        let answer = in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", card)], || {
+            let dtype = if std::env::var("BURN_RECURRENT_PLAN_AS").unwrap() == "ada" {
+                DType::BF16
+            } else {
+                DType::F16
+            };
+            let sizes = [[1, 3, 8, 8], [3, 3001, 120, 1000], [1, 300, 1032, 2056], [2, 2100, 264, 328]];
+            check_half_precision(&[dtype], &[Form::Plain], &sizes);
+            String::new()
+        });
+        if answer.is_none() {
+            return;
+        }
+    }
 }
 
 /// The weights' gradients are 32×16384×32 products, which are split over the tokens.
 #[test]
 fn long_products_repeat_bit_for_bit() {
-    let mut report = Report::default();
+    let mut report = Report::needing(GPUS);
     for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
         for precision in precisions(name) {
             let once = prepare([4, 4096, 32, 32], &device, precision);

@@ -1,11 +1,9 @@
 use std::{iter::zip, ops::Range};
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use kernels::{attention::Spans, common::Sequences};
 
-use crate::{
-    Error,
-    kernels::{Sequences, attention::Spans},
-};
+use crate::Error;
 
 const NAME: &str = "KeyValueCache";
 /// A sequence that outgrows its place gets room for a quarter more, and for at least this many tokens.
@@ -74,6 +72,12 @@ impl KeyValueCache {
         Self { keys, values, sequences: Sequences::packed(batch, time, spans) }
     }
 
+    /// The cache of a replayed graph, which has run on these `sequences` in place of those that it recorded.
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn replayed_on(self, sequences: &Sequences) -> Self {
+        if self.sequences.capacity().is_some() { Self { sequences: sequences.clone(), ..self } } else { self }
+    }
+
     /// `[key_heads, size]`
     pub(crate) fn heads(&self) -> [usize; 2] {
         let [_, _, heads, size] = self.keys.dims();
@@ -84,7 +88,7 @@ impl KeyValueCache {
         self.sequences.count()
     }
 
-    pub(crate) fn map(self, change: impl Fn(Tensor<4>) -> Tensor<4>) -> Self {
+    pub(crate) fn map(self, mut change: impl FnMut(Tensor<4>) -> Tensor<4>) -> Self {
         Self { keys: change(self.keys), values: change(self.values), ..self }
     }
 

@@ -9,6 +9,10 @@ use burn::{
 };
 #[cfg(feature = "gpu")]
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use kernels::{
+    attention::{Append, Problem, Spans},
+    common::{Kernel, Planned},
+};
 
 pub use self::cache::KeyValueCache;
 pub(crate) use self::rotation::rotate;
@@ -19,13 +23,7 @@ use super::{
     plan::{self, Plannable},
     reference,
 };
-use crate::{
-    Documents, Error,
-    kernels::{
-        self, Kernel, Planned,
-        attention::{Append, Problem, Spans},
-    },
-};
+use crate::{Documents, Error};
 
 const OP: &str = "attention";
 
@@ -160,17 +158,17 @@ impl Plannable for Problem {
     }
 
     fn cpu(&self) -> Planned<FlexTensor> {
-        Ok(kernels::cpu::attention::plan(self))
+        Ok(kernels::attention::cpu::plan(self))
     }
 
     #[cfg(feature = "gpu")]
     fn portable(&self, device: &CubeDevice) -> Planned<CubeTensor> {
-        kernels::portable::attention::plan(self, device)
+        kernels::attention::portable::plan(self, device)
     }
 
     #[cfg(feature = "gpu")]
     fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor> {
-        kernels::chunked::attention::plan(self, device, emulate)
+        kernels::attention::tensor_core::plan(self, device, emulate)
     }
 }
 

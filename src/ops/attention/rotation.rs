@@ -1,10 +1,8 @@
 use burn::tensor::Tensor;
+use kernels::{attention::Rotation, common::Spec};
 
 use super::beside;
-use crate::{
-    kernels::{Spec, attention::Rotation},
-    ops::{Path, backend::apply, reference},
-};
+use crate::ops::{Path, backend::apply, reference};
 
 /// Applies rotary positions to `[batch, time, heads, size]`, beside an attention that takes this path.
 pub(crate) fn rotate(x: Tensor<4>, rotation: &Rotation, path: Path) -> Tensor<4> {

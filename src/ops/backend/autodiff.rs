@@ -16,10 +16,9 @@ use burn::backend::{
     },
     tensor::FloatTensor,
 };
+use kernels::common::Kernel;
 
-use crate::kernels::Kernel;
-
-const MAX_INPUTS: usize = 8;
+pub(crate) const MAX_INPUTS: usize = 8;
 
 type Tracked<B> = FloatTensor<Autodiff<B>>;
 type Slots<B> = Arc<Mutex<Vec<Option<FloatTensor<B>>>>>;

@@ -11,8 +11,7 @@ use burn::backend::{
     tensor::FloatTensor,
 };
 use burn_cubecl::{CubeBackend, fusion::FusionCubeRuntime, tensor::CubeTensor};
-
-use crate::kernels::{Kernel, Spec};
+use kernels::common::{Kernel, Spec};
 
 type Lazy = FloatTensor<Cube>;
 

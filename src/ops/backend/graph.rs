@@ -8,12 +8,16 @@ use burn::{
     module::{Module, ModuleVisitor, Param},
     tensor::{Device, Tensor},
 };
-
-use super::untracked::{launched, like_first_on_gpu, on_gpu};
-use crate::{
-    Error,
-    kernels::{cube::is_cuda, portable::train::copy},
+use kernels::common::{
+    Sequences,
+    gpu::{copy, cube::is_cuda},
 };
+
+use super::{
+    exclusive::exclusively,
+    untracked::{launched, like_first_on_gpu, on_gpu},
+};
+use crate::Error;
 
 pub(crate) struct Graph {
     graph: BackendGraph<Dispatch>,
@@ -22,7 +26,15 @@ pub(crate) struct Graph {
 
 impl Graph {
     /// Runs `work` once, and then records it without running it. Returns what each replay will fill.
-    pub fn record<T>(
+    /// Other threads' work on the device waits meanwhile.
+    pub fn record<T: Send>(
+        device: &Device,
+        work: impl FnMut() -> Result<T, Error> + Send,
+    ) -> Result<(Self, T), String> {
+        exclusively(&device.clone().without_autodiff(), || Self::record_alone(device, work))
+    }
+
+    fn record_alone<T>(
         device: &Device,
         mut work: impl FnMut() -> Result<T, Error>,
     ) -> Result<(Self, T), String> {
@@ -85,11 +97,20 @@ pub(crate) fn duplicate(tensor: DispatchTensor) -> DispatchTensor {
     like_first_on_gpu("duplicate", vec![tensor], |mut tensors| copy::duplicate(tensors.remove(0)))
 }
 
-/// Fills a [`duplicate`] from `source`, or with zeros. Burn does not know of this write, so it must be
+/// Fills a [`duplicate`] from `source`, and the rest of it with zeros. Burn does not know of this write, so it must be
 /// followed by a replay, which first empties Burn's queue, or be the last of a graph's work on `target`.
 pub(crate) fn overwrite(target: DispatchTensor, source: Option<DispatchTensor>) {
     on_gpu("overwrite", [target].into_iter().chain(source).collect(), Vec::new(), |tensors| {
         copy::overwrite(&tensors[0], tensors.get(1).cloned());
+        Vec::new()
+    });
+}
+
+/// Gives the tables of `recorded` sequences those of `others`. A replay must follow, as for [`overwrite`].
+pub(crate) fn refill_tables(recorded: &Sequences, others: &Sequences, beside: DispatchTensor) {
+    let (recorded, others) = (recorded.clone(), others.clone());
+    on_gpu("refill_tables", vec![beside], Vec::new(), move |_| {
+        recorded.refill_tables(&others);
         Vec::new()
     });
 }

@@ -2,6 +2,8 @@
 
 mod autodiff;
 #[cfg(feature = "gpu")]
+pub(crate) mod exclusive;
+#[cfg(feature = "gpu")]
 mod fusion;
 #[cfg(feature = "gpu")]
 pub(crate) mod graph;
@@ -18,12 +20,15 @@ use burn::backend::{
     flex::FlexTensor,
     tensor::FloatTensor,
 };
+use kernels::common::{Kernel, Spec};
 
+#[cfg(feature = "training")]
+pub(crate) use self::autodiff::MAX_INPUTS;
 #[cfg(feature = "gpu")]
 pub(crate) use self::recomputed::recomputed;
-use crate::kernels::{Kernel, Spec};
 
 /// A kernel for one of the backends that have any.
+#[derive(Clone)]
 pub(crate) enum AnyKernel {
     Flex(Arc<dyn Kernel<FlexTensor>>),
     #[cfg(feature = "gpu")]

@@ -28,9 +28,9 @@ mod gpu {
         tensor::{DType, Tensor},
     };
     use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+    use kernels::common::Spec;
 
     use super::{super::fusion::queue, unwrap, wrap};
-    use crate::kernels::Spec;
 
     /// Queues `launch`, whose results are described by `results`. The tensors must be on one GPU.
     pub(crate) fn on_gpu(

@@ -3,10 +3,9 @@
 use std::iter::zip;
 
 use burn::tensor::{Bool, DType, Tensor, TensorData, activation::softmax};
-
-use crate::kernels::{
-    Sequences,
+use kernels::{
     attention::{Problem, Rotation, Spans},
+    common::Sequences,
 };
 
 pub fn attend(problem: &Problem, inputs: [Tensor<4>; 3]) -> Tensor<4> {

@@ -4,8 +4,7 @@ use burn::tensor::{
     Tensor,
     activation::{relu, sigmoid},
 };
-
-use crate::kernels::Cell;
+use kernels::rnn::Cell;
 
 pub fn rnn(
     cell: Cell,
@@ -49,6 +48,7 @@ fn step(
         Cell::Relu => return relu(sum(0)),
         Cell::Gru => (x(2) + sigmoid(sum(0)) * q(2, h.clone())).tanh(),
         Cell::GruResetBefore => (x(2) + q(2, sigmoid(sum(0)) * h.clone())).tanh(),
+        other => unreachable!("{other:?} has no reference"),
     };
     let z = sigmoid(sum(1));
     (-z.clone() + 1.0) * n + z * h

@@ -4,13 +4,13 @@ use burn::{
     backend::DispatchTensor,
     tensor::{Bool, DType, Int, Tensor, TensorData, activation},
 };
-
-use crate::kernels::formula::{Binary, Layout, Node, Place, Program, Unary};
+use kernels::elementwise::{Binary, Layout, Mark, Node, Place, Program, Unary};
 
 /// Every value is `[tokens, channels]`, in `dtype`.
 pub fn run(layout: &Layout, program: &Program, inputs: &[DispatchTensor], dtype: DType) -> Vec<Tensor<3>> {
     let dims @ [tokens, channels] = [layout.sequences.tokens(), layout.channels];
-    let (device, marks) = (Tensor::<3>::from_dispatch(inputs[0].clone()).device(), layout.marks());
+    let (device, marks) =
+        (Tensor::<3>::from_dispatch(inputs[0].clone()).device(), Mark::of_each_token(&layout.sequences));
     let mut values: Vec<Tensor<2>> = Vec::new();
     for &node in &program.nodes {
         let value = |node: usize| values[node].clone();
@@ -63,6 +63,8 @@ fn unary(function: Unary, x: Tensor<2>) -> Tensor<2> {
         Unary::Sigmoid => activation::sigmoid(x),
         // Some drivers divide two exponentials, which overflow. From 20 on, the result is 1 even in f64.
         Unary::Tanh => x.clamp(-20.0, 20.0).tanh(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
         Unary::Softplus if x.dtype() == DType::F64 => activation::softplus(x, 1.0),
         Unary::Softplus => softplus(x),
         Unary::SquaredRelu => activation::relu(x).square(),

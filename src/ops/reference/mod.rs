@@ -7,12 +7,15 @@ mod equations;
 pub(super) mod formula;
 
 use burn::{backend::DispatchTensor, tensor::Tensor};
-
-use crate::kernels::{HeadMapping, Operation, Problem, Sequences};
+use kernels::{
+    common::{Sequences, Spec},
+    recurrence::{HeadMapping, Operation, Problem},
+};
 
 /// Returns the output and the final state. All of `inputs` have the problem's wide dtype.
-pub(super) fn run(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
+pub(super) fn recurrence(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
     let mut inputs = Inputs(inputs.into_iter());
+    let layout = Layout { sequences: &problem.sequences, output: problem.output(), state: problem.state() };
     let for_value_heads = |keys: Tensor<4>| {
         let [batch, time, key_heads, size] = keys.dims();
         let group = problem.value_heads / key_heads;
@@ -21,6 +24,7 @@ pub(super) fn run(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [Di
                 keys.unsqueeze_dim::<5>(3).expand([batch, time, key_heads, group, size])
             }
             HeadMapping::Cyclic => keys.unsqueeze_dim::<5>(2).expand([batch, time, group, key_heads, size]),
+            other => unreachable!("{other:?} has no reference"),
         };
         copies.reshape([batch, time, problem.value_heads, size])
     };
@@ -28,7 +32,7 @@ pub(super) fn run(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [Di
     let (output, state) = match problem.operation {
         Operation::Wkv7 { .. } => {
             let tokens = std::array::from_fn(|_| inputs.next());
-            each_sequence(problem, tokens, inputs.optional(), equations::wkv7)
+            each_sequence(layout, tokens, inputs.optional(), equations::wkv7)
         }
         Operation::GatedDelta { scale, l2_norm_epsilon } => {
             let [q, k] = [inputs.next(), inputs.next()].map(|x| match l2_norm_epsilon {
@@ -36,35 +40,56 @@ pub(super) fn run(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [Di
                 None => for_value_heads(x),
             });
             let tokens = [q * scale, k, inputs.next(), inputs.gate(), inputs.gate()];
-            each_sequence(problem, tokens, inputs.optional(), equations::gated_delta)
+            each_sequence(layout, tokens, inputs.optional(), equations::gated_delta)
         }
         Operation::Ssd => {
             let per_head = |x: Tensor<1>| x.reshape([1, 1, problem.value_heads, 1]);
             let (x, dt, a) = (inputs.next(), inputs.gate(), per_head(inputs.next()));
             let [b, c] = [inputs.next(), inputs.next()].map(for_value_heads);
             let skip = inputs.optional().map(per_head);
-            each_sequence(problem, [x, dt, b, c], inputs.optional(), |[x, dt, b, c], state| {
+            each_sequence(layout, [x, dt, b, c], inputs.optional(), |[x, dt, b, c], state| {
                 let (y, state) =
                     equations::ssd([x.clone(), dt.clone(), dt * a.clone(), b, c], state.swap_dims(2, 3));
                 (skip.iter().fold(y, |y, skip| y + skip.clone() * x.clone()), state.swap_dims(2, 3))
             })
         }
-        Operation::CausalConv { silu, .. } => {
-            let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
-            let (output, state) = each_sequence(problem, [x], inputs.optional(), |[x], history| {
-                equations::causal_conv(x, history, &weight, bias.as_ref(), silu)
-            });
-            return [output.into_dispatch(), state.into_dispatch()];
-        }
-        Operation::Rnn(cell) => {
-            let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
-            let (output, state) = each_sequence(problem, [x], inputs.optional(), |[x], state| {
-                cell::rnn(cell, x, state, &weight, bias.as_ref())
-            });
-            return [output.into_dispatch(), state.into_dispatch()];
-        }
     };
     [output.into_dispatch(), state.into_dispatch()]
+}
+
+/// As [`recurrence`], for the causal convolution.
+pub(super) fn conv(
+    problem: &kernels::conv::Problem,
+    inputs: Vec<Option<DispatchTensor>>,
+) -> [DispatchTensor; 2] {
+    let mut inputs = Inputs(inputs.into_iter());
+    let layout = Layout { sequences: &problem.sequences, output: problem.output(), state: problem.state() };
+    let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
+    let (output, state) = each_sequence(layout, [x], inputs.optional(), |[x], history| {
+        equations::causal_conv(x, history, &weight, bias.as_ref(), problem.silu)
+    });
+    [output.into_dispatch(), state.into_dispatch()]
+}
+
+/// As [`recurrence`], for the GRU and the Elman network.
+pub(super) fn rnn(
+    problem: &kernels::rnn::Problem,
+    inputs: Vec<Option<DispatchTensor>>,
+) -> [DispatchTensor; 2] {
+    let mut inputs = Inputs(inputs.into_iter());
+    let layout = Layout { sequences: &problem.sequences, output: problem.output(), state: problem.state() };
+    let (x, weight, bias) = (inputs.next(), inputs.next(), inputs.optional());
+    let (output, state) = each_sequence(layout, [x], inputs.optional(), |[x], state| {
+        cell::rnn(problem.cell, x, state, &weight, bias.as_ref())
+    });
+    [output.into_dispatch(), state.into_dispatch()]
+}
+
+/// Where a call's sequences lie, and the shapes of its results.
+struct Layout<'a> {
+    sequences: &'a Sequences,
+    output: Spec,
+    state: Spec,
 }
 
 /// Gives the op's inputs their ranks back, in order.
@@ -86,21 +111,21 @@ impl Inputs {
 
 /// Runs `rows` on each sequence alone, and puts the results together with zeros for padding.
 fn each_sequence<const D: usize, const N: usize>(
-    problem: &Problem,
+    layout: Layout,
     tokens: [Tensor<D>; N],
     state: Option<Tensor<D>>,
     rows: impl Fn([Tensor<D>; N], Tensor<D>) -> (Tensor<D>, Tensor<D>),
 ) -> (Tensor<D>, Tensor<D>) {
     let device = tokens[0].device();
-    let zeros = |shape| Tensor::<D>::zeros(shape, (&device, problem.wide_dtype()));
-    let state = state.unwrap_or_else(|| zeros(problem.state().shape));
-    let sequences @ Sequences { time, .. } = &problem.sequences;
+    let zeros = |shape| Tensor::<D>::zeros(shape, (&device, layout.state.dtype));
+    let state = state.unwrap_or_else(|| zeros(layout.state.shape.clone()));
+    let sequences @ Sequences { time, .. } = layout.sequences;
     if !sequences.is_packed() {
         return rows(tokens, state);
     }
 
     let padding = |length: usize| {
-        let mut shape = problem.output().shape;
+        let mut shape = layout.output.shape.clone();
         (shape[0], shape[1]) = (1, length);
         (length > 0).then(|| zeros(shape))
     };
@@ -120,5 +145,5 @@ fn each_sequence<const D: usize, const N: usize>(
         end = span.end;
     }
     outputs.extend(padding(sequences.tokens() - end));
-    (Tensor::cat(outputs, 1).reshape(problem.output().shape), Tensor::cat(states, 0))
+    (Tensor::cat(outputs, 1).reshape(layout.output.shape.clone()), Tensor::cat(states, 0))
 }

@@ -164,13 +164,8 @@ fn finite_differences() {
                 let (predicted, measured) = (terms.values.iter().sum::<f64>(), (ahead - behind) / 2.0);
                 // The terms have random signs, so their sum is about as large as their norm.
                 let error = (measured - predicted).abs() / terms.dot(&terms).sqrt();
-                if error.is_nan() || error > limit {
-                    report.fail(
-                        &case,
-                        target,
-                        format!("grad.{name} predicts {predicted:e}, not {measured:e}"),
-                    );
-                }
+                let message = format!("grad.{name} predicts {predicted:e}, not {measured:e}");
+                report.verify(&case, target, || (error <= limit).then_some(()).ok_or(message));
             }
         }
     }

@@ -50,11 +50,8 @@ fn random_directions(op: Op) {
             let predicted: f64 = terms.values.iter().sum();
             // The terms have random signs, so their sum is about as large as their norm.
             let error = (measured - predicted).abs() / terms.dot(&terms).sqrt();
-            if error.is_nan() || error > limit {
-                let message =
-                    format!("grad.{name} predicts a change of {predicted:e}, but it is {measured:e}");
-                report.fail(&case, target, message);
-            }
+            let message = format!("grad.{name} predicts a change of {predicted:e}, but it is {measured:e}");
+            report.verify(&case, target, || (error <= limit).then_some(()).ok_or(message));
         }
     }
 }

@@ -8,9 +8,6 @@ use crate::{
     support::{Array, Arrays, Fixture, Report, Tolerance},
 };
 
-/// Parts of the names of the cases whose inputs are unlike any that the fixed bounds are meant for.
-const EXTREME_NAMES: [&str; 4] = ["repeated_key", "zero_keys", "_decay_", "beta2"];
-
 pub fn check_fixture(fixture: &Fixture, report: &mut Report, counts: &mut Counts) {
     let Some(case) = report.attempt(&fixture.name, "reading", || Ok(case_of(fixture))) else { return };
     let expected = renamed(&fixture.expected);
@@ -63,7 +60,6 @@ fn case_of(fixture: &Fixture) -> Case {
         scale: attrs["scale"].as_f64(),
         l2_norm: (attrs["l2norm"] == true).then(epsilon),
         silu: activation == "silu",
-        extreme: sizes.time <= 3 || EXTREME_NAMES.iter().any(|part| fixture.name.contains(part)),
         inputs,
         ..Case::empty(op, sizes, fixture.documents.clone())
     };

@@ -3,13 +3,13 @@
 use burn_recurrent::{Documents, ops::Path};
 
 use super::harness::{Case, Op, Sizes, check_on};
-use crate::support::Report;
+use crate::support::{GPUS, Report};
 
 const ROWS: usize = 4;
 
 /// Gives `case` sizes that fill Hopper's 264 cubes, or the emulation's 32.
 fn check_full(time: usize, case: impl Fn(Sizes) -> Case) {
-    let mut report = Report::default();
+    let mut report = Report::needing(GPUS);
     for (path, heads) in [(Path::TensorCore, 64), (Path::EmulatedTensorCore, 8)] {
         let mut targets = Op::Wkv7.all_targets();
         targets.retain(|target| target.path == path);

@@ -13,7 +13,7 @@ use crate::support::{Array, Arrays, Layout, Report, Target, Tolerance};
 fn small(op: Op, time: usize, inputs: &[(&str, &[f64])]) -> Case {
     let key_size = if op == Op::CausalConv { 4 } else { 1 };
     let sizes = Sizes { batch: 1, time, key_heads: 1, value_heads: 1, key_size, value_size: 1 };
-    let mut case = Case { extreme: true, ..Case::empty(op, sizes, None) };
+    let mut case = Case::empty(op, sizes, None);
     case.cotangents.insert("y".into(), Array::full(&case.shape("y"), 1.0));
     inputs.iter().fold(case, |case, (name, values)| with(case, name, values))
 }
@@ -107,8 +107,7 @@ fn wkv7_with_strong_decay() {
 
 #[test]
 fn wkv7_at_the_least_bound_that_rules_out_steep_chunks() {
-    let mut case =
-        Case { min_log_decay: Some(-1.0), extreme: true, ..Case::random(Op::Wkv7, Op::Wkv7.sizes(1, 130)) };
+    let mut case = Case { min_log_decay: Some(-1.0), ..Case::random(Op::Wkv7, Op::Wkv7.sizes(1, 130)) };
     case.set("w", |at| if at[2] == 0 || at[3] % 2 == 0 { -1.0 } else { 0.0 });
     check_on(&case, &Op::Wkv7.kernels(), &mut Report::default());
 }

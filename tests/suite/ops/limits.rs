@@ -7,7 +7,9 @@ use burn::{
 use burn_recurrent::{Error, ops::Path};
 
 use super::harness::{Case, Op, Role, Sizes, Tensors};
-use crate::support::{Array, Arrays, Report, Target, Tolerance, backward, gradient, in_fresh_process, track};
+use crate::support::{
+    Array, Arrays, GPUS, Report, Target, Tolerance, backward, gradient, in_fresh_process, track,
+};
 
 test_each_op!(more_sequences_than_a_grid_axis_holds);
 
@@ -53,8 +55,7 @@ fn more_sequences_than_a_grid_axis_holds(op: Op) {
     for (batch, time, heads, size) in [(10_923, 2, 6, 16), (70_000, 1, 1, 8)] {
         let sizes = op.sizes(1, time).with_heads(heads, heads);
         let sizes = sizes.with_head_sizes(sizes.key_size.min(size), size);
-        let mut row =
-            Case { extreme: true, ..Case::random(op, sizes) }.labelled(format_args!("{batch} times"));
+        let mut row = Case::random(op, sizes).labelled(format_args!("{batch} times"));
         // One token's gate has one gradient. As a sum of squares, it cannot cancel to rounding error.
         row.cotangents.insert("state".into(), row.inputs["state"].clone());
         // The emulation would take hours, since it multiplies whole tiles for every sequence.
@@ -112,7 +113,7 @@ fn capacity(target: &Target) -> u64 {
 #[test]
 fn past_32_bit_indices_is_right_or_refused() {
     in_fresh_process(concat!(module_path!(), "::past_32_bit_indices_is_right_or_refused"), || {
-        let mut report = Report::default();
+        let mut report = Report::needing(GPUS);
         for op in Op::ALL {
             let long = op.sizes(1, 256).with_heads(1, 1);
             let long = long.with_head_sizes(long.key_size, 512);
@@ -123,7 +124,7 @@ fn past_32_bit_indices_is_right_or_refused() {
                 (Sizes { time: 1, ..long }, "state", 1 << 31, false),
             ];
             for (sizes, result, elements, with_gradients) in huge {
-                let row = Case { extreme: true, ..Case::random(op, sizes) }.without(&["state"]);
+                let row = Case::random(op, sizes).without(&["state"]);
                 let batch = elements / row.shape(result).iter().product::<usize>() + 2;
                 let row = row.labelled(format_args!("{batch} times"));
                 // The CPU's indices have 64 bits.
@@ -137,8 +138,10 @@ fn past_32_bit_indices_is_right_or_refused() {
                             check_ends(&row, target, results, &mut report);
                             target.device.memory_cleanup();
                         }
-                        Err(Error::Unsupported { reason, .. }) if reason.contains("at most") => {}
-                        Err(error) => report.fail(&row, target, format!("names no limit: {error}")),
+                        Err(error) => report.verify(&row, target, || match &error {
+                            Error::Unsupported { reason, .. } if reason.contains("at most") => Ok(()),
+                            _ => Err(format!("names no limit: {error}")),
+                        }),
                     }
                 }
             }

@@ -30,7 +30,7 @@ fn split_sequences(op: Op) {
 
 /// A run of one token: each correction all but cancels what its token writes.
 fn repeated_tokens(op: Op) {
-    let mut case = Case { extreme: true, ..with_long_memory(Case::random(op, op.sizes(2, 150))) };
+    let mut case = with_long_memory(Case::random(op, op.sizes(2, 150)));
     let old = Case::random(op, case.sizes).inputs;
     let repeated: &[_] = match op {
         Op::Wkv7 => &["k", "v", "a", "b"],

@@ -74,8 +74,6 @@ fn sizes(op: Op) {
             // A lone channel normalises to ±1, which leaves it a gradient of rounding error alone.
             case = case.without_options();
         }
-        // Tiny heads average their rounding errors over too few terms for the fixed bounds.
-        case.extreme = key_size < 64;
         check_on(&case, &op.kernels(), &mut report);
     }
 }
@@ -115,12 +113,12 @@ fn gated_delta_in_one_walk() {
     // In f16, the values' gradient changes its format between its use as an operand and its store.
     let mut targets = op.all_targets();
     targets.retain(|target| target.path == Path::TensorCore && target.dtype == DType::F16);
-    check_on(&Case::random(op, sizes), &targets, &mut Report::default());
+    check_on(&Case::random(op, sizes), &targets, &mut Report::needing(&["cuda"]));
 }
 
-/// Mamba2 saves a state every four chunks. These documents end in stretches of every length.
+/// Mamba2 saves a state every four chunks. These documents end in checkpoint intervals of every length.
 #[test]
-fn ssd_in_stretches() {
+fn ssd_in_checkpoint_intervals() {
     let documents = Documents::from_lengths(&[256, 65, 0, 190, 300, 450]).unwrap();
     let sizes = Op::Ssd.sizes(1, documents.dims()[1]).with_head_sizes(72, 80).with_heads(2, 10);
     check([Case::seeded(Op::Ssd, sizes, Some(documents), 1)]);
@@ -151,11 +149,7 @@ fn views(op: Op) {
         Layout::Broadcast(1),
         Layout::Broadcast(3),
     ];
-    check(layouts.map(|layout| {
-        let case = Case::random(op, op.sizes(2, 67)).with_layout(layout);
-        // Broadcasting repeats keys.
-        Case { extreme: matches!(layout, Layout::Broadcast(1..)), ..case }
-    }));
+    check(layouts.map(|layout| Case::random(op, op.sizes(2, 67)).with_layout(layout)));
 }
 
 /// Hopper's products are other instructions than Ampere's and Ada's, and its tiles have more room.
@@ -164,7 +158,7 @@ fn views(op: Op) {
 fn tensor_cores_planned_as_on_ada() {
     let test = concat!(module_path!(), "::tensor_cores_planned_as_on_ada");
     in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", "ada")], || {
-        let mut report = Report::default();
+        let mut report = Report::needing(&["cuda"]);
         for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd] {
             let mut targets = op.kernels();
             targets.retain(|target| target.path == Path::TensorCore);

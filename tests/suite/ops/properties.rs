@@ -152,11 +152,8 @@ fn half_precision_follows_the_oracle(op: Op) {
         if op != Op::CausalConv && draw.head_sizes.0 < 64 {
             draw.head_sizes = (64, 64);
         }
-        let mut case = draw.case(op);
-        let is_short = case.documents.iter().flat_map(Documents::spans).all(|span| span.len() <= 3);
-        case.extreme = is_short || matches!(draw.layout, Layout::Broadcast(1..));
         // The report panics at a failure, which proptest catches.
-        check_on(&case, &targets, &mut Report::default());
+        check_on(&draw.case(op), &targets, &mut Report::default());
         Ok(())
     });
 }

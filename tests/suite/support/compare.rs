@@ -3,6 +3,9 @@ use super::Array;
 /// The least that a tensor's magnitude counts as, so that tiny tensors are judged by absolute error.
 const FLOOR: f64 = 1e-3;
 
+/// How many times its fixed bound a yardstick may be, so that a case which rounds badly cannot pass a wrong result.
+const YARDSTICK_CEILING: f64 = 15.0;
+
 /// How close a tensor must be to the expected one. A NaN or an infinity on either side fails.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tolerance {
@@ -21,6 +24,16 @@ pub enum Tolerance {
 impl Tolerance {
     pub const F32: Self = Self::OfLargest(1e-4);
     pub const F64: Self = Self::OfLargest(1e-9);
+    /// The fixed bounds in half precision.
+    pub const HALF_OUTPUT: Self = Self::Rms(0.005);
+    pub const HALF_GRADIENT: Self = Self::Rms(0.008);
+    pub const HALF_GATE_GRADIENT: Self = Self::Rms(0.02);
+
+    /// In place of this fixed bound: twice the relative RMS error that rounding costs a plain implementation,
+    /// but no less than `least` and no more than the ceiling.
+    pub fn yardstick(self, plain_error: f64, least: Self) -> Self {
+        Self::Rms((2.0 * plain_error).clamp(least.limit(), YARDSTICK_CEILING * self.limit()))
+    }
 
     pub fn limit(self) -> f64 {
         match self {

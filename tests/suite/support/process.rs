@@ -32,7 +32,9 @@ pub fn in_fresh_process_with(
         .expect("the test binary can be run");
     let log = String::from_utf8_lossy(&child.stdout) + String::from_utf8_lossy(&child.stderr);
     assert!(child.status.success(), "the fresh process failed:\n{log}");
-    log.lines().filter(|line| line.starts_with("MARGIN")).for_each(|line| println!("{line}"));
+    log.lines()
+        .filter(|line| line.starts_with("MARGIN") || line.starts_with("SKIP"))
+        .for_each(|line| println!("{line}"));
     Some(fs::read_to_string(file).unwrap_or_else(|_| panic!("the fresh process did not run {test}:\n{log}")))
 }
 

@@ -14,6 +14,9 @@ use super::Array;
 const DEVICES: [(&str, DeviceChoice); 3] =
     [("cpu", DeviceChoice::Cpu), ("wgpu", DeviceChoice::Wgpu), ("cuda", DeviceChoice::Cuda)];
 
+/// The devices that are GPUs.
+pub const GPUS: &[&str] = &["wgpu", "cuda"];
+
 const PATHS: [(&str, Path); 5] = [
     ("reference", Path::Reference),
     ("cpu", Path::Cpu),
@@ -117,6 +120,12 @@ pub fn targets() -> Vec<Target> {
     }
     assert!(!targets.is_empty(), "no path in TEST_PATHS runs on a device in TEST_DEVICES");
     targets
+}
+
+/// Whether the run leaves out the CPU or some paths, after which any test may be left with no target.
+pub(super) fn is_narrowed() -> bool {
+    let leaves_out_cpu = env::var("TEST_DEVICES").is_ok_and(|names| !names.contains("cpu"));
+    leaves_out_cpu || env::var_os("TEST_PATHS").is_some()
 }
 
 /// The entries of `known` that a variable lists, with commas between them.

@@ -33,8 +33,6 @@ pub struct Case {
     /// Gives gates, weights and the start state this dtype in place of the target's wide one.
     pub gate_dtype: Option<DType>,
     pub gradient_checkpointing: bool,
-    /// Whether the inputs are unlike the benchmark's, which the half-precision bounds are meant for.
-    pub extreme: bool,
 }
 
 impl Case {
@@ -57,7 +55,6 @@ impl Case {
             head_multiple: 1,
             gate_dtype: None,
             gradient_checkpointing: false,
-            extreme: false,
         }
     }
 

@@ -38,27 +38,34 @@ impl Case {
     }
 
     pub fn judge(&self, target: &Target, got: &Arrays, want: &Arrays, report: &mut Report) {
-        let yardstick = LazyCell::new(|| chunked_form::rounded(self, target));
-        report.compare(self, target, got, want, |name| {
+        let tolerance = self.tolerances(target, want);
+        report.compare(self, target, got, want, tolerance);
+    }
+
+    /// The fixed bounds or, for a difficult case on tensor cores, the yardstick of the textbook chunked form.
+    pub fn tolerances(&self, target: &Target, want: &Arrays) -> impl Fn(&str) -> Tolerance {
+        let is_difficult = LazyCell::new(|| self.difficulty().is_some());
+        let textbook = LazyCell::new(|| chunked_form::rounded(self, target));
+        move |name: &str| {
             let usual = self.tolerance(name, target.dtype);
             // Each head's is one sum over all tokens, which may cancel. The benchmark's many heads
             // average that out, but with a few the textbook form itself misses the fixed bound.
             let is_few_sums = name == "grad.A" && self.sizes.value_heads < 24;
-            if target.path != Path::TensorCore || !(self.extreme || is_few_sums) {
+            if target.path != Path::TensorCore || !(is_few_sums || *is_difficult) {
                 return usual;
             }
-            let error = Tolerance::Rms(f64::INFINITY).check(&yardstick[name], &want[name]);
-            Tolerance::Rms(usual.limit().max(2.0 * error.unwrap_or(0.0)))
-        });
+            let error = Tolerance::Rms(f64::INFINITY).check(&textbook[name], &want[name]);
+            error.map_or(usual, |error| usual.yardstick(error, usual))
+        }
     }
 
     pub fn tolerance(&self, result: &str, dtype: DType) -> Tolerance {
         match (dtype, result) {
             (DType::F64, _) if self.gate_dtype.is_none() => Tolerance::F64,
             (DType::F64 | DType::F32, _) => Tolerance::F32,
-            (_, "out.y" | "out.state") => Tolerance::Rms(0.005),
-            (_, "grad.w" | "grad.g" | "grad.beta" | "grad.dt" | "grad.A") => Tolerance::Rms(0.02),
-            _ => Tolerance::Rms(0.008),
+            (_, "out.y" | "out.state") => Tolerance::HALF_OUTPUT,
+            (_, "grad.w" | "grad.g" | "grad.beta" | "grad.dt" | "grad.A") => Tolerance::HALF_GATE_GRADIENT,
+            _ => Tolerance::HALF_GRADIENT,
         }
     }
 }

@@ -3,11 +3,13 @@
 mod case;
 mod check;
 pub mod chunked_form;
+mod difficulty;
 mod draw;
 mod op;
 mod run;
 
 pub use case::Case;
 pub use check::{check, check_on};
+pub use difficulty::Difficulty;
 pub use op::{Op, Role, Sizes};
 pub use run::Tensors;
