@@ -4,8 +4,8 @@ use burn::{
 };
 
 use super::{
-    GatedAttention, GatedDeltaNet, GatedMlp, Gru, Mamba2, Precision, Rnn, Rwkv7ChannelMix, Rwkv7TimeMix,
-    State, methods::or_panic,
+    GatedAttention, GatedDeltaNet, GatedMlp, Gru, Mamba2, ParallelHybrid, Precision, Rnn, Rwkv7ChannelMix,
+    Rwkv7TimeMix, SelfAttention, SquaredReluMlp, State, methods::or_panic,
 };
 use crate::{Documents, Error, ops::Path};
 
@@ -36,12 +36,13 @@ use crate::{Documents, Error, ops::Path};
 ///         documents: Option<&Documents>,
 ///         state: Option<State>,
 ///     ) -> Result<(Tensor<3>, State), Error> {
+///         // Burn's norm knows nothing of padding, so a NaN there would reach its weights' gradients.
+///         let x = match documents {
+///             Some(documents) => documents.zero_padding(x)?,
+///             None => x,
+///         };
 ///         let (y, state) = self.block.try_forward(self.norm.forward(x.clone()), documents, state)?;
 ///         Ok((x + y, state))
-///     }
-///
-///     fn reset(&self, state: State, flags: &[bool]) -> Result<State, Error> {
-///         self.block.reset(state, flags)
 ///     }
 ///
 ///     fn into_reference(self) -> Option<Self> {
@@ -54,6 +55,16 @@ use crate::{Documents, Error, ops::Path};
 /// let (y, _) = layer.forward(Tensor::ones([2, 5, 32], &device), None);
 /// assert_eq!(y.dims(), [2, 5, 32]);
 /// ```
+///
+/// # Contract
+///
+/// - A sequence in pieces, each from the state that the one before returned, equals one pass. A block that
+///   reads in both directions cannot keep this, and refuses its final state as a start.
+/// - Nothing passes from one sequence to another. An empty one ends in the state that it started from.
+/// - Inputs at padding may be anything, and change nothing. Outputs there are zero, and no gradient enters.
+/// - A row that [`reset`](Self::reset) flags goes on as a fresh sequence.
+///
+/// [`ContractCheck`](crate::check::ContractCheck) tests a block for all four.
 ///
 /// # Shapes
 ///
@@ -79,7 +90,8 @@ pub trait Block: Module + ModuleDisplay {
         or_panic(self.try_forward(x, None, state))
     }
 
-    /// Treats each document as a sequence.
+    /// Treats each document as a sequence. It zeroes the padding of the input and of the output, so that even
+    /// a layer which knows nothing of documents is safe from a NaN there.
     ///
     /// # Panics
     ///
@@ -91,7 +103,9 @@ pub trait Block: Module + ModuleDisplay {
         documents: &Documents,
         state: Option<State>,
     ) -> (Tensor<3>, State) {
-        or_panic(self.try_forward(x, Some(documents), state))
+        let x = or_panic(documents.zero_padding(x));
+        let (y, state) = or_panic(self.try_forward(x, Some(documents), state));
+        (or_panic(documents.zero_padding(y)), state)
     }
 
     /// Runs a rollout, in which a row starts afresh at each token whose flag is set. `resets` holds
@@ -116,8 +130,9 @@ pub trait Block: Module + ModuleDisplay {
         Ok((y, ends.select(&Vec::from_iter(last_episodes))?))
     }
 
-    /// Puts the flagged sequences where a fresh one starts. That is [`State::reset`], unless the block
-    /// learns its start. A block that wraps others should hand this on to them.
+    /// Puts the flagged sequences where a fresh one starts. The default is [`State::reset`], which is right for
+    /// all of our blocks and for any that hands them their states. Override it if your block has a start of
+    /// its own other than zeros, or builds an inner block's state anew from its tensors.
     fn reset(&self, state: State, flags: &[bool]) -> Result<State, Error> {
         state.reset(flags)
     }
@@ -149,21 +164,37 @@ macro_rules! implement {
     )*};
 }
 
-implement!(GatedAttention, GatedDeltaNet, Gru, Mamba2, Rnn, Rwkv7ChannelMix, Rwkv7TimeMix);
+implement!(
+    GatedAttention,
+    GatedDeltaNet,
+    Gru,
+    Mamba2,
+    ParallelHybrid,
+    Rnn,
+    Rwkv7ChannelMix,
+    Rwkv7TimeMix,
+    SelfAttention
+);
 
-impl Block for GatedMlp {
-    fn try_forward(
-        &self,
-        x: Tensor<3>,
-        documents: Option<&Documents>,
-        state: Option<State>,
-    ) -> Result<(Tensor<3>, State), Error> {
-        let pass = self.begin(&x, documents)?;
-        let state = pass.state(state, None, None)?;
-        Ok((GatedMlp::try_forward(self, pass.zero_padding(x))?, state))
-    }
+macro_rules! implement_stateless {
+    ($($block:ty),*) => {$(
+        impl Block for $block {
+            fn try_forward(
+                &self,
+                x: Tensor<3>,
+                documents: Option<&Documents>,
+                state: Option<State>,
+            ) -> Result<(Tensor<3>, State), Error> {
+                let pass = self.begin(&x, documents)?;
+                let state = pass.state(state, None, None)?;
+                Ok((pass.output(<$block>::try_forward(self, pass.zero_padding(x))?), state))
+            }
 
-    fn into_reference(self) -> Option<Self> {
-        Some(self.with_precision(Precision::Input))
-    }
+            fn into_reference(self) -> Option<Self> {
+                Some(self.with_precision(Precision::Input))
+            }
+        }
+    )*};
 }
+
+implement_stateless!(GatedMlp, SquaredReluMlp);

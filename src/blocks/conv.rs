@@ -7,20 +7,20 @@ use burn::{
 
 use super::{
     init::{Fill, Init},
-    methods::or_panic,
     pass::{Pass, split_heads},
 };
-use crate::{Error, ops::split_channels};
+use crate::{Error, ops::check_widths};
 
 /// A short causal convolution of each channel, then SiLU.
 #[derive(Module, Debug)]
-pub(super) struct ShortConv {
+pub struct ShortConv {
     /// `[channels, width]`, oldest tap first.
     weight: Param<Tensor<2>>,
     bias: Option<Param<Tensor<1>>>,
 }
 
 impl ShortConv {
+    /// One that covers `width` tokens, from 2 to 16. The weight, and the bias if there is one, start from `fill`.
     pub fn new(init: &mut Init, channels: usize, width: usize, bias: bool, fill: Fill) -> Self {
         Self {
             weight: init.tensor([channels, width], fill),
@@ -28,17 +28,32 @@ impl ShortConv {
         }
     }
 
-    /// The shape of one sequence's history.
+    /// The shape of one sequence's history: `[width − 1, channels]`.
     pub fn history_dims(&self) -> [usize; 2] {
         let [channels, width] = self.weight.dims();
         [width - 1, channels]
     }
 
-    pub fn check(&self, pass: &Pass) -> Result<(), Error> {
+    /// The convolution that this one is of an input whose consecutive `(channels, multiplier)` are scaled first.
+    pub(super) fn after_scaling(&self, parts: impl IntoIterator<Item = (usize, f64)>) -> Weights {
+        let (weight, mut end) = (self.weight.val(), 0);
+        let scaled = parts.into_iter().map(|(channels, multiplier)| {
+            end += channels;
+            weight.clone().narrow(0, end - channels, channels) * multiplier
+        });
+        Weights { weight: Tensor::cat(scaled.collect(), 0), ..self.weights() }
+    }
+
+    pub(super) fn weights(&self) -> Weights {
+        Weights { weight: self.weight.val(), bias: self.bias.as_ref().map(Param::val) }
+    }
+
+    pub(super) fn check(&self, pass: &Pass) -> Result<(), Error> {
         pass.check_conv(self.weight.dims())
     }
 
-    /// Returns the output, cut into parts of these `(heads, head size)`, and the new history.
+    /// Convolves `[batch, time, channels]` within the pass's documents. Returns the output, cut into parts of
+    /// these `(heads, head size)`, and the new history.
     pub fn forward<const N: usize>(
         &self,
         pass: &Pass,
@@ -46,17 +61,39 @@ impl ShortConv {
         history: Option<Tensor<3>>,
         parts: [(usize, usize); N],
     ) -> Result<([Tensor<4>; N], Tensor<3>), Error> {
-        let run = move |conv: &Self, pass: &Pass, x, history| {
-            let bias = conv.bias.as_ref().map(|bias| pass.wide(bias.val()));
-            let call = pass.conv(x, pass.wide(conv.weight.val())).with_bias(bias).with_silu(true);
-            let (y, history) = call.with_state(history).run()?;
-            let channels = split_channels(y, parts.map(|(heads, size)| heads * size));
-            Ok((from_fn(|part| split_heads(channels[part].clone(), parts[part].1)), history))
+        self.weights().forward(pass, x, history, parts)
+    }
+}
+
+/// What a [`ShortConv`] convolves with in one pass.
+#[derive(Clone)]
+pub(super) struct Weights {
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+}
+
+impl Weights {
+    pub fn forward<const N: usize>(
+        self,
+        pass: &Pass,
+        x: Tensor<3>,
+        history: Option<Tensor<3>>,
+        parts: [(usize, usize); N],
+    ) -> Result<([Tensor<4>; N], Tensor<3>), Error> {
+        let widths = parts.map(|(heads, size)| heads.saturating_mul(size));
+        check_widths(pass.name(), "parts", &widths, self.weight.dims()[0])?;
+        let run = move |Self { weight, bias }, pass: &Pass, x, history| {
+            let call =
+                pass.conv(x, pass.wide(weight)).with_bias(bias.map(|bias| pass.wide(bias))).with_silu(true);
+            let (channels, history) = call.with_state(history).run_in_parts(widths)?;
+            Ok::<_, Error>((from_fn(|part| split_heads(channels[part].clone(), parts[part].1)), history))
         };
-        let (conv, plain_x) = (self.valid(), x.clone().without_autodiff());
+        let Self { weight, bias } = self.clone();
+        let plain = Self { weight: weight.without_autodiff(), bias: bias.map(Tensor::without_autodiff) };
+        let plain_x = x.clone().without_autodiff();
         let plain_history = history.clone().map(Tensor::without_autodiff);
         let (y, history) = run(self, pass, x, history)?;
-        let again = move |pass: &Pass| or_panic(run(&conv, pass, plain_x, plain_history)).0;
+        let again = move |pass: &Pass| Ok(run(plain, pass, plain_x, plain_history)?.0);
         Ok((pass.recomputed(y, again), history))
     }
 }

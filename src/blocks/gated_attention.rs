@@ -1,18 +1,19 @@
 use burn::{config::Config, module::Module, nn::Linear, tensor::Tensor};
+use kernels::attention::{Rotation, Spans};
 
 use super::{
     Precision, State,
-    init::{Fill, Init},
-    limits::Limits,
+    attention_heads::{Heads, normalised, validate_rope_theta},
     methods::{block_methods, init_methods},
-    norm::Norm,
-    pass::{Pass, Setup, join_heads, split_heads},
+    parts::{Fill, Init, Limits, Norm, Setup, join_heads, split_heads},
+    stackable::{Stackable, path_items, stackable_items},
 };
 use crate::{
     Documents, Error,
-    kernels::attention::{Problem, Rotation, Spans},
     ops::{AttentionInputs, Path, Plan, attention, rotate},
 };
+
+const NAME: &str = "GatedAttention";
 
 /// Configures a [`GatedAttention`].
 #[derive(Config, Debug, PartialEq)]
@@ -48,32 +49,34 @@ impl GatedAttentionConfig {
     pub fn validate(&self) -> Result<(), Error> {
         let limits = Limits("GatedAttentionConfig");
         limits.size("width", self.width)?;
-        limits.key_size("head_size", self.head_size)?;
-        let ((key_heads, query_heads), rotary, theta) = (self.heads(), self.rotary(), self.rope_theta);
-        limits.size("query_heads", query_heads)?;
-        limits.divides("key_heads", key_heads, query_heads, "`query_heads`")?;
-        limits.size("query_heads × head_size", query_heads * self.head_size)?;
+        self.heads().validate(limits)?;
+        let rotary = self.rotary();
         limits.require(
             "rotary_size",
             rotary,
             rotary.is_multiple_of(2) && rotary <= self.head_size,
             || format!("to be even, and at most `head_size`, which is {}", self.head_size),
         )?;
-        limits.require("rope_theta", theta, theta >= 1.0 && theta.is_finite(), || {
-            "to be finite and at least 1".into()
-        })?;
+        validate_rope_theta(limits, self.rope_theta)?;
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
-    /// The same block, with every size that was unset written out.
-    pub(crate) fn resolved(&self) -> Self {
-        let ((key_heads, query_heads), rotary_size) = (self.heads(), Some(self.rotary()));
-        Self { query_heads: Some(query_heads), key_heads: Some(key_heads), rotary_size, ..self.clone() }
+    fn heads(&self) -> Heads {
+        Heads::new(self.width, self.query_heads, self.key_heads, self.head_size)
     }
 
-    pub(crate) fn build(&self, init: &mut Init) -> GatedAttention {
+    fn rotary(&self) -> usize {
+        self.rotary_size.unwrap_or(self.head_size / 8 * 2)
+    }
+}
+
+impl Stackable for GatedAttentionConfig {
+    stackable_items!(causal GatedAttention);
+    path_items!();
+
+    fn build(&self, init: &mut Init) -> GatedAttention {
         let (width, size, fill) = (self.width, self.head_size, Fill::Normal(0.02));
-        let [keys, queries] = <[usize; 2]>::from(self.heads()).map(|heads| heads * size);
+        let [keys, queries] = self.heads().channels();
         GatedAttention {
             query: init.linear(width, queries, fill),
             gate: init.linear(width, queries, fill),
@@ -87,14 +90,17 @@ impl GatedAttentionConfig {
         }
     }
 
-    /// The key heads and the query heads.
-    pub(crate) fn heads(&self) -> (usize, usize) {
-        let query_heads = self.query_heads.unwrap_or(self.width.div_ceil(self.head_size));
-        (self.key_heads.unwrap_or(query_heads), query_heads)
+    fn resolved(&self) -> Self {
+        let (Heads { queries, keys, .. }, rotary_size) = (self.heads(), Some(self.rotary()));
+        Self { query_heads: Some(queries), key_heads: Some(keys), rotary_size, ..self.clone() }
     }
 
-    fn rotary(&self) -> usize {
-        self.rotary_size.unwrap_or(self.head_size / 8 * 2)
+    fn set_head_size(&mut self, size: usize) {
+        self.head_size = size;
+    }
+
+    fn attention_channels(&self) -> usize {
+        self.heads().queries * self.head_size
     }
 }
 
@@ -151,56 +157,37 @@ impl GatedAttention {
     ) -> Result<(Tensor<3>, State), Error> {
         let GatedAttentionConfig { head_size, rope_theta: theta, .. } = self.config;
         let pass = self.setup().begin(&x, documents)?;
-        let (cache, spans) = pass.cache(state, [self.config.heads().0, head_size])?;
-        let path = self.plan_pass(&pass, spans.clone())?.path();
+        let (cache, spans) = pass.cache(state, [self.config.heads().keys, head_size])?;
+        let path = self.config.heads().plan(&pass, self.config.width, spans.clone())?.path();
 
         let layers = [&self.query, &self.gate, &self.key, &self.value];
-        let [q, gate, k, v] = pass.project_each(pass.zero_padding(x), layers);
+        let [q, gate, k, v] = pass.project_each(pass.zero_padding(x), layers)?;
         let rotation = Rotation { spans, pairs: self.config.rotary() / 2, theta };
-        let [q, k] = [(q, &self.query_norm), (k, &self.key_norm)].map(|(x, norm)| {
-            let formula = norm.formula(&pass);
-            let [normal] = formula.run([norm.of(&formula, formula.tokens(x)).stored(pass.product_dtype)]);
-            rotate(split_heads(normal, head_size), &rotation, path)
-        });
+        let normal_and_rotated = |x, norm: &Norm| {
+            let normal = normalised(&pass, norm, x)?;
+            Ok::<_, Error>(rotate(split_heads(normal, head_size), &rotation, path))
+        };
+        let (q, k) = (normal_and_rotated(q, &self.query_norm)?, normal_and_rotated(k, &self.key_norm)?);
         let call = attention(AttentionInputs { q, k, v: split_heads(v, head_size) });
         let (o, cache) = call.with_state(cache).with_documents(documents).with_path(self.path).run()?;
 
         let formula = pass.formula();
         let gated = formula.tokens(join_heads(o)) * formula.tokens(gate).sigmoid();
-        let [gated] = formula.run([gated.stored(pass.product_dtype)]);
-        Ok((pass.output(pass.project(gated, &self.output)), State::default().with_cache(cache)))
+        let [gated] = formula.run([gated.stored(pass.product_dtype())])?;
+        Ok((
+            pass.output(pass.project(gated, &self.output)?),
+            State::default().with_cache(cache).with_kind(NAME),
+        ))
     }
 
     /// Says which path the attention would take for this input, and why no faster one.
     pub fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
         let pass = self.setup().begin(x, documents)?;
-        self.plan_pass(&pass, Spans::fresh(&pass.sequences()))
-    }
-
-    /// Refuses whatever part of the pass the device or the path cannot run.
-    fn plan_pass(&self, pass: &Pass, spans: Spans) -> Result<Plan, Error> {
-        let ((key_heads, query_heads), size) = (self.config.heads(), self.config.head_size);
-        let plan = pass.plan(&Problem {
-            spans,
-            query_heads,
-            key_heads,
-            size,
-            scale: 1.0,
-            dtype: pass.product_dtype,
-        })?;
-        // No other projection is wider.
-        pass.check_products([self.query.weight.dims()])?;
-        Ok(plan)
+        self.config.heads().plan(&pass, self.config.width, Spans::fresh(&pass.sequences()))
     }
 
     fn setup(&self) -> Setup {
         let GatedAttentionConfig { width, precision, .. } = self.config;
-        Setup {
-            name: "GatedAttention",
-            width,
-            device: self.query.weight.device(),
-            precision,
-            path: self.path,
-        }
+        Setup::new(NAME, width, self.query.weight.device()).with_precision(precision).with_path(self.path)
     }
 }

@@ -6,19 +6,17 @@ use burn::{
 };
 
 use super::{
-    Precision, State,
-    conv::ShortConv,
-    init::{Fill, Init},
-    limits::Limits,
+    Precision, Role, State, WithRole,
     methods::{block_methods, init_methods},
-    norm::Norm,
-    pass::{Pass, Setup, join_heads},
+    parts::{Fill, Init, Limits, Norm, Pass, Setup, ShortConv, join_heads},
+    stackable::{Stackable, path_items, stackable_items},
 };
 use crate::{
     Documents, Error,
     ops::{GatedDeltaInputs, HeadMapping, Operation, Path, Plan, Problem, gated_delta},
 };
 
+const NAME: &str = "GatedDeltaNet";
 const L2_NORM_EPSILON: f64 = 1e-6;
 
 /// Configures a [`GatedDeltaNet`].
@@ -72,30 +70,6 @@ impl GatedDeltaNetConfig {
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
-    /// The same block, with every size that was unset written out.
-    pub(crate) fn resolved(&self) -> Self {
-        let (key_heads, value_heads) = self.heads();
-        Self { key_heads: Some(key_heads), value_heads: Some(value_heads), ..self.clone() }
-    }
-
-    pub(crate) fn build(&self, init: &mut Init) -> GatedDeltaNet {
-        let (width, (_, heads), fill) = (self.width, self.heads(), Fill::Normal(0.02));
-        let [queries, keys, values] = self.qkv_parts().map(|(heads, size)| heads * size);
-        GatedDeltaNet {
-            qkv: init.linear(width, queries + keys + values, fill),
-            conv: ShortConv::new(init, queries + keys + values, self.conv_width, false, fill),
-            step: init.linear(width, heads, fill),
-            step_bias: init.step_biases(heads),
-            log_decay_rate: init.log_decay_rates(heads, 0.0),
-            beta: init.linear(width, heads, fill),
-            gate: init.linear(width, values, fill),
-            norm: Norm::rms(init, self.value_size, self.value_size, self.norm_epsilon),
-            output: init.linear(values, width, fill),
-            config: self.clone(),
-            path: None,
-        }
-    }
-
     fn heads(&self) -> (usize, usize) {
         let value_heads = self.value_heads.unwrap_or(self.width.div_ceil(self.value_size));
         (self.key_heads.unwrap_or(value_heads), value_heads)
@@ -105,6 +79,38 @@ impl GatedDeltaNetConfig {
     fn qkv_parts(&self) -> [(usize, usize); 3] {
         let (key_heads, value_heads) = self.heads();
         [(key_heads, self.key_size), (key_heads, self.key_size), (value_heads, self.value_size)]
+    }
+}
+
+impl Stackable for GatedDeltaNetConfig {
+    stackable_items!(causal GatedDeltaNet);
+    path_items!();
+
+    fn build(&self, init: &mut Init) -> GatedDeltaNet {
+        let (width, (_, heads), fill) = (self.width, self.heads(), Fill::Normal(0.02));
+        let [queries, keys, values] = self.qkv_parts().map(|(heads, size)| heads * size);
+        GatedDeltaNet {
+            qkv: init.linear(width, queries + keys + values, fill),
+            conv: ShortConv::new(init, queries + keys + values, self.conv_width, false, fill),
+            step: WithRole::new(init.linear(width, heads, fill), Role::NO_PROJECTION),
+            step_bias: init.step_biases(heads),
+            log_decay_rate: init.log_decay_rates(heads, 0.0),
+            beta: WithRole::new(init.linear(width, heads, fill), Role::NO_PROJECTION),
+            gate: init.linear(width, values, fill),
+            norm: Norm::rms(init, self.value_size, self.value_size, self.norm_epsilon),
+            output: init.linear(values, width, fill),
+            config: self.clone(),
+            path: None,
+        }
+    }
+
+    fn resolved(&self) -> Self {
+        let (key_heads, value_heads) = self.heads();
+        Self { key_heads: Some(key_heads), value_heads: Some(value_heads), ..self.clone() }
+    }
+
+    fn set_head_size(&mut self, size: usize) {
+        (self.key_size, self.value_size) = (size, size);
     }
 }
 
@@ -137,10 +143,10 @@ impl GatedDeltaNetConfig {
 pub struct GatedDeltaNet {
     qkv: Linear,
     conv: ShortConv,
-    step: Linear,
+    step: WithRole<Linear>,
     step_bias: Param<Tensor<1>>,
     log_decay_rate: Param<Tensor<1>>,
-    beta: Linear,
+    beta: WithRole<Linear>,
     gate: Linear,
     norm: Norm,
     output: Linear,
@@ -163,18 +169,19 @@ impl GatedDeltaNet {
         let GatedDeltaNetConfig { key_size, value_size, .. } = self.config;
         let pass = self.setup().begin(&x, documents)?;
         let recurrent_dims = [self.config.heads().1, key_size, value_size];
-        let state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
+        let mut state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
         self.plan_pass(&pass)?;
 
         let layers = [&self.qkv, &self.gate, &self.step, &self.beta];
-        let [qkv, gate, step, beta] = pass.project_each(pass.zero_padding(x), layers);
-        let ([q, k, v], history) = self.conv.forward(&pass, qkv, state.history, self.config.qkv_parts())?;
-        let [g, beta] = self.gates(&pass, step, beta);
+        let [qkv, gate, step, beta] = pass.project_each(pass.zero_padding(x), layers)?;
+        let ([q, k, v], history) =
+            self.conv.forward(&pass, qkv, state.take_part("history"), self.config.qkv_parts())?;
+        let [g, beta] = self.gates(&pass, step, beta)?;
         let call = gated_delta(GatedDeltaInputs { q, k, v, g, beta }).with_l2_norm(L2_NORM_EPSILON);
         let call = pass.recurrence(call.with_head_mapping(self.config.head_mapping));
-        let (o, recurrent) = call.with_state(state.recurrent).run()?;
-        let y = pass.project(self.norm_then_gate(&pass, o, gate), &self.output);
-        Ok((pass.output(y), State::default().with_recurrent(recurrent).with_history(history)))
+        let (o, recurrent) = call.with_state(state.take_part("recurrent")).run()?;
+        let y = pass.project(self.norm_then_gate(&pass, o, gate)?, &self.output)?;
+        Ok((pass.output(y), State::default().with_recurrent(recurrent).with_history(history).with_kind(NAME)))
     }
 
     /// Says which path the recurrence would take for this input, and why no faster one.
@@ -196,22 +203,22 @@ impl GatedDeltaNet {
 
     fn setup(&self) -> Setup {
         let GatedDeltaNetConfig { width, precision, .. } = self.config;
-        Setup { name: "GatedDeltaNet", width, device: self.qkv.weight.device(), precision, path: self.path }
+        Setup::new(NAME, width, self.qkv.weight.device()).with_precision(precision).with_path(self.path)
     }
 
     /// Returns the log-decay and the strength of the write.
-    fn gates(&self, pass: &Pass, step: Tensor<3>, beta: Tensor<3>) -> [Tensor<3>; 2] {
+    fn gates(&self, pass: &Pass, step: Tensor<3>, beta: Tensor<3>) -> Result<[Tensor<3>; 2], Error> {
         let formula = pass.formula();
         let step_size = (formula.tokens(step) + formula.weights(self.step_bias.val())).softplus();
         let g = step_size * -formula.weights(self.log_decay_rate.val()).exp();
         let beta = formula.tokens(beta).sigmoid() * if self.config.negative_eigenvalues { 2.0 } else { 1.0 };
-        formula.run([g, beta].map(|gate| gate.stored(pass.wide_dtype)))
+        formula.run([g, beta].map(|gate| gate.stored(pass.wide_dtype())))
     }
 
-    fn norm_then_gate(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Tensor<3> {
+    fn norm_then_gate(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Result<Tensor<3>, Error> {
         let formula = self.norm.formula(pass);
         let gated = self.norm.of(&formula, formula.tokens(join_heads(o))) * formula.tokens(gate).silu();
-        let [gated] = formula.run([gated.stored(pass.product_dtype)]);
-        gated
+        let [gated] = formula.run([gated.stored(pass.product_dtype())])?;
+        Ok(gated)
     }
 }

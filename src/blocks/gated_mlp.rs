@@ -2,12 +2,13 @@ use burn::{config::Config, module::Module, nn::Linear, tensor::Tensor};
 
 use super::{
     Precision,
-    init::{Fill, Init},
-    limits::Limits,
-    methods::{init_methods, or_panic},
-    pass::{Pass, Setup},
+    methods::init_methods,
+    multipliers::{effective, times},
+    parts::{Fill, Init, Limits},
+    stackable::{Stackable, stackable_items},
+    stateless::{stateless_items, stateless_methods},
 };
-use crate::{Documents, Error};
+use crate::Error;
 
 /// Configures a [`GatedMlp`].
 #[derive(Config, Debug, PartialEq)]
@@ -17,6 +18,8 @@ pub struct GatedMlpConfig {
     pub width: usize,
     /// The width between the products. If unset, 8/3 of `width`, rounded up to a multiple of 64.
     pub hidden_width: Option<usize>,
+    /// Constant factors for the gate before its SiLU, and for the output.
+    pub multipliers: Option<[f64; 2]>,
     /// The dtype of the products.
     #[config(default = "Precision::Input")]
     pub precision: Precision,
@@ -29,15 +32,20 @@ impl GatedMlpConfig {
     pub fn validate(&self) -> Result<(), Error> {
         let limits = Limits("GatedMlpConfig");
         limits.size("width", self.width)?;
+        limits.multipliers("multipliers", self.multipliers)?;
         limits.size("hidden_width", self.hidden())
     }
 
-    /// The same block, with every size that was unset written out.
-    pub(crate) fn resolved(&self) -> Self {
-        Self { hidden_width: Some(self.hidden()), ..self.clone() }
+    fn hidden(&self) -> usize {
+        self.hidden_width.unwrap_or((self.width * 8 / 3).next_multiple_of(64))
     }
+}
 
-    pub(crate) fn build(&self, init: &mut Init) -> GatedMlp {
+impl Stackable for GatedMlpConfig {
+    stackable_items!(causal GatedMlp);
+    stateless_items!();
+
+    fn build(&self, init: &mut Init) -> GatedMlp {
         let fill = Fill::Normal(0.02);
         GatedMlp {
             gate: init.linear(self.width, self.hidden(), fill),
@@ -47,8 +55,8 @@ impl GatedMlpConfig {
         }
     }
 
-    fn hidden(&self) -> usize {
-        self.hidden_width.unwrap_or((self.width * 8 / 3).next_multiple_of(64))
+    fn resolved(&self) -> Self {
+        Self { hidden_width: Some(self.hidden()), multipliers: effective(self.multipliers), ..self.clone() }
     }
 }
 
@@ -77,50 +85,19 @@ pub struct GatedMlp {
 }
 
 impl GatedMlp {
-    /// Maps `[batch, time, width]` to the same shape.
-    ///
-    /// # Panics
-    ///
-    /// If [`try_forward`](Self::try_forward) fails.
-    #[track_caller]
-    pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-        or_panic(self.try_forward(x))
-    }
+    stateless_methods!("GatedMlp");
 
     /// As [`forward`](Self::forward), but returns an error for an input that does not fit.
     pub fn try_forward(&self, x: Tensor<3>) -> Result<Tensor<3>, Error> {
         let pass = self.begin(&x, None)?;
-        let swiglu = |pass: &Pass, projections: [Tensor<3>; 2]| {
-            let formula = pass.formula();
-            let [gate, up] = projections.map(|x| formula.tokens(x));
-            formula.run([(gate.silu() * up).stored(pass.product_dtype)])
-        };
-        let projections = pass.project_each(x, [&self.gate, &self.up]);
-        let plain = projections.clone().map(Tensor::without_autodiff);
-        let [hidden] = pass.recomputed(swiglu(&pass, projections), move |pass| swiglu(pass, plain));
-        Ok(pass.output(pass.project(hidden, &self.down)))
-    }
-
-    /// Checks the input, and that the device can run all of the pass.
-    pub(crate) fn begin<'a>(
-        &self,
-        x: &Tensor<3>,
-        documents: Option<&'a Documents>,
-    ) -> Result<Pass<'a>, Error> {
-        let GatedMlpConfig { width, precision, .. } = self.config;
-        let setup = Setup { name: "GatedMlp", width, device: self.up.weight.device(), precision, path: None };
-        let pass = setup.begin(x, documents)?;
-        pass.check_products([self.up.weight.dims()])?;
-        Ok(pass)
-    }
-
-    pub(crate) fn precision(&self) -> Precision {
-        self.config.precision
-    }
-
-    /// Changes the precision that the configuration set.
-    pub fn with_precision(mut self, precision: Precision) -> Self {
-        self.config.precision = precision;
-        self
+        let [inner, outer] = self.config.multipliers.unwrap_or([1.0; 2]);
+        let layers = [&self.gate, &self.up];
+        let y = pass.feed_forward(
+            x,
+            layers,
+            move |[gate, up]| times(times(gate, inner).silu() * up, outer),
+            &self.down,
+        )?;
+        Ok(pass.output(y))
     }
 }

@@ -5,18 +5,19 @@ use burn::{
     nn::Linear,
     tensor::{DType, Device, Distribution, Tensor, TensorData},
 };
+use kernels::orthogonal::orthogonal_rows;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rand_distr::{Open01, StandardNormal};
 use rayon::prelude::*;
-
-use crate::kernels::cpu::train::orthogonal_rows;
 
 /// The random values that one task draws.
 const RUN: usize = 1 << 15;
 
 /// How a tensor is filled.
-#[derive(Clone, Copy)]
-pub(crate) enum Fill {
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Fill {
+    /// With this value everywhere.
     Constant(f64),
     /// With this standard deviation.
     Normal(f64),
@@ -33,23 +34,46 @@ impl Fill {
     }
 }
 
-/// Makes a module's parameters, one after another.
-pub(crate) struct Init {
+/// Makes a module's f32 parameters, one after another. Before a checkpoint is loaded, it gives placeholders
+/// that take no memory.
+///
+/// # Panics
+///
+/// Its methods panic if a size is 0, or if a [`Fill`] is not finite or has an empty range.
+#[derive(Debug)]
+pub struct Init {
     rng: Option<StdRng>,
     device: Device,
 }
 
 impl Init {
+    /// One whose seed follows [`Device::seed`].
+    pub fn new(device: &Device) -> Self {
+        Self::seeded(draw_seed(device), device)
+    }
+
+    /// One seed gives the same values on every device.
     pub fn seeded(seed: u64, device: &Device) -> Self {
         Self { rng: Some(StdRng::seed_from_u64(seed)), device: device.clone() }
     }
 
     /// Makes parameters that have shapes but take no memory, for a checkpoint to replace.
-    pub fn placeholders(device: &Device) -> Self {
+    pub(crate) fn placeholders(device: &Device) -> Self {
         Self { rng: None, device: device.clone() }
     }
 
+    /// Where the parameters are made.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// A parameter of this shape.
     pub fn tensor<const D: usize>(&mut self, dims: [usize; D], fill: Fill) -> Param<Tensor<D>> {
+        let is_sound = match fill {
+            Fill::Constant(value) | Fill::Normal(value) | Fill::Orthogonal(value) => value.is_finite(),
+            Fill::Uniform(bound) => bound > 0.0 && bound.is_finite(),
+        };
+        assert!(is_sound, "Init: {fill:?} cannot fill a parameter");
         self.param(dims, |rng| {
             let count = dims.iter().product();
             match fill {
@@ -61,7 +85,7 @@ impl Init {
         })
     }
 
-    /// A linear layer without a bias.
+    /// A linear layer without a bias, whose weight is `[inputs, outputs]`.
     pub fn linear(&mut self, inputs: usize, outputs: usize, fill: Fill) -> Linear {
         Linear { weight: self.tensor([inputs, outputs], fill), bias: None }
     }
@@ -90,6 +114,7 @@ impl Init {
         dims: [usize; D],
         values: impl FnOnce(&mut StdRng) -> Vec<f32>,
     ) -> Param<Tensor<D>> {
+        assert!(!dims.contains(&0), "Init: a parameter of shape {dims:?} would be empty");
         let Some(rng) = &mut self.rng else {
             let zeros = move |device: &Device, tracked| {
                 Tensor::zeros(dims, (device, DType::F32)).set_require_grad(tracked)

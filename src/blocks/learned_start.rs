@@ -1,17 +1,23 @@
+use std::iter::zip;
+
 use burn::{
+    backend::{Dispatch, DispatchTensor, TensorMetadata, ops::FloatTensorOps},
     module::{Module, Param},
     tensor::{DType, Tensor},
 };
 
-use super::{Block, State, state::flagged_rows};
+use super::{
+    Block, Role, State, WithRole,
+    state::{Part, Values},
+};
 use crate::{Documents, Error};
 
 const NAME: &str = "LearnedStart";
 
 /// A block whose sequences start from a state that is a parameter, in place of zeros.
 ///
-/// A state that is passed in is used as it is. To start some of its rows afresh, call [`Block::reset`],
-/// since [`State::reset`] would give them zeros.
+/// A state that is passed in is used as it is, but for the rows that [`Block::reset`] or [`State::reset`]
+/// has flagged, which take the learned start. So a block that wraps this one needs no `reset` of its own.
 ///
 /// ```
 /// use burn::tensor::{Device, Tensor};
@@ -27,17 +33,25 @@ const NAME: &str = "LearnedStart";
 #[derive(Module, Debug)]
 pub struct LearnedStart<B: Module> {
     block: B,
-    recurrent: Option<Param<Tensor<4>>>,
-    history: Option<Param<Tensor<3>>>,
-    hidden: Option<Param<Tensor<3>>>,
+    recurrent: Option<WithRole<Param<Tensor<4>>>>,
+    history: Option<WithRole<Param<Tensor<3>>>>,
+    hidden: Option<WithRole<Param<Tensor<3>>>>,
+    /// The parts that have no field above, such as those of a stack's layers, each flattened.
+    others: Vec<WithRole<Param<Tensor<1>>>>,
+    /// The name and the shape of each of `others`.
+    #[module(skip)]
+    other_shapes: Vec<(String, Vec<usize>)>,
 }
 
 impl<B: Block> LearnedStart<B> {
     /// Gives `block` a start state, which is zeros at first. To find its shapes, the block runs on one
     /// token of `width` channels. Attention's cache always starts empty.
     pub fn new(block: B, width: usize) -> Result<Self, Error> {
-        fn zeros<const D: usize>(part: Tensor<D>) -> Param<Tensor<D>> {
-            Param::from_tensor(Tensor::zeros(part.dims(), (&part.device(), DType::F32)))
+        fn zeros<const D: usize>(part: Tensor<D>) -> WithRole<Param<Tensor<D>>> {
+            WithRole::new(
+                Param::from_tensor(Tensor::zeros(part.dims(), (&part.device(), DType::F32))),
+                Role::NO_DECAY,
+            )
         }
 
         let Some(device) = block.devices().into_iter().next() else {
@@ -48,33 +62,52 @@ impl<B: Block> LearnedStart<B> {
                 "some, to say which device it is on",
             ));
         };
-        let (_, state) =
+        let (_, mut state) =
             block.try_forward(Tensor::zeros([1, 1, width], (&device, DType::F32)), None, None)?;
-        let State { recurrent, history, hidden, .. } = state;
-        if recurrent.is_none() && history.is_none() && hidden.is_none() {
+        let recurrent = state.take_part("recurrent").map(zeros);
+        let [history, hidden] = ["history", "hidden"].map(|name| state.take_part(name).map(zeros));
+        let shape = |(name, part): (String, Part)| Some((name, part.values.to_dispatch()?.shape().to_vec()));
+        let other_shapes = Vec::from_iter(state.named.into_iter().filter_map(shape));
+        if recurrent.is_none() && history.is_none() && hidden.is_none() && other_shapes.is_empty() {
             return Err(Error::invalid(NAME, "block", "has no state of a fixed size", "one to learn"));
         }
-        Ok(Self {
-            block,
-            recurrent: recurrent.map(zeros),
-            history: history.map(zeros),
-            hidden: hidden.map(zeros),
-        })
+        let sizes = other_shapes.iter().map(|(_, shape)| shape.iter().product::<usize>());
+        let others = sizes.map(|size| zeros(Tensor::empty([size], &device))).collect();
+        Ok(Self { block, recurrent, history, hidden, others, other_shapes })
     }
 
     /// The learned state, with a row for each of this many sequences.
     pub fn start(&self, sequences: usize) -> State {
-        fn rows<const D: usize>(part: &Option<Param<Tensor<D>>>, sequences: usize) -> Option<Tensor<D>> {
-            let row = part.as_ref()?.val();
-            let mut dims = row.dims();
-            dims[0] = sequences;
-            Some(row.expand(dims))
+        let mut row = State::default()
+            .with_recurrent(self.recurrent.as_ref().map(|part| part.val()))
+            .with_history(self.history.as_ref().map(|part| part.val()))
+            .with_hidden(self.hidden.as_ref().map(|part| part.val()));
+        for (part, (name, shape)) in zip(&self.others, &self.other_shapes) {
+            let part = Dispatch::float_reshape(part.val().into_dispatch(), shape.clone().into());
+            row = row.with_values(name, Values::from_dispatch(part));
         }
+        row.map_parts(|_, part| repeated(part, sequences))
+    }
 
-        State::default()
-            .with_recurrent(rows(&self.recurrent, sequences))
-            .with_history(rows(&self.history, sequences))
-            .with_hidden(rows(&self.hidden, sequences))
+    /// Puts the learned start in the rows that have been reset.
+    fn restart(&self, mut state: State) -> Result<State, Error> {
+        let Some(resets) = state.named.values().find_map(|part| part.resets.clone()) else {
+            return Ok(state);
+        };
+        for (name, start) in self.start(resets.len()).named {
+            let zeros = || start.values.clone().map(|part| part.zeros_like(), |part| part.zeros_like());
+            let absent = || Part { resets: Some(resets.clone()), ..Part::new(zeros()) };
+            let part = state.named.entry(name.clone()).or_insert_with(absent);
+            let Some(values) = part.restarted(&start.values) else {
+                let [found, needed] = [&*part, &start].map(|part| {
+                    part.values.to_dispatch().map(|tensor| tensor.shape().to_vec()).unwrap_or_default()
+                });
+                let found = format!("has a `{name}` of shape {found:?}");
+                return Err(Error::invalid(NAME, "state", found, format!("{needed:?}")));
+            };
+            part.values = values;
+        }
+        Ok(state)
     }
 }
 
@@ -85,23 +118,16 @@ impl<B: Block> Block for LearnedStart<B> {
         documents: Option<&Documents>,
         state: Option<State>,
     ) -> Result<(Tensor<3>, State), Error> {
-        let sequences = documents.map_or(x.dims()[0], Documents::count);
-        let state =
-            state.filter(|state| state.sequences().is_some()).unwrap_or_else(|| self.start(sequences));
+        let state = match state.filter(|state| state.sequences().is_some()) {
+            // A learned start inside the block must not replace these rows again.
+            Some(state) => self.restart(state)?.map_named(|_, part| Part { resets: None, ..part }),
+            None => self.start(documents.map_or(x.dims()[0], Documents::count)),
+        };
         self.block.try_forward(x, documents, Some(state))
     }
 
     fn reset(&self, state: State, flags: &[bool]) -> Result<State, Error> {
-        if state.sequences().is_none() || !flags.contains(&true) {
-            return state.reset(flags);
-        }
-        let (state, start) = (state.reset(flags)?, self.start(flags.len()));
-        Ok(State {
-            recurrent: restart("state.recurrent", state.recurrent, start.recurrent, flags)?,
-            history: restart("state.history", state.history, start.history, flags)?,
-            hidden: restart("state.hidden", state.hidden, start.hidden, flags)?,
-            ..state
-        })
+        self.restart(state.reset(flags)?)
     }
 
     fn into_reference(self) -> Option<Self> {
@@ -109,23 +135,8 @@ impl<B: Block> Block for LearnedStart<B> {
     }
 }
 
-/// Takes the flagged rows from `start`.
-fn restart<const D: usize>(
-    name: &'static str,
-    part: Option<Tensor<D>>,
-    start: Option<Tensor<D>>,
-    flags: &[bool],
-) -> Result<Option<Tensor<D>>, Error> {
-    let Some(start) = start else { return Ok(part) };
-    let part = part.unwrap_or_else(|| start.zeros_like());
-    if part.dims() != start.dims() {
-        return Err(Error::invalid(
-            NAME,
-            name,
-            format!("has shape {:?}", part.dims()),
-            format!("{:?}", start.dims()),
-        ));
-    }
-    let (flags, dtype) = (flagged_rows(&part, flags), part.dtype());
-    Ok(Some(part.mask_where(flags, start.cast(dtype))))
+fn repeated(row: DispatchTensor, rows: usize) -> DispatchTensor {
+    let mut shape = row.shape().to_vec();
+    shape[0] = rows;
+    Dispatch::float_expand(row, shape.into())
 }

@@ -13,7 +13,7 @@ use super::{
     init::{Fill, Init},
     pass::Pass,
 };
-use crate::ops;
+use crate::{Error, ops};
 
 /// Adds `scale down up` to a matrix.
 #[derive(Module, Debug)]
@@ -41,7 +41,7 @@ impl Reparameterization for Adapter {
     const NAME: &'static str = "lora";
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        let change = ops::linear(self.down.val().cast(base.dtype()).unsqueeze(), self.scaled_up());
+        let change = ops::linear_unchecked(self.down.val().cast(base.dtype()).unsqueeze(), self.scaled_up());
         let shape = base.shape();
         base + change.reshape(shape)
     }
@@ -52,11 +52,11 @@ pub(super) fn is_adapted(layer: &Linear) -> bool {
 }
 
 /// `x` times the layer's weight, with its adapter if it has one.
-pub(super) fn project(pass: &Pass, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
+pub(super) fn project(pass: &Pass, x: Tensor<3>, layer: &Linear) -> Result<Tensor<3>, Error> {
     let Some(adapter) = layer.weight.reparameterization::<Adapter>() else {
         return pass.product(x, layer.weight.val());
     };
     let x = pass.for_products(x);
-    let narrow = pass.product(x.clone(), adapter.down.val());
-    pass.product(x, layer.weight.base()) + pass.product(narrow, adapter.scaled_up())
+    let narrow = pass.product(x.clone(), adapter.down.val())?;
+    Ok(pass.product(x, layer.weight.base())? + pass.product(narrow, adapter.scaled_up())?)
 }

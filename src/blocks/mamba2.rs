@@ -2,22 +2,37 @@ use burn::{
     config::Config,
     module::{Module, Param},
     nn::Linear,
-    tensor::Tensor,
+    tensor::{Device, Tensor},
 };
 
 use super::{
     Precision, State,
-    conv::ShortConv,
-    init::{Fill, Init},
-    limits::Limits,
+    conv::Weights,
     methods::{block_methods, init_methods},
-    norm::Norm,
-    pass::{Pass, Setup, join_heads},
+    multipliers::{effective, times},
+    parts::{Fill, Init, Limits, Norm, Pass, Setup, ShortConv, join_heads},
+    stackable::{Stackable, path_items, stackable_items},
 };
 use crate::{
     Documents, Error,
     ops::{Operation, Path, Plan, SsdInputs, ssd},
 };
+
+const NAME: &str = "Mamba2";
+
+/// What a [`Mamba2`] does between its recurrence and its output projection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum GatedNorm {
+    /// `norm(o silu(z))`, as in the paper.
+    #[default]
+    GateThenNorm,
+    /// `norm(o) silu(z)`.
+    NormThenGate,
+    /// `o silu(z)`.
+    GateOnly,
+}
 
 /// Configures a [`Mamba2`].
 #[derive(Config, Debug, PartialEq)]
@@ -27,6 +42,12 @@ pub struct Mamba2Config {
     pub width: usize,
     /// The least and the greatest step size, both finite. If unset, there is no limit.
     pub step_limits: Option<[f64; 2]>,
+    /// The number of heads, in place of `expand`. If unset, `expand × width / head_size`.
+    pub heads: Option<usize>,
+    /// The order of the gate and the norm. If unset, [`GatedNorm::GateThenNorm`].
+    pub gated_norm: Option<GatedNorm>,
+    /// Constant factors for the parts of the input projection: `z`, `v`, `B`, `C` and the step.
+    pub multipliers: Option<[f64; 5]>,
     /// How many times wider than `width` the heads are together.
     #[config(default = 2)]
     pub expand: usize,
@@ -68,8 +89,13 @@ impl Mamba2Config {
         let limits = Limits("Mamba2Config");
         limits.size("width", self.width)?;
         limits.size("expand", self.expand)?;
-        limits.size("expand × width", self.inner_width())?;
         limits.value_size("head_size", self.head_size)?;
+        limits.size("heads", self.heads.unwrap_or(1))?;
+        limits.size(
+            if self.heads.is_some() { "heads × head_size" } else { "expand × width" },
+            self.inner_width(),
+        )?;
+        limits.multipliers("multipliers", self.multipliers)?;
         limits.divides("head_size", self.head_size, self.inner_width(), "`expand × width`")?;
         limits.key_size("state_size", self.state_size)?;
         limits.divides("groups", self.groups, self.heads(), "the number of heads")?;
@@ -82,7 +108,25 @@ impl Mamba2Config {
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
-    pub(crate) fn build(&self, init: &mut Init) -> Mamba2 {
+    pub(crate) fn inner_width(&self) -> usize {
+        self.heads.map_or(self.expand * self.width, |heads| heads * self.head_size)
+    }
+
+    pub(crate) fn heads(&self) -> usize {
+        self.inner_width() / self.head_size
+    }
+
+    /// The heads and the head size of `x`, `b` and `c`.
+    fn conv_parts(&self) -> [(usize, usize); 3] {
+        [(self.heads(), self.head_size), (self.groups, self.state_size), (self.groups, self.state_size)]
+    }
+}
+
+impl Stackable for Mamba2Config {
+    stackable_items!(causal Mamba2);
+    path_items!();
+
+    fn build(&self, init: &mut Init) -> Mamba2 {
         let (width, inner, heads) = (self.width, self.inner_width(), self.heads());
         let channels = self.conv_parts().iter().map(|(heads, size)| heads * size).sum();
         let mut linear = |inputs, outputs, shrink| Linear {
@@ -102,23 +146,33 @@ impl Mamba2Config {
             step_bias: init.step_biases(heads),
             log_decay_rate: init.log_decay_rates(heads, 1.0),
             skip: init.tensor([heads], Fill::Constant(1.0)),
-            norm: Norm::rms(init, inner, inner / self.groups, self.norm_epsilon),
+            norm: (self.gated_norm != Some(GatedNorm::GateOnly))
+                .then(|| Norm::rms(init, inner, inner / self.groups, self.norm_epsilon)),
             config: self.clone(),
             path: None,
         }
     }
 
-    fn inner_width(&self) -> usize {
-        self.expand * self.width
+    /// Settings that say nothing new are unset, so that equal blocks have equal configurations.
+    fn resolved(&self) -> Self {
+        let (inner, usual) = (self.inner_width(), Self::new(self.width));
+        let is_multiple = inner.is_multiple_of(self.width);
+        Self {
+            heads: self.heads.filter(|_| !is_multiple),
+            expand: if is_multiple { inner / self.width } else { usual.expand },
+            gated_norm: self.gated_norm.filter(|&order| order != GatedNorm::default()),
+            multipliers: effective(self.multipliers),
+            ..self.clone()
+        }
     }
 
-    fn heads(&self) -> usize {
-        self.inner_width() / self.head_size
+    fn set_head_size(&mut self, size: usize) {
+        (self.head_size, self.state_size) = (size, size);
     }
 
-    /// The heads and the head size of `x`, `b` and `c`.
-    fn conv_parts(&self) -> [(usize, usize); 3] {
-        [(self.heads(), self.head_size), (self.groups, self.state_size), (self.groups, self.state_size)]
+    /// Mamba2's stacks have twice the mixers for their size, and so the most to keep.
+    fn recomputes_input(&self) -> bool {
+        true
     }
 }
 
@@ -146,7 +200,7 @@ impl Mamba2Config {
 ///
 /// - `x`, `y`: `[batch, time, width]`
 /// - [`State::recurrent`]: `[sequences, heads, head_size, state_size]`
-/// - [`State::history`]: `[sequences, conv_width − 1, expand width + 2 groups state_size]`
+/// - [`State::history`]: `[sequences, conv_width − 1, heads head_size + 2 groups state_size]`
 #[derive(Module, Debug)]
 pub struct Mamba2 {
     input: Linear,
@@ -154,7 +208,7 @@ pub struct Mamba2 {
     step_bias: Param<Tensor<1>>,
     log_decay_rate: Param<Tensor<1>>,
     skip: Param<Tensor<1>>,
-    norm: Norm,
+    norm: Option<Norm>,
     output: Linear,
     #[module(skip)]
     config: Mamba2Config,
@@ -175,17 +229,19 @@ impl Mamba2 {
         let config @ &Mamba2Config { head_size, state_size, .. } = &self.config;
         let pass = self.setup().begin(&x, documents)?;
         let history_dims @ [_, channels] = self.conv.history_dims();
-        let state = pass.state(state, Some([config.heads(), head_size, state_size]), Some(history_dims))?;
+        let mut state =
+            pass.state(state, Some([config.heads(), head_size, state_size]), Some(history_dims))?;
         self.plan_pass(&pass)?;
 
         let widths = [config.inner_width(), channels, config.heads()];
-        let [z, u, step] = pass.project_in_parts(pass.zero_padding(x), &self.input, widths);
-        let ([x, b, c], history) = self.conv.forward(&pass, u, state.history, config.conv_parts())?;
-        let (dt, a) = (self.step_size(&pass, step), -pass.wide(self.log_decay_rate.val()).exp());
+        let [z, u, step] = pass.project_in_parts(pass.zero_padding(x), &self.input, widths)?;
+        let ([x, b, c], history) =
+            self.conv_weights().forward(&pass, u, state.take_part("history"), config.conv_parts())?;
+        let (dt, a) = (self.step_size(&pass, step)?, -pass.wide(self.log_decay_rate.val()).exp());
         let call = pass.recurrence(ssd(SsdInputs { x, dt, a, b, c }).with_skip(pass.wide(self.skip.val())));
-        let (o, recurrent) = call.with_state(state.recurrent).run()?;
-        let y = pass.project_to(self.gate_then_norm(&pass, o, z), &self.output, pass.input_dtype);
-        Ok((y, State::default().with_recurrent(recurrent).with_history(history)))
+        let (o, recurrent) = call.with_state(state.take_part("recurrent")).run()?;
+        let y = pass.project_to(self.gated_norm(&pass, o, z)?, &self.output, pass.input_dtype())?;
+        Ok((pass.output(y), State::default().with_recurrent(recurrent).with_history(history).with_kind(NAME)))
     }
 
     /// Says which path the recurrence would take for this input, and why no faster one.
@@ -204,28 +260,49 @@ impl Mamba2 {
         Ok(plan)
     }
 
+    pub(super) fn device(&self) -> Device {
+        self.skip.device()
+    }
+
     fn setup(&self) -> Setup {
         let Mamba2Config { width, precision, .. } = self.config;
-        Setup { name: "Mamba2", width, device: self.skip.device(), precision, path: self.path }
+        Setup::new(NAME, width, self.device()).with_precision(precision).with_path(self.path)
     }
 
-    fn step_size(&self, pass: &Pass, step: Tensor<3>) -> Tensor<3> {
+    /// The multipliers of the convolution's input go into its weights, which saves a pass over the tokens.
+    fn conv_weights(&self) -> Weights {
+        let Some([_, multipliers @ .., _]) = self.config.multipliers else { return self.conv.weights() };
+        self.conv.after_scaling(
+            self.config.conv_parts().map(|(heads, size)| heads * size).into_iter().zip(multipliers),
+        )
+    }
+
+    fn step_size(&self, pass: &Pass, step: Tensor<3>) -> Result<Tensor<3>, Error> {
         let formula = pass.formula();
-        let size = (formula.tokens(step) + formula.weights(self.step_bias.val())).softplus();
+        let [.., multiplier] = self.config.multipliers.unwrap_or([1.0; 5]);
+        let size =
+            (times(formula.tokens(step), multiplier) + formula.weights(self.step_bias.val())).softplus();
         let size = self.config.step_limits.map_or(size, |[least, most]| size.at_least(least).at_most(most));
-        let [size] = formula.run([size.stored(pass.wide_dtype)]);
-        size
+        let [size] = formula.run([size.stored(pass.wide_dtype())])?;
+        Ok(size)
     }
 
-    fn gate_then_norm(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Tensor<3> {
-        let run = |norm: &Norm, pass: &Pass, inputs: [Tensor<3>; 2]| {
-            let formula = norm.formula(pass);
+    fn gated_norm(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Result<Tensor<3>, Error> {
+        let (order, [multiplier, ..]) = (self.config.gated_norm, self.config.multipliers.unwrap_or([1.0; 5]));
+        let run = move |norm: &Option<Norm>, pass: &Pass, inputs: [Tensor<3>; 2]| {
+            let formula = norm.as_ref().map_or_else(|| pass.formula(), |norm| norm.formula(pass));
             let [o, gate] = inputs.map(|x| formula.tokens(x));
-            formula.run([norm.of(&formula, o * gate.silu()).stored(pass.product_dtype)])
+            let gate = times(gate, multiplier).silu();
+            let result = match (norm, order) {
+                (None, _) => o * gate,
+                (Some(norm), Some(GatedNorm::NormThenGate)) => norm.of(&formula, o) * gate,
+                (Some(norm), _) => norm.of(&formula, o * gate),
+            };
+            formula.run([result.stored(pass.product_dtype())])
         };
         let inputs = [join_heads(o), gate];
         let (norm, plain) = (self.norm.valid(), inputs.clone().map(Tensor::without_autodiff));
-        let [normal] = pass.recomputed(run(&self.norm, pass, inputs), move |pass| run(&norm, pass, plain));
-        normal
+        let [normal] = pass.recomputed(run(&self.norm, pass, inputs)?, move |pass| run(&norm, pass, plain));
+        Ok(normal)
     }
 }

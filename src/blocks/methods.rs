@@ -52,7 +52,7 @@ macro_rules! forward_methods {
         }
 
         /// As [`forward`](Self::forward), with each document as a sequence and a row of the state.
-        /// Inputs at padding may be anything, and outputs there mean nothing.
+        /// Inputs at padding may be anything. A block's outputs there are zero, and a model's logits mean nothing.
         ///
         /// # Panics
         ///
@@ -74,10 +74,6 @@ macro_rules! block_methods {
     () => {
         $crate::blocks::methods::forward_methods!(x: Tensor<3>, $crate::blocks::State);
 
-        pub(crate) fn precision(&self) -> $crate::blocks::Precision {
-            self.config.precision
-        }
-
         /// Changes the precision that the configuration set.
         pub fn with_precision(mut self, precision: $crate::blocks::Precision) -> Self {
             self.config.precision = precision;
@@ -94,4 +90,6 @@ macro_rules! block_methods {
     };
 }
 
-pub(crate) use {block_methods, forward_methods, init_methods};
+pub(crate) use block_methods;
+pub(crate) use forward_methods;
+pub(crate) use init_methods;

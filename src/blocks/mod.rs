@@ -18,25 +18,37 @@
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
 
+mod attention_heads;
 mod bidirectional;
 mod block;
 mod cell;
 mod conv;
+mod feed_forward;
 mod gated_attention;
 mod gated_delta_net;
 mod gated_mlp;
 pub(crate) mod init;
-mod join;
 mod learned_start;
 pub(crate) mod limits;
 pub(crate) mod lora;
 mod mamba2;
 pub(crate) mod methods;
+pub(crate) mod multipliers;
+pub(crate) mod names;
 pub(crate) mod norm;
+mod parallel_hybrid;
+pub mod parts;
 pub(crate) mod pass;
 mod precision;
+mod products;
+pub(crate) mod role;
 mod rwkv7;
-mod state;
+mod self_attention;
+mod squared_relu_mlp;
+mod stackable;
+pub(crate) mod state;
+mod stateless;
+pub(crate) mod ties;
 
 pub use bidirectional::Bidirectional;
 pub use block::Block;
@@ -45,7 +57,12 @@ pub use gated_attention::{GatedAttention, GatedAttentionConfig};
 pub use gated_delta_net::{GatedDeltaNet, GatedDeltaNetConfig};
 pub use gated_mlp::{GatedMlp, GatedMlpConfig};
 pub use learned_start::LearnedStart;
-pub use mamba2::{Mamba2, Mamba2Config};
+pub use mamba2::{GatedNorm, Mamba2, Mamba2Config};
+pub use parallel_hybrid::{ParallelHybrid, ParallelHybridConfig};
 pub use precision::Precision;
+pub use role::{Role, WithRole};
 pub use rwkv7::{Rwkv7ChannelMix, Rwkv7ChannelMixConfig, Rwkv7TimeMix, Rwkv7TimeMixConfig};
+pub use self_attention::{SelfAttention, SelfAttentionConfig};
+pub use squared_relu_mlp::{SquaredReluMlp, SquaredReluMlpConfig};
+pub use stackable::Stackable;
 pub use state::State;

@@ -6,15 +6,19 @@ use burn::{
 use super::{
     Precision,
     init::{Fill, Init},
+    multipliers::times,
     pass::Pass,
 };
-use crate::ops::{Formula, Value};
+use crate::{
+    Error,
+    ops::{Formula, Value},
+};
 
 /// An RMS norm or, with a bias, a layer norm, of each group of channels.
 ///
 /// Burn's norms narrow f64 and do not widen bf16. This one computes in the pass's wide dtype.
 #[derive(Module, Debug)]
-pub(crate) struct Norm {
+pub struct Norm {
     /// `[channels]`, or `[group_size]` if the groups share it.
     weight: Param<Tensor<1>>,
     bias: Option<Param<Tensor<1>>>,
@@ -23,10 +27,13 @@ pub(crate) struct Norm {
 }
 
 impl Norm {
+    /// An RMS norm, whose weight starts at 1. `channels` is the weight's length: that of the input, or
+    /// `group_size` for one weight that the groups share.
     pub fn rms(init: &mut Init, channels: usize, group_size: usize, epsilon: f64) -> Self {
         Self { weight: init.tensor([channels], Fill::Constant(1.0)), bias: None, group_size, epsilon }
     }
 
+    /// A layer norm, whose weight starts at `weight` and whose bias at 0. The sizes are as for [`rms`](Self::rms).
     pub fn layer(init: &mut Init, channels: usize, group_size: usize, epsilon: f64, weight: f64) -> Self {
         let [weight, bias] = [weight, 0.0].map(|value| init.tensor([channels], Fill::Constant(value)));
         Self { weight, bias: Some(bias), group_size, epsilon }
@@ -39,6 +46,16 @@ impl Norm {
 
     /// The norm of `x`, within a formula that [`formula`](Self::formula) started.
     pub fn of<'f>(&self, formula: &'f Formula, x: Value<'f>) -> Value<'f> {
+        if formula.group() != self.group_size {
+            formula.refuse(
+                "group",
+                format!("is {}", formula.group()),
+                format!("{}, as the norm has", self.group_size),
+            );
+        }
+        if !(self.epsilon > 0.0 && self.epsilon.is_finite()) {
+            formula.refuse("epsilon", format!("is {}", self.epsilon), "to be positive and finite");
+        }
         let mean = |x: Value<'f>| x.sum() * (self.group_size as f64).recip();
         let x = if self.bias.is_some() { x - mean(x) } else { x };
         let scaled =
@@ -46,12 +63,12 @@ impl Norm {
         self.bias.iter().fold(scaled, |scaled, bias| scaled + formula.weights(bias.val()))
     }
 
-    /// The result has the wide dtype.
-    pub fn forward(&self, pass: &Pass, x: Tensor<3>) -> Tensor<3> {
-        self.after_adding(pass, x, None, Precision::Input).1
+    /// The norm of `[batch, time, channels]` as a kernel of its own. The result has the wide dtype.
+    pub fn forward(&self, pass: &Pass, x: Tensor<3>) -> Result<Tensor<3>, Error> {
+        Ok(self.after_adding(pass, x, None, Precision::Input)?.1)
     }
 
-    /// Has the backward compute `normal`, which is the norm of `x`, again.
+    /// Returns `normal`, which must be the norm of `x`. A GPU's backward computes it again in place of keeping it.
     pub fn recomputed(&self, pass: &Pass, x: &Tensor<3>, normal: Tensor<3>) -> Tensor<3> {
         let (norm, x, dtype) = (self.valid(), x.clone().without_autodiff(), normal.dtype());
         let [normal] = pass.recomputed([normal], move |pass| {
@@ -61,7 +78,7 @@ impl Norm {
         normal
     }
 
-    /// Adds a block's output to the residual stream. Returns the sum, and its norm for a reader of
+    /// Adds a block's output to the residual stream and takes the norm, in one kernel. Returns the sum, and its norm for a reader of
     /// this precision.
     pub fn after_adding(
         &self,
@@ -69,10 +86,24 @@ impl Norm {
         stream: Tensor<3>,
         addend: Option<Tensor<3>>,
         precision: Precision,
-    ) -> (Tensor<3>, Tensor<3>) {
-        let formula = self.formula(pass);
-        let sum = addend.into_iter().fold(formula.tokens(stream), |sum, addend| sum + formula.tokens(addend));
-        let dtype = if precision == Precision::Bf16 { DType::BF16 } else { pass.wide_dtype };
-        formula.run([sum.stored(pass.wide_dtype).kept(), self.of(&formula, sum).stored(dtype)]).into()
+    ) -> Result<(Tensor<3>, Tensor<3>), Error> {
+        add_to_stream(pass, stream, addend.map(|addend| (addend, 1.0)), Some((self, 1.0)), precision)
     }
+}
+
+/// [`Norm::after_adding`], with a multiplier for the addend and one for the norm. Without a norm, the reader gets the sum.
+pub(crate) fn add_to_stream(
+    pass: &Pass,
+    stream: Tensor<3>,
+    addend: Option<(Tensor<3>, f64)>,
+    norm: Option<(&Norm, f64)>,
+    precision: Precision,
+) -> Result<(Tensor<3>, Tensor<3>), Error> {
+    let formula = norm.map_or_else(|| pass.formula(), |(norm, _)| norm.formula(pass));
+    let stream = formula.tokens(stream);
+    let sum =
+        addend.map_or(stream, |(addend, multiplier)| stream + times(formula.tokens(addend), multiplier));
+    let read = norm.map_or(sum, |(norm, multiplier)| times(norm.of(&formula, sum), multiplier));
+    let dtype = if precision == Precision::Bf16 { DType::BF16 } else { pass.wide_dtype() };
+    formula.run([sum.stored(pass.wide_dtype()).kept(), read.stored(dtype)]).map(Into::into)
 }

@@ -1,42 +1,54 @@
-use burn::{
-    nn::Linear,
-    tensor::{Bool, DType, Device, Tensor, TensorData},
-};
+use burn::tensor::{Bool, DType, Device, Tensor};
+use kernels::attention::Spans;
 
-use super::{Precision, State, lora};
+use super::{Precision, State};
 use crate::{
     Documents, Error,
-    kernels::attention::Spans,
     ops::{
         self, Call, Formula, HeadMapping, KeyValueCache, Mark, Operation, Path, Plan, Plannable, Problem,
-        Sequences, Value,
+        Sequences,
     },
 };
 
-/// What a module's configuration and weights fix for all of its calls.
-#[derive(Clone)]
-pub(crate) struct Setup {
-    pub name: &'static str,
-    pub width: usize,
-    pub device: Device,
-    pub precision: Precision,
-    pub path: Option<Path>,
+/// What a block's configuration and weights fix for all of its calls.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub(crate) name: &'static str,
+    pub(crate) width: usize,
+    pub(crate) device: Device,
+    pub(crate) precision: Precision,
+    pub(crate) path: Option<Path>,
 }
 
-/// One forward pass of a module: its checked input, and the dtypes that follow from it.
-pub(crate) struct Pass<'a> {
+/// One forward pass of a block: its checked input's sizes and documents, and the dtypes that follow from it.
+#[derive(Debug)]
+pub struct Pass<'a> {
     setup: Setup,
     documents: Option<&'a Documents>,
-    pub batch: usize,
-    pub time: usize,
-    pub input_dtype: DType,
-    /// Of matrix products and of a recurrence's activations.
-    pub product_dtype: DType,
-    /// Of all other arithmetic.
-    pub wide_dtype: DType,
+    pub(crate) batch: usize,
+    pub(crate) time: usize,
+    pub(crate) input_dtype: DType,
+    pub(crate) product_dtype: DType,
+    pub(crate) wide_dtype: DType,
 }
 
 impl Setup {
+    /// For a block that errors call `name`, with inputs of this width and weights on this device.
+    pub fn new(name: &'static str, width: usize, device: Device) -> Self {
+        Self { name, width, device, precision: Precision::Input, path: None }
+    }
+
+    /// Sets the dtype of the products. The default is the input's.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Insists on one path for the recurrences. With [`Path::Reference`], convolutions and formulas take that too.
+    pub fn with_path(self, path: impl Into<Option<Path>>) -> Self {
+        Self { path: path.into(), ..self }
+    }
+
+    /// Checks `x` of `[batch, time, width]`, its documents, and that the device has the precision.
     pub fn begin<'a>(self, x: &Tensor<3>, documents: Option<&'a Documents>) -> Result<Pass<'a>, Error> {
         let dims @ [batch, time, width] = x.dims();
         if width != self.width {
@@ -47,7 +59,7 @@ impl Setup {
     }
 
     /// Begins from a description of the input, which errors call `name`.
-    pub fn begin_from<'a>(
+    pub(crate) fn begin_from<'a>(
         self,
         name: &'static str,
         dims @ [batch, time]: [usize; 2],
@@ -94,6 +106,30 @@ impl Setup {
 }
 
 impl Pass<'_> {
+    /// The input's `[batch, time]`.
+    pub fn dims(&self) -> [usize; 2] {
+        [self.batch, self.time]
+    }
+
+    /// The dtype of the input, and so of the output.
+    pub fn input_dtype(&self) -> DType {
+        self.input_dtype
+    }
+
+    /// The dtype of matrix products and of a recurrence's activations.
+    pub fn product_dtype(&self) -> DType {
+        self.product_dtype
+    }
+
+    /// The dtype of gates, states and all other arithmetic: f32, or f64 beside f64 products.
+    pub fn wide_dtype(&self) -> DType {
+        self.wide_dtype
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.setup.name
+    }
+
     /// Checks a state against the shapes of one of its rows. `None` is a part that the block lacks.
     pub fn state(
         &self,
@@ -101,32 +137,37 @@ impl Pass<'_> {
         recurrent: Option<[usize; 3]>,
         history: Option<[usize; 2]>,
     ) -> Result<State, Error> {
-        let state = state.unwrap_or_default();
-        if state.cache.is_some() {
+        let mut state = state.unwrap_or_default();
+        if state.cache().is_some() {
             let needed = "to come from a block of this kind";
             return Err(Error::invalid(self.setup.name, "state", "holds attention's cache", needed));
         }
+        let of_this_kind = state.check_kind(self.setup.name);
         let rows = self.documents.map_or(self.batch, Documents::count);
         let recurrent = recurrent.map(|[heads, height, width]| [rows, heads, height, width]);
+        let recurrent = self.argument("state.recurrent", state.take_part("recurrent"), recurrent)?;
         let history = history.map(|[tokens, channels]| [rows, tokens, channels]);
-        Ok(State {
-            recurrent: self.argument("state.recurrent", state.recurrent, recurrent)?.map(|x| self.wide(x)),
-            history: self.argument("state.history", state.history, history)?.map(|x| self.wide(x)),
-            hidden: self.argument("state.hidden", state.hidden, None)?,
-            cache: None,
-        })
+        let history = self.argument("state.history", state.take_part("history"), history)?;
+        self.argument::<3>("state.hidden", state.take_part("hidden"), None)?;
+        if let Some(name) = state.part_names().next() {
+            let found = format!("has the part `{}`", name.escape_debug());
+            return Err(Error::invalid(self.setup.name, "state", found, "only the parts of this block"));
+        }
+        of_this_kind?;
+        Ok(state.with_recurrent(recurrent.map(|x| self.wide(x))).with_history(history.map(|x| self.wide(x))))
     }
 
     /// Checks a state that is only a cache of `[key_heads, size]`. Returns that, and where this pass's
     /// tokens will lie in it.
-    pub fn cache(
+    pub(crate) fn cache(
         &self,
         state: Option<State>,
         heads: [usize; 2],
     ) -> Result<(Option<KeyValueCache>, Spans), Error> {
-        let (mut state, tokens) = (state.unwrap_or_default(), self.sequences());
-        let cache = state.cache.take();
-        self.state(Some(state), None, None)?;
+        let (state, tokens) = (state.unwrap_or_default(), self.sequences());
+        self.state(Some(state.clone().with_cache(None)), None, None)?;
+        state.check_kind(self.setup.name)?;
+        let cache = state.cache().cloned();
         let spans = match &cache {
             Some(cache) => {
                 cache.admit(self.setup.name, &tokens, (heads, self.product_dtype), &self.setup.device)?
@@ -161,95 +202,75 @@ impl Pass<'_> {
     /// Where the tokens belong to no document, if any do: `[batch, time]`.
     pub fn padding(&self) -> Option<Tensor<2, Bool>> {
         let documents = self.documents.filter(|documents| documents.sequences().has_padding())?;
-        let mut flags = vec![true; self.batch * self.time];
-        documents.spans().for_each(|span| flags[span].fill(false));
-        Some(Tensor::from_data(TensorData::new(flags, [self.batch, self.time]), &self.setup.device))
+        Some(ops::padding_flags(documents.sequences(), &self.setup.device))
     }
 
-    /// A NaN left in the padding would reach the weights' gradients, as NaN times zero.
+    /// Sets the padding to zero. A NaN left there would reach the weights' gradients, as NaN times zero.
+    ///
+    /// # Panics
+    ///
+    /// If `x` has another batch or time than the pass.
+    #[track_caller]
     pub fn zero_padding(&self, x: Tensor<3>) -> Tensor<3> {
+        assert_eq!(x.dims()[..2], self.dims(), "{}: `x` must have the pass's batch and time", self.name());
         let Some(padding) = self.padding() else { return x };
         let padding = padding.unsqueeze_dim::<3>(2).expand(x.dims());
         x.mask_fill(padding, 0.0)
     }
 
+    /// Casts to the [wide dtype](Self::wide_dtype).
     pub fn wide<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         cast(x, self.wide_dtype)
     }
 
+    /// Casts to the [products' dtype](Self::product_dtype).
     pub fn for_products<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         cast(x, self.product_dtype)
     }
 
+    /// A block's result, in the input's dtype. It is zero at padding, where no gradient then enters.
     pub fn output(&self, x: Tensor<3>) -> Tensor<3> {
-        cast(x, self.input_dtype)
+        self.zero_padding(cast(x, self.input_dtype))
     }
 
-    /// Applies a linear layer's weight, and leaves its bias to the formula that follows. The result has
-    /// the products' dtype.
-    pub fn project(&self, x: Tensor<3>, layer: &Linear) -> Tensor<3> {
-        lora::project(self, x, layer)
-    }
-
-    /// As [`project`](Self::project), for layers that share their input.
-    pub fn project_each<const N: usize>(&self, x: Tensor<3>, layers: [&Linear; N]) -> [Tensor<3>; N] {
-        let x = self.for_products(x);
-        if layers.into_iter().any(lora::is_adapted) {
-            return layers.map(|layer| self.project(x.clone(), layer));
-        }
-        ops::linears(x, layers.map(|layer| self.wide(layer.weight.val())))
-    }
-
-    /// Applies a linear layer with its bias, if it has one, for a reader of this dtype.
-    pub fn project_to(&self, x: Tensor<3>, layer: &Linear, dtype: DType) -> Tensor<3> {
-        let product = self.project(x, layer);
-        if layer.bias.is_none() {
-            return cast(product, dtype);
-        }
-        let formula = self.formula();
-        let [y] = formula.run([with_bias(&formula, product, layer).stored(dtype)]);
-        y
-    }
-
-    /// Applies a linear layer with its bias, if it has one, and cuts the result into parts of these widths.
-    pub fn project_in_parts<const N: usize>(
-        &self,
-        x: Tensor<3>,
-        layer: &Linear,
-        widths: [usize; N],
-    ) -> [Tensor<3>; N] {
-        match layer.bias.is_some() || lora::is_adapted(layer) {
-            true => ops::split_channels(self.project_to(x, layer, self.product_dtype), widths),
-            false => ops::linear_in_parts(self.for_products(x), self.wide(layer.weight.val()), widths),
-        }
-    }
-
-    pub fn product(&self, x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
-        ops::linear(self.for_products(x), self.wide(weight))
-    }
-
-    /// Starts a stretch of arithmetic on this pass's tokens.
+    /// Starts a formula over this pass's tokens.
     pub fn formula(&self) -> Formula {
-        Formula::new(self.setup.name, self.sequences(), self.wide_dtype, self.setup.path)
+        Formula::new(
+            self.setup.name,
+            self.sequences(),
+            self.setup.device.clone(),
+            self.wide_dtype,
+            self.setup.path,
+        )
     }
 
     /// The same values. A GPU does not keep them for the backward, which calls `again` in their place.
     /// That must use no autodiff, and should hold only tensors that the backward keeps anyway.
+    ///
+    /// # Panics
+    ///
+    /// In the backward, if `again` fails or gives another shape, dtype or device.
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU is short of memory"))]
     pub fn recomputed<const D: usize, const N: usize>(
         &self,
         values: [Tensor<D>; N],
-        again: impl FnOnce(&Pass) -> [Tensor<D>; N] + Send + 'static,
+        again: impl FnOnce(&Pass) -> Result<[Tensor<D>; N], Error> + Send + 'static,
     ) -> [Tensor<D>; N] {
         #[cfg(feature = "gpu")]
-        if values.iter().all(Tensor::is_tracked)
+        if values
+            .iter()
+            .all(|value| value.is_tracked() && self.setup.check_device("values", &value.device()).is_ok())
             && let burn::backend::DispatchDevice::Cube(_) =
                 self.setup.device.clone().without_autodiff().as_dispatch()
         {
             let (pass, documents) =
                 (Pass { setup: self.setup.clone(), documents: None, ..*self }, self.documents.cloned());
+            let form = |value: &Tensor<D>| (value.dims(), value.dtype(), value.device().without_autodiff());
+            let (forms, name) = (values.each_ref().map(form), self.name());
             let again = move || {
-                again(&Pass { documents: documents.as_ref(), ..pass }).map(Tensor::into_dispatch).into()
+                let values = super::methods::or_panic(again(&Pass { documents: documents.as_ref(), ..pass }));
+                assert_eq!(values.each_ref().map(form), forms, "{name}: `again` must repeat the values");
+                values.map(|value| value.without_autodiff().into_dispatch()).into()
             };
             let mut values =
                 ops::backend::recomputed(values.map(Tensor::into_dispatch).into(), again).into_iter();
@@ -260,7 +281,7 @@ impl Pass<'_> {
         values
     }
 
-    pub fn sequences(&self) -> Sequences {
+    pub(crate) fn sequences(&self) -> Sequences {
         match self.documents {
             Some(documents) => documents.sequences().clone(),
             None => Sequences::rows(self.batch, self.time),
@@ -273,7 +294,7 @@ impl Pass<'_> {
     }
 
     /// A convolution with this pass's documents and path.
-    pub fn conv(&self, x: Tensor<3>, weight: Tensor<2>) -> Call<ops::CausalConv, 3> {
+    pub(crate) fn conv(&self, x: Tensor<3>, weight: Tensor<2>) -> Call<ops::CausalConv, 3> {
         let call = ops::causal_conv(ops::CausalConvInputs { x, weight });
         call.with_documents(self.documents).with_path(self.conv_path())
     }
@@ -289,20 +310,21 @@ impl Pass<'_> {
 /// Refusals from sizes alone, for a module to make before it launches anything.
 impl Pass<'_> {
     /// Checks products with weights of these shapes, whose inputs and results may be widened.
-    pub fn check_products(&self, weights: impl IntoIterator<Item = [usize; 2]>) -> Result<(), Error> {
+    pub(crate) fn check_products(&self, weights: impl IntoIterator<Item = [usize; 2]>) -> Result<(), Error> {
         let check =
             |dims| ops::check_linear(&self.setup.device, self.batch * self.time, dims, self.wide_dtype);
         weights.into_iter().try_for_each(check).map_err(|reason| Error::unsupported(self.setup.name, reason))
     }
 
     /// Checks a convolution with a `[channels, width]` weight.
-    pub fn check_conv(&self, [channels, width]: [usize; 2]) -> Result<(), Error> {
-        let problem = self.problem(Operation::CausalConv { width, silu: true }, [1, 1], [1, channels]);
+    pub(crate) fn check_conv(&self, [channels, width]: [usize; 2]) -> Result<(), Error> {
+        let (sequences, dtype) = (self.sequences(), self.product_dtype);
+        let problem = kernels::conv::Problem { sequences, channels, width, silu: true, dtype };
         ops::plan_ahead(self.setup.name, &problem, &self.setup.device, self.conv_path()).map(drop)
     }
 
     /// Checks a token shift, whose tensors are as large as those of the narrowest convolution.
-    pub fn check_shift(&self, channels: usize) -> Result<(), Error> {
+    pub(crate) fn check_shift(&self, channels: usize) -> Result<(), Error> {
         if self.sequences().count() > Mark::MAX_SEQUENCES {
             let reason = format!("a token shift takes at most {} sequences", Mark::MAX_SEQUENCES);
             return Err(Error::unsupported(self.setup.name, reason));
@@ -311,7 +333,7 @@ impl Pass<'_> {
     }
 
     /// A recurrence over this pass's tokens. Each pair is that of the keys, then that of the values.
-    pub fn problem(
+    pub(crate) fn problem(
         &self,
         operation: Operation,
         [key_heads, value_heads]: [usize; 2],
@@ -321,32 +343,33 @@ impl Pass<'_> {
         Problem { operation, sequences, key_heads, value_heads, head_mapping, key_size, value_size, dtype }
     }
 
-    pub fn plan(&self, problem: &impl Plannable) -> Result<Plan, Error> {
+    pub(crate) fn plan(&self, problem: &impl Plannable) -> Result<Plan, Error> {
         ops::plan_ahead(self.setup.name, problem, &self.setup.device, self.setup.path)
     }
 
     /// A tensor for planning a call that is never run. It takes the memory of one element.
-    pub fn stand_in<const D: usize>(&self, dims: [usize; D], dtype: DType) -> Tensor<D> {
+    pub(crate) fn stand_in<const D: usize>(&self, dims: [usize; D], dtype: DType) -> Tensor<D> {
         Tensor::<D>::empty([1; D], (&self.setup.device, dtype)).expand(dims)
     }
 }
 
-/// A layer's product, as [`Pass::project`] gives it, plus the layer's bias if it has one.
-pub(super) fn with_bias<'f>(formula: &'f Formula, product: Tensor<3>, layer: &Linear) -> Value<'f> {
-    layer.bias.iter().fold(formula.tokens(product), |sum, bias| sum + formula.weights(bias.val()))
-}
-
-fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
+pub(super) fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
     if x.dtype() == dtype { x } else { x.cast(dtype) }
 }
 
 /// `[batch, time, heads × size]` to `[batch, time, heads, size]`.
-pub(super) fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
+///
+/// # Panics
+///
+/// Unless `size` divides the channels.
+#[track_caller]
+pub fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
     let [batch, time, channels] = x.dims();
+    assert!(size > 0 && channels.is_multiple_of(size), "heads of {size} do not divide {channels} channels");
     x.reshape([batch, time, channels / size, size])
 }
 
 /// `[batch, time, heads, size]` to `[batch, time, heads × size]`.
-pub(super) fn join_heads(x: Tensor<4>) -> Tensor<3> {
+pub fn join_heads(x: Tensor<4>) -> Tensor<3> {
     x.flatten(2, 3)
 }

@@ -10,14 +10,10 @@ use burn::{
     },
     tensor::Tensor,
 };
+use kernels::rnn::{CANDIDATE, RESET, UPDATE};
 
 use super::{Design, Gru, GruConfig, Network, Nonlinearity, Rnn, RnnConfig};
-use crate::{
-    Error,
-    blocks::limits::Limits,
-    kernels::cell::{CANDIDATE, RESET, UPDATE},
-    ops::Cell,
-};
+use crate::{Error, blocks::limits::Limits, ops::Cell};
 
 const GRU: Limits = Limits("Gru");
 const RNN: Limits = Limits("Rnn");

@@ -2,7 +2,7 @@ use burn::{config::Config, module::Module, nn::Linear, tensor::Tensor};
 
 use super::{Design, cell_methods};
 use crate::{
-    blocks::Precision,
+    blocks::{Precision, Stackable},
     ops::{Cell, Path},
 };
 

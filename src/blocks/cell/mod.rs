@@ -13,13 +13,12 @@ pub use self::{
 };
 use super::{
     Precision, State,
-    init::{Fill, Init},
-    limits::Limits,
-    pass::{Pass, Setup},
+    parts::{Fill, Init, Limits, Pass, Setup},
+    state::TWO_DIRECTIONS,
 };
 use crate::{
     Documents, Error,
-    ops::{Cell, Operation, Path, Plan, RnnInputs, rnn},
+    ops::{Cell, Path, Plan, RnnInputs, rnn},
 };
 
 /// What both configurations come to.
@@ -52,6 +51,14 @@ impl Design {
         limits.size("hidden_size", self.hidden_size)
     }
 
+    fn validate_for_stack(&self) -> Result<(), Error> {
+        self.validate()?;
+        let Self { input_size, hidden_size, directions, .. } = *self;
+        Limits(self.config_name()).require("hidden_size", hidden_size, directions * hidden_size == input_size, || {
+            format!("the directions together to return `input_size` channels in a stack, which is {input_size}")
+        })
+    }
+
     /// The layer on the input and the layer on the state, which start as in PyTorch.
     fn layers(&self, init: &mut Init) -> [Linear; 2] {
         let fill = Fill::fan_in(self.hidden_size);
@@ -80,20 +87,22 @@ impl Network<'_> {
     ) -> Result<(Tensor<3>, State), Error> {
         let Design { cell, directions, hidden_size, .. } = self.design;
         let pass = self.setup().begin(&x, documents)?;
-        let mut state = state.unwrap_or_default();
+        let (mut state, name) = (state.unwrap_or_default(), self.design.block_name());
+        state.check_kind(name)?;
         let dims = [pass.sequences().count(), directions, hidden_size];
-        let start = pass.argument("state.hidden", state.hidden.take(), Some(dims))?;
+        let start = pass.argument("state.hidden", state.take_part("hidden"), Some(dims))?;
         pass.state(Some(state), None, None)?;
         self.plan_pass(&pass)?;
 
-        let x = pass.project_to(pass.zero_padding(x), self.input, pass.product_dtype);
+        let x = pass.project_to(pass.zero_padding(x), self.input, pass.product_dtype())?;
         let (y, hidden) = rnn(RnnInputs { cell, x, weight: pass.wide(self.hidden.weight.val()) })
             .with_bias(self.hidden.bias.as_ref().map(|bias| pass.wide(bias.val())))
             .with_state(start.map(|start| pass.wide(start)))
             .with_documents(documents)
             .with_path(self.path)
             .run()?;
-        Ok((pass.output(y), State::default().with_hidden(hidden)))
+        let kind = if directions == 1 { name } else { TWO_DIRECTIONS };
+        Ok((pass.output(y), State::default().with_hidden(hidden).with_kind(kind)))
     }
 
     fn plan(&self, x: &Tensor<3>, documents: Option<&Documents>) -> Result<Plan, Error> {
@@ -103,14 +112,15 @@ impl Network<'_> {
     /// Refuses whatever part of the pass the device or the path cannot run.
     fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
         let Design { cell, directions, hidden_size, .. } = self.design;
-        let plan = pass.plan(&pass.problem(Operation::Rnn(cell), [directions; 2], [hidden_size; 2]))?;
+        let (sequences, dtype) = (pass.sequences(), pass.product_dtype);
+        let plan = pass.plan(&kernels::rnn::Problem { cell, sequences, directions, hidden_size, dtype })?;
         pass.check_products([self.input.weight.dims()])?;
         Ok(plan)
     }
 
     fn setup(&self) -> Setup {
         let (name, device) = (self.design.block_name(), self.input.weight.device());
-        Setup { name, width: self.design.input_size, device, precision: self.precision, path: self.path }
+        Setup::new(name, self.design.input_size, device).with_precision(self.precision).with_path(self.path)
     }
 }
 
@@ -141,12 +151,29 @@ macro_rules! cell_methods {
                 Ok(self.with_layers(self.design().pytorch_layers(layer, tensors, device)?))
             }
 
-            pub(crate) fn build(&self, init: &mut $crate::blocks::init::Init) -> $block {
+            pub(super) fn with_layers(&self, [input, hidden]: [Linear; 2]) -> $block {
+                $block { input, hidden, config: self.clone(), path: None }
+            }
+        }
+
+        impl Stackable for $config {
+            $crate::blocks::stackable::stackable_items!($block);
+            $crate::blocks::stackable::path_items!();
+
+            fn validate(&self) -> Result<(), $crate::Error> {
+                self.design().validate_for_stack()
+            }
+
+            fn build(&self, init: &mut $crate::blocks::init::Init) -> $block {
                 self.with_layers(self.design().layers(init))
             }
 
-            pub(super) fn with_layers(&self, [input, hidden]: [Linear; 2]) -> $block {
-                $block { input, hidden, config: self.clone(), path: None }
+            fn width(&self) -> usize {
+                self.input_size
+            }
+
+            fn is_causal(&self) -> bool {
+                !self.bidirectional
             }
         }
 
@@ -183,7 +210,7 @@ macro_rules! cell_methods {
                     design: config.design(),
                     input,
                     hidden,
-                    precision: self.precision(),
+                    precision: config.precision,
                     path: *path,
                 }
             }

@@ -10,13 +10,14 @@ use crate::{
     Documents, Error,
     blocks::{
         Precision, State,
-        init::{Fill, Init},
-        limits::Limits,
         methods::{block_methods, init_methods},
-        pass::{Pass, Setup},
+        parts::{Fill, Init, Limits, Pass, Setup},
+        stackable::{Stackable, stackable_items},
     },
-    ops::Path,
+    ops::{Path, Plan},
 };
+
+const NAME: &str = "Rwkv7ChannelMix";
 
 /// Configures an [`Rwkv7ChannelMix`].
 #[derive(Config, Debug, PartialEq)]
@@ -48,12 +49,15 @@ impl Rwkv7ChannelMixConfig {
         limits.layer(self.layer, self.layers)
     }
 
-    /// The same block, with every size that was unset written out.
-    pub(crate) fn resolved(&self) -> Self {
-        Self { hidden_width: Some(self.hidden()), ..self.clone() }
+    fn hidden(&self) -> usize {
+        self.hidden_width.unwrap_or(4 * self.width)
     }
+}
 
-    pub(crate) fn build(&self, init: &mut Init) -> Rwkv7ChannelMix {
+impl Stackable for Rwkv7ChannelMixConfig {
+    stackable_items!(causal Rwkv7ChannelMix);
+
+    fn build(&self, init: &mut Init) -> Rwkv7ChannelMix {
         let rest = 1.0 - self.layer as f64 / self.layers as f64;
         Rwkv7ChannelMix {
             key_mix: start_mix(init, self.width, rest.powi(4)),
@@ -64,8 +68,20 @@ impl Rwkv7ChannelMixConfig {
         }
     }
 
-    fn hidden(&self) -> usize {
-        self.hidden_width.unwrap_or(4 * self.width)
+    fn resolved(&self) -> Self {
+        Self { hidden_width: Some(self.hidden()), ..self.clone() }
+    }
+
+    fn configure(&self, block: Rwkv7ChannelMix, path: Option<Path>) -> Rwkv7ChannelMix {
+        block.with_precision(self.precision).with_path(path)
+    }
+
+    fn plan(
+        block: &Rwkv7ChannelMix,
+        x: &Tensor<3>,
+        documents: Option<&Documents>,
+    ) -> Result<Option<Plan>, Error> {
+        block.begin(x, documents).map(|_| None)
     }
 }
 
@@ -112,14 +128,11 @@ impl Rwkv7ChannelMix {
         state: Option<State>,
     ) -> Result<(Tensor<3>, State), Error> {
         let pass = self.begin(&x, documents)?;
-        let state = pass.state(state, None, Some([1, self.config.width]))?;
+        let mut state = pass.state(state, None, Some([1, self.config.width]))?;
 
-        let ([x], history) = shift_and_mix(&pass, x, state.history, [&self.key_mix]);
-        let formula = pass.formula();
-        let hidden = formula.tokens(pass.project(x, &self.key)).squared_relu();
-        let [hidden] = formula.run([hidden.stored(pass.product_dtype).kept()]);
-        let y = pass.project(hidden, &self.value);
-        Ok((pass.output(y), State::default().with_history(history)))
+        let ([x], history) = shift_and_mix(&pass, x, state.take_part("history"), [&self.key_mix])?;
+        let y = pass.feed_forward(x, [&self.key], |[key]| key.squared_relu(), &self.value)?;
+        Ok((pass.output(y), State::default().with_history(history).with_kind(NAME)))
     }
 
     /// Checks the input, and that the device and the path can run all of the pass.
@@ -130,7 +143,7 @@ impl Rwkv7ChannelMix {
     ) -> Result<Pass<'a>, Error> {
         let Rwkv7ChannelMixConfig { width, precision, .. } = self.config;
         let device = self.key_mix.device();
-        let setup = Setup { name: "Rwkv7ChannelMix", width, device, precision, path: self.path };
+        let setup = Setup::new(NAME, width, device).with_precision(precision).with_path(self.path);
         let pass = setup.begin(x, documents)?;
         pass.check_shift(width)?;
         pass.check_products([self.key.weight.dims()])?;

@@ -8,10 +8,9 @@ use super::{Rwkv7TimeMixConfig, shift::shift_and_mix};
 use crate::{
     Documents, Error,
     blocks::{
-        State,
+        State, WithRole,
         methods::block_methods,
-        norm::Norm,
-        pass::{Pass, Setup, join_heads, split_heads, with_bias},
+        parts::{Norm, Pass, Setup, join_heads, split_heads},
     },
     ops::{Operation, Path, Plan, Value, Wkv7Inputs, wkv7},
 };
@@ -64,10 +63,10 @@ pub struct Rwkv7TimeMix {
     pub(super) receptance: Linear,
     pub(super) key: Linear,
     pub(super) value: Linear,
-    pub(super) decay_low_rank: LowRank,
-    pub(super) rate_low_rank: LowRank,
-    pub(super) residual_low_rank: Option<LowRank>,
-    pub(super) gate_low_rank: LowRank,
+    pub(super) decay_low_rank: WithRole<LowRank>,
+    pub(super) rate_low_rank: WithRole<LowRank>,
+    pub(super) residual_low_rank: Option<WithRole<LowRank>>,
+    pub(super) gate_low_rank: WithRole<LowRank>,
     pub(super) removal_scale: Param<Tensor<1>>,
     pub(super) rate_blend: Param<Tensor<1>>,
     pub(super) bonus: Param<Tensor<1>>,
@@ -87,13 +86,18 @@ pub(super) struct LowRank {
 
 impl LowRank {
     /// Both products, without the second one's bias.
-    fn product(&self, pass: &Pass, x: Tensor<3>, activation: Option<fn(Value) -> Value>) -> Tensor<3> {
-        let mut hidden = pass.project(x, &self.down);
+    fn product(
+        &self,
+        pass: &Pass,
+        x: Tensor<3>,
+        activation: Option<fn(Value) -> Value>,
+    ) -> Result<Tensor<3>, Error> {
+        let mut hidden = pass.project(x, &self.down)?;
         if let Some(activation) = activation {
             let formula = pass.formula();
-            [hidden] = formula.run([activation(formula.tokens(hidden)).stored(pass.product_dtype)]);
+            [hidden] = formula.run([activation(formula.tokens(hidden)).stored(pass.product_dtype())])?;
         }
-        pass.project(hidden, &self.up)
+        pass.project_without_bias(hidden, &self.up)
     }
 }
 
@@ -123,7 +127,8 @@ impl Rwkv7TimeMix {
     ) -> Result<(Tensor<3>, Tensor<3>, State), Error> {
         let Rwkv7TimeMixConfig { width, head_size, layer, .. } = self.config;
         let pass = self.setup().begin(&x, documents)?;
-        let state = pass.state(state, Some([width / head_size, head_size, head_size]), Some([1, width]))?;
+        let mut state =
+            pass.state(state, Some([width / head_size, head_size, head_size]), Some([1, width]))?;
         if layer > 0 && v_first.is_none() {
             let needed = format!("to be given to `try_forward_with_v_first`, as this is layer {layer}");
             return Err(Error::invalid(NAME, "v_first", "is absent", needed));
@@ -139,21 +144,22 @@ impl Rwkv7TimeMix {
             &self.rate_mix,
             &self.gate_mix,
         ];
-        let ([xr, xw, xk, xv, xa, xg], history) = shift_and_mix(&pass, x, state.history, mixes);
-        let r = pass.project(xr, &self.receptance);
-        let [w, k, a, b, bonus_k] = self.decay_and_keys(&pass, xw, xk, xa);
-        let [v, bonus_v, v_first] = self.values(&pass, xv, v_first.map(|v_first| pass.zero_padding(v_first)));
+        let ([xr, xw, xk, xv, xa, xg], history) = shift_and_mix(&pass, x, state.take_part("history"), mixes)?;
+        let r = pass.project(xr, &self.receptance)?;
+        let [w, k, a, b, bonus_k] = self.decay_and_keys(&pass, xw, xk, xa)?;
+        let [v, bonus_v, v_first] =
+            self.values(&pass, xv, v_first.map(|v_first| pass.zero_padding(v_first)))?;
 
         let bonus_r = r.clone();
         let [r, w, k, v, a, b] = [r, w, k, v, a, b].map(|x| split_heads(x, head_size));
         let call = pass.recurrence(wkv7(Wkv7Inputs { r, w, k, v, a, b }).with_min_log_decay(MIN_LOG_DECAY));
-        let (o, recurrent) = call.with_state(state.recurrent).run()?;
+        let (o, recurrent) = call.with_state(state.take_part("recurrent")).run()?;
         let y =
-            pass.project(self.norm_bonus_and_gate(&pass, o, [bonus_r, bonus_k, bonus_v], xg), &self.output);
+            pass.project(self.norm_bonus_and_gate(&pass, o, [bonus_r, bonus_k, bonus_v], xg)?, &self.output)?;
         Ok((
             pass.output(y),
             pass.output(v_first),
-            State::default().with_recurrent(recurrent).with_history(history),
+            State::default().with_recurrent(recurrent).with_history(history).with_kind(NAME),
         ))
     }
 
@@ -178,36 +184,44 @@ impl Rwkv7TimeMix {
 
     fn setup(&self) -> Setup {
         let Rwkv7TimeMixConfig { width, precision, .. } = self.config;
-        Setup { name: NAME, width, device: self.bonus.device(), precision, path: self.path }
+        Setup::new(NAME, width, self.bonus.device()).with_precision(precision).with_path(self.path)
     }
 
     /// Returns `w`, `k`, `a` and `b` for the recurrence, and `k` again for the bonus.
-    fn decay_and_keys(&self, pass: &Pass, xw: Tensor<3>, xk: Tensor<3>, xa: Tensor<3>) -> [Tensor<3>; 5] {
+    fn decay_and_keys(
+        &self,
+        pass: &Pass,
+        xw: Tensor<3>,
+        xk: Tensor<3>,
+        xa: Tensor<3>,
+    ) -> Result<[Tensor<3>; 5], Error> {
         let formula = pass.formula().in_groups(self.config.head_size);
         let share = |layer: &LowRank, x, activation| {
-            with_bias(&formula, layer.product(pass, x, activation), &layer.up).sigmoid()
+            Ok::<_, Error>(formula.with_bias(layer.product(pass, x, activation)?, &layer.up).sigmoid())
         };
-        let w = share(&self.decay_low_rank, xw, Some(|x| x.tanh())) * MIN_LOG_DECAY;
-        let rate = share(&self.rate_low_rank, xa, None);
-        let k = formula.tokens(pass.project(xk, &self.key));
+        let w = share(&self.decay_low_rank, xw, Some(|x| x.tanh()))? * MIN_LOG_DECAY;
+        let rate = share(&self.rate_low_rank, xa, None)?;
+        let k = formula.tokens(pass.project(xk, &self.key)?);
         let removal = k * formula.weights(self.removal_scale.val());
         // Clamping before the root keeps a zero key's gradient finite.
         let removal = removal * removal.square().sum().at_least(MIN_KEY_NORM * MIN_KEY_NORM).inverse_root();
         let k = k * ((rate - 1.0) * formula.weights(self.rate_blend.val()) + 1.0);
-        let [k, a, b] = [k, -removal, removal * rate].map(|x| x.stored(pass.product_dtype));
-        formula.run([w.stored(pass.wide_dtype), k, a, b, k])
+        let [k, a, b] = [k, -removal, removal * rate].map(|x| x.stored(pass.product_dtype()));
+        formula.run([w.stored(pass.wide_dtype()), k, a, b, k])
     }
 
     /// Returns `v` for the recurrence, `v` again for the bonus, and `v_first`.
-    fn values(&self, pass: &Pass, x: Tensor<3>, v_first: Option<Tensor<3>>) -> [Tensor<3>; 3] {
+    fn values(&self, pass: &Pass, x: Tensor<3>, v_first: Option<Tensor<3>>) -> Result<[Tensor<3>; 3], Error> {
         let formula = pass.formula();
         let Some((residual, v_first)) = self.residual_low_rank.as_ref().zip(v_first) else {
-            return formula.run([formula.tokens(pass.project(x, &self.value)).stored(pass.product_dtype); 3]);
+            return formula
+                .run([formula.tokens(pass.project(x, &self.value)?).stored(pass.product_dtype()); 3]);
         };
-        let [v, hidden] = pass.project_each(x, [&self.value, &residual.down]);
-        let share = with_bias(&formula, pass.project(hidden, &residual.up), &residual.up).sigmoid();
+        let [v, hidden] = pass.project_each(x, [&self.value, &residual.down])?;
+        let share =
+            formula.with_bias(pass.project_without_bias(hidden, &residual.up)?, &residual.up).sigmoid();
         let (first_dtype, v, v_first) = (v_first.dtype(), formula.tokens(v), formula.tokens(v_first));
-        let v = (v + (v_first - v) * share).stored(pass.product_dtype);
+        let v = (v + (v_first - v) * share).stored(pass.product_dtype());
         formula.run([v, v, v_first.stored(first_dtype)])
     }
 
@@ -217,13 +231,13 @@ impl Rwkv7TimeMix {
         o: Tensor<4>,
         rkv: [Tensor<3>; 3],
         xg: Tensor<3>,
-    ) -> Tensor<3> {
+    ) -> Result<Tensor<3>, Error> {
         let formula = self.norm.formula(pass);
-        let gate = formula.tokens(self.gate_low_rank.product(pass, xg, Some(|x| x.sigmoid())));
+        let gate = formula.tokens(self.gate_low_rank.product(pass, xg, Some(|x| x.sigmoid()))?);
         let [r, k, v] = rkv.map(|x| formula.tokens(x));
         let bonus = (r * k * formula.weights(self.bonus.val())).sum() * v;
         let gated = (self.norm.of(&formula, formula.tokens(join_heads(o))) + bonus) * gate;
-        let [gated] = formula.run([gated.stored(pass.product_dtype)]);
-        gated
+        let [gated] = formula.run([gated.stored(pass.product_dtype())])?;
+        Ok(gated)
     }
 }

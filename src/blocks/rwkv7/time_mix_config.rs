@@ -1,19 +1,22 @@
-use burn::{config::Config, nn::Linear};
+use burn::{config::Config, nn::Linear, tensor::Tensor};
 
 use super::{
     shift::start_mix,
     time_mix::{LowRank, Rwkv7TimeMix},
 };
 use crate::{
-    Error,
+    Documents, Error,
     blocks::{
-        Precision,
-        init::{Fill, Init},
-        limits::Limits,
+        Precision, Role, State, WithRole,
         methods::init_methods,
-        norm::Norm,
+        parts::{Fill, Init, Limits, Norm},
+        stackable::{Stackable, path_items, stackable_items},
     },
 };
+
+/// RWKV-7's authors train the low-rank pairs without weight decay, and the decay's bias at twice the rate.
+const LOW_RANK: Role = Role::NO_PROJECTION.with_decay(false);
+const DECAY_LOW_RANK: Role = LOW_RANK.with_bias_rate_factor(2.0);
 
 /// Configures an [`Rwkv7TimeMix`]. A rank that is unset is a multiple of the root of `width`, to
 /// the nearest 32.
@@ -65,13 +68,30 @@ impl Rwkv7TimeMixConfig {
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
-    /// The same block, with every size that was unset written out.
-    pub(crate) fn resolved(&self) -> Self {
-        let [decay_rank, rate_rank, residual_rank, gate_rank] = self.ranks().map(Some);
-        Self { decay_rank, rate_rank, residual_rank, gate_rank, ..self.clone() }
+    fn low_rank(&self, init: &mut Init, rank: usize, bias: Option<&dyn Fn(usize) -> f64>) -> LowRank {
+        LowRank {
+            down: init.linear(self.width, rank, Fill::Constant(0.0)),
+            up: Linear {
+                weight: init.tensor([rank, self.width], Fill::Orthogonal(0.1)),
+                bias: bias.map(|bias| init.vector(self.width, bias)),
+            },
+        }
     }
 
-    pub(crate) fn build(&self, init: &mut Init) -> Rwkv7TimeMix {
+    fn ranks(&self) -> [usize; 4] {
+        let usual = |factor: f64| {
+            32 * (factor * (self.width as f64).sqrt() / 32.0).round_ties_even().max(1.0) as usize
+        };
+        [(self.decay_rank, 2.5), (self.rate_rank, 2.5), (self.residual_rank, 1.7), (self.gate_rank, 5.0)]
+            .map(|(rank, factor)| rank.unwrap_or(usual(factor)))
+    }
+}
+
+impl Stackable for Rwkv7TimeMixConfig {
+    stackable_items!(causal Rwkv7TimeMix);
+    path_items!();
+
+    fn build(&self, init: &mut Init) -> Rwkv7TimeMix {
         let &Self { width, head_size, layer, layers, .. } = self;
         let [decay_rank, rate_rank, residual_rank, gate_rank] = self.ranks();
         let (depth, rest) = (fraction(layer, layers), 1.0 - layer as f64 / layers as f64);
@@ -95,10 +115,11 @@ impl Rwkv7TimeMixConfig {
             receptance: init.linear(width, width, Fill::Orthogonal(1.0)),
             key: init.linear(width, width, Fill::Orthogonal(0.1)),
             value: init.linear(width, width, Fill::Orthogonal(1.0)),
-            decay_low_rank: self.low_rank(init, decay_rank, Some(&decay)),
-            rate_low_rank: self.low_rank(init, rate_rank, Some(&rate)),
-            residual_low_rank: (layer > 0).then(|| self.low_rank(init, residual_rank, Some(&residual))),
-            gate_low_rank: self.low_rank(init, gate_rank, None),
+            decay_low_rank: WithRole::new(self.low_rank(init, decay_rank, Some(&decay)), DECAY_LOW_RANK),
+            rate_low_rank: WithRole::new(self.low_rank(init, rate_rank, Some(&rate)), LOW_RANK),
+            residual_low_rank: (layer > 0)
+                .then(|| WithRole::new(self.low_rank(init, residual_rank, Some(&residual)), LOW_RANK)),
+            gate_low_rank: WithRole::new(self.low_rank(init, gate_rank, None), LOW_RANK),
             removal_scale: init.vector(width, |n| 0.71 - 0.1 * ramp(n)),
             rate_blend: init.tensor([width], Fill::Constant(1.02)),
             bonus: init.tensor([width], Fill::Constant(-0.04)),
@@ -109,22 +130,33 @@ impl Rwkv7TimeMixConfig {
         }
     }
 
-    fn low_rank(&self, init: &mut Init, rank: usize, bias: Option<&dyn Fn(usize) -> f64>) -> LowRank {
-        LowRank {
-            down: init.linear(self.width, rank, Fill::Constant(0.0)),
-            up: Linear {
-                weight: init.tensor([rank, self.width], Fill::Orthogonal(0.1)),
-                bias: bias.map(|bias| init.vector(self.width, bias)),
-            },
-        }
+    fn resolved(&self) -> Self {
+        let [decay_rank, rate_rank, residual_rank, gate_rank] = self.ranks().map(Some);
+        Self { decay_rank, rate_rank, residual_rank, gate_rank, ..self.clone() }
     }
 
-    fn ranks(&self) -> [usize; 4] {
-        let usual = |factor: f64| {
-            32 * (factor * (self.width as f64).sqrt() / 32.0).round_ties_even().max(1.0) as usize
-        };
-        [(self.decay_rank, 2.5), (self.rate_rank, 2.5), (self.residual_rank, 1.7), (self.gate_rank, 5.0)]
-            .map(|(rank, factor)| rank.unwrap_or(usual(factor)))
+    fn set_head_size(&mut self, size: usize) {
+        self.head_size = size;
+    }
+
+    fn required_index(&self) -> Option<usize> {
+        Some(self.layer)
+    }
+
+    fn forward_in_stack(
+        block: &Rwkv7TimeMix,
+        x: Tensor<3>,
+        v_first: &mut Option<Tensor<3>>,
+        documents: Option<&Documents>,
+        state: Option<State>,
+    ) -> Result<(Tensor<3>, State), Error> {
+        // An earlier block may have another precision.
+        let cast =
+            |values: Tensor<3>| if values.dtype() == x.dtype() { values } else { values.cast(x.dtype()) };
+        let values = v_first.take().map(cast);
+        let (y, values, state) = block.try_forward_with_v_first(x, values, documents, state)?;
+        *v_first = Some(values);
+        Ok((y, state))
     }
 }
 

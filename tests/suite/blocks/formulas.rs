@@ -1,4 +1,4 @@
-//! What the fused stretches between products promise, beyond the values that other tests check.
+//! What the fused formulas between products promise, beyond the values that other tests check.
 
 use burn::{
     module::Module,
@@ -81,8 +81,8 @@ fn the_token_shift_stays_within_each_row_and_takes_a_lone_gradient() {
 }
 
 #[test]
-fn a_new_length_compiles_no_stretch() {
-    in_fresh_process(concat!(module_path!(), "::a_new_length_compiles_no_stretch"), || {
+fn a_new_length_compiles_no_formula() {
+    in_fresh_process(concat!(module_path!(), "::a_new_length_compiles_no_formula"), || {
         let logs = Logs::capture();
         // Only wgpu's log says which kernel it compiles.
         for target in kernels().iter().filter(|target| target.device_name == "wgpu" && !target.is_chunked()) {

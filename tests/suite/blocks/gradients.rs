@@ -9,7 +9,7 @@ use burn_recurrent::{
 };
 
 use super::harness::{Case, block_targets, check, check_on, every_kind, quick_targets};
-use crate::support::{Array, Arrays, Random, Report, Target, Tolerance};
+use crate::support::{Array, Arrays, GPUS, Random, Report, Target, Tolerance};
 
 /// Documents that end inside a chunk, past one, and after a single token.
 fn packed(config: BlockConfig) -> Case {
@@ -30,7 +30,7 @@ fn finite_differences_in_f64() {
 
 #[test]
 fn finite_differences_in_f32_on_gpus() {
-    let mut report = Report::default();
+    let mut report = Report::needing(GPUS);
     for target in block_targets().iter().filter(|target| target.is_gpu() && target.dtype == DType::F32) {
         for case in every_kind(64).into_iter().map(packed).filter(|case| case.suits(target)) {
             // The emulation is slow, and differs from the portable path in the recurrence alone.
@@ -82,7 +82,7 @@ fn check_slopes(
         }
     };
     for names in case.names().chunks(tensors) {
-        report.attempt(format!("{case} along {names:?}"), target, || check_slope(names));
+        report.verify(format!("{case} along {names:?}"), target, || check_slope(names));
     }
 }
 

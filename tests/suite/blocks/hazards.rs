@@ -27,7 +27,7 @@ fn all_finite(targets: &[Target], cases: impl IntoIterator<Item = Case>) {
     let mut report = Report::default();
     for case in cases {
         for target in targets.iter().filter(|target| case.suits(target)) {
-            report.attempt(&case, target, || finite(&case, target));
+            report.verify(&case, target, || finite(&case, target).map(drop));
         }
     }
 }

@@ -44,7 +44,7 @@ fn one_documents_loss_has_no_gradient_to_anothers_inputs() {
         };
         case.cotangents.iter_mut().for_each(|(name, cotangent)| *cotangent = only_own(name, cotangent));
         for target in block_targets().iter().filter(|target| case.suits(target)) {
-            report.attempt(&case, target, || {
+            report.verify(&case, target, || {
                 let results = case.run(target)?;
                 for name in case.inputs.keys() {
                     let gradient = &results[&format!("grad.{name}")];

@@ -46,10 +46,19 @@ pub fn check_on(
             DType::F64 => in_f64,
             DType::F32 => Tolerance::F32,
             // What no rounding reaches is still only f32.
-            _ => Tolerance::Rms((2.0 * yardstick(name)).max(Tolerance::F32.limit())),
+            _ => fixed_bound(name).yardstick(yardstick(name), Tolerance::F32),
         });
     }
     targets
+}
+
+/// What an op would be held to for such a result. A gate's vectors have one cancelling sum for each head.
+fn fixed_bound(result: &str) -> Tolerance {
+    match result {
+        "grad.step_bias" | "grad.log_decay_rate" => Tolerance::HALF_GATE_GRADIENT,
+        _ if result.starts_with("out.") => Tolerance::HALF_OUTPUT,
+        _ => Tolerance::HALF_GRADIENT,
+    }
 }
 
 fn rounded_and_exact(case: &Case, seed: u64) -> [Arrays; 2] {

@@ -1,0 +1,80 @@
+//! A pass's matrix products.
+
+use burn::{
+    nn::Linear,
+    tensor::{DType, Tensor},
+};
+
+use super::{
+    lora,
+    pass::{Pass, cast},
+};
+use crate::{Error, ops};
+
+/// Each takes `[batch, time, inputs]` and gives `[batch, time, outputs]`, in the
+/// [products' dtype](Self::product_dtype) unless it says otherwise. A layer's LoRA adapter is applied beside
+/// its weight.
+impl Pass<'_> {
+    /// Applies a linear layer.
+    pub fn project(&self, x: Tensor<3>, layer: &Linear) -> Result<Tensor<3>, Error> {
+        self.project_to(x, layer, self.product_dtype)
+    }
+
+    /// Applies a linear layer, with a result of this dtype.
+    pub fn project_to(&self, x: Tensor<3>, layer: &Linear, dtype: DType) -> Result<Tensor<3>, Error> {
+        self.add_bias(self.project_without_bias(x, layer)?, layer, dtype)
+    }
+
+    /// Applies only a linear layer's weight, so that the next formula can add the bias with
+    /// [`Formula::with_bias`](ops::Formula::with_bias). That saves a kernel.
+    pub fn project_without_bias(&self, x: Tensor<3>, layer: &Linear) -> Result<Tensor<3>, Error> {
+        lora::project(self, x, layer)
+    }
+
+    /// Applies linear layers that share their input. On Hopper, up to four are one product.
+    pub fn project_each<const N: usize>(
+        &self,
+        x: Tensor<3>,
+        layers: [&Linear; N],
+    ) -> Result<[Tensor<3>; N], Error> {
+        let x = self.for_products(x);
+        let results: Result<Vec<_>, _> = if layers.into_iter().any(lora::is_adapted) {
+            layers.into_iter().map(|layer| self.project(x.clone(), layer)).collect()
+        } else {
+            let products =
+                ops::linears_for(self.name(), x, layers.map(|layer| self.wide(layer.weight.val())))?;
+            let add_bias = |(product, layer)| self.add_bias(product, layer, self.product_dtype);
+            products.into_iter().zip(layers).map(add_bias).collect()
+        };
+        Ok(results?.try_into().expect("each layer gives a tensor"))
+    }
+
+    /// Applies a linear layer, and cuts the result into consecutive parts of these widths.
+    pub fn project_in_parts<const N: usize>(
+        &self,
+        x: Tensor<3>,
+        layer: &Linear,
+        widths: [usize; N],
+    ) -> Result<[Tensor<3>; N], Error> {
+        ops::check_widths(self.name(), "widths", &widths, layer.weight.dims()[1])?;
+        if layer.bias.is_some() || lora::is_adapted(layer) {
+            return Ok(ops::split_channels(self.project(x, layer)?, widths));
+        }
+        ops::linear_in_parts(self.name(), self.for_products(x), self.wide(layer.weight.val()), widths)
+    }
+
+    /// `x weight`, for a weight of `[inputs, outputs]`.
+    pub fn product(&self, x: Tensor<3>, weight: Tensor<2>) -> Result<Tensor<3>, Error> {
+        let [y] = ops::linears_for(self.name(), self.for_products(x), [self.wide(weight)])?;
+        Ok(y)
+    }
+
+    fn add_bias(&self, product: Tensor<3>, layer: &Linear, dtype: DType) -> Result<Tensor<3>, Error> {
+        let formula = self.formula();
+        if layer.bias.is_none() {
+            return formula.check_dtype("dtype", dtype).map(|()| cast(product, dtype));
+        }
+        let [y] = formula.run([formula.with_bias(product, layer).stored(dtype)])?;
+        Ok(y)
+    }
+}
