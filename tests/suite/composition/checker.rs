@@ -10,7 +10,7 @@ use burn_recurrent::{
     check::GradientCheck,
 };
 
-use super::{WIDTH, for_each_block, input};
+use super::{WIDTH, for_each_block, input, mamba2};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -80,6 +80,17 @@ fn every_block_passes() {
         }
     }
     for_each_block!(&Device::flex(), check);
+}
+
+#[test]
+fn nan_in_the_padding_fails_no_block() {
+    let check = GradientCheck::new().with_documents(Documents::from_padded_lengths(&[3, 5], 5).unwrap());
+    let (block, x) = (mamba2(&Device::flex()), input([2, 5], &Device::flex()));
+    let x = x.slice_fill([0..1, 3..5, 0..WIDTH], f32::NAN).cast(DType::F64);
+    for report in [check.finite_differences(&block, x.clone()), check.against_reference(&block, x)] {
+        let report = report.unwrap();
+        assert!(report.passed(), "{report}");
+    }
 }
 
 #[test]

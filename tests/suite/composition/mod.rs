@@ -1,13 +1,18 @@
 //! Every block as a part of a user's model.
 
 mod checker;
+mod contract;
+mod finite_differences;
 mod modules;
+mod padding;
 mod saved;
 mod states;
+mod ties;
+mod users_blocks;
 mod wrappers;
 
 use burn::{
-    module::{Module, ModuleMapper, Param},
+    module::{Module, ModuleMapper, ModuleVisitor, Param},
     tensor::{DType, Device, Tensor},
 };
 
@@ -28,6 +33,13 @@ macro_rules! for_each_block {
         $function(stirred(delta.init_with_seed(1, $device)) $(, $argument)*);
         $function($crate::composition::mamba2($device) $(, $argument)*);
         $function(stirred(GatedAttentionConfig::new(WIDTH).with_head_size(4).with_rotary_size(Some(2)).init_with_seed(1, $device)) $(, $argument)*);
+        let attention = SelfAttentionConfig::new(WIDTH).with_head_size(4).with_rope_theta(Some(100.0));
+        $function(stirred(attention.clone().with_norm_epsilon(Some(1e-6)).init_with_seed(1, $device)) $(, $argument)*);
+        let scaled = Mamba2Config::new(WIDTH).with_head_size(4).with_state_size(4).with_heads(Some(3));
+        let scaled = scaled.with_gated_norm(Some(GatedNorm::NormThenGate)).with_multipliers(Some([0.7, 1.1, 0.6, 1.3, 0.8]));
+        let hybrid = ParallelHybridConfig::new(scaled, attention).with_input_multipliers(Some([1.2, 1.0]));
+        $function(stirred(hybrid.with_output_multipliers(Some([0.5, 0.9])).init_with_seed(1, $device)) $(, $argument)*);
+        $function(stirred(SquaredReluMlpConfig::new(WIDTH).init_with_seed(1, $device)) $(, $argument)*);
         $function(GruConfig::new(WIDTH, WIDTH).init_with_seed(1, $device) $(, $argument)*);
         $function(RnnConfig::new(WIDTH, WIDTH).init_with_seed(1, $device) $(, $argument)*);
         $function(stirred(GatedMlpConfig::new(WIDTH).init_with_seed(1, $device)) $(, $argument)*);
@@ -55,6 +67,30 @@ fn stirred<M: Module>(module: M) -> M {
     }
 
     module.map(&mut Stir(Random::new(2)))
+}
+
+fn leaves(module: &impl Module) -> Vec<Tensor<1>> {
+    struct Leaves(Vec<Tensor<1>>);
+
+    impl ModuleVisitor for Leaves {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.push(Tensor::from_dispatch(param.val().into_dispatch()));
+        }
+    }
+
+    let mut leaves = Leaves(Vec::new());
+    module.visit(&mut leaves);
+    leaves.0
+}
+
+fn weights(module: &impl Module) -> Vec<Array> {
+    leaves(module).into_iter().map(Array::from_tensor).collect()
+}
+
+/// Of each weight, in order.
+fn gradients(loss: Tensor<1>, module: &impl Module) -> Vec<Array> {
+    let gradients = loss.backward();
+    leaves(module).iter().map(|weight| Array::from_tensor(weight.grad(&gradients).unwrap())).collect()
 }
 
 fn input([batch, time]: [usize; 2], device: &Device) -> Tensor<3> {

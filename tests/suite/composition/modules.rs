@@ -7,7 +7,7 @@ use burn::{
         dataloader::{DataLoaderBuilder, batcher::Batcher},
         dataset::InMemDataset,
     },
-    module::{Module, ModuleVisitor, Param},
+    module::{Module, Param},
     nn::{Linear, LinearConfig},
     optim::{AdamWConfig, GradientsParams, SgdConfig},
     tensor::{Device, Tensor},
@@ -15,7 +15,7 @@ use burn::{
 };
 use burn_recurrent::blocks::Block;
 
-use super::{WIDTH, for_each_block, input, stirred};
+use super::{WIDTH, for_each_block, input, leaves, stirred, weights};
 use crate::support::{Array, Tolerance, devices};
 
 #[derive(Module, Debug)]
@@ -61,24 +61,6 @@ impl<B: Block> TrainStep for Network<B> {
         let output = InferenceStep::step(self, x);
         TrainOutput::new(self, output.loss.backward(), output)
     }
-}
-
-fn leaves(module: &impl Module) -> Vec<Tensor<1>> {
-    struct Leaves(Vec<Tensor<1>>);
-
-    impl ModuleVisitor for Leaves {
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(Tensor::from_dispatch(param.val().into_dispatch()));
-        }
-    }
-
-    let mut leaves = Leaves(Vec::new());
-    module.visit(&mut leaves);
-    leaves.0
-}
-
-fn weights(module: &impl Module) -> Vec<Array> {
-    leaves(module).into_iter().map(Array::from_tensor).collect()
 }
 
 #[test]

@@ -5,11 +5,11 @@ use std::{fs, path::Path};
 use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
     Documents,
-    blocks::{Block, GatedAttentionConfig, Precision, State},
+    blocks::{Block, GatedAttentionConfig, GruConfig, LearnedStart, Precision, State},
     checkpoints::{load_states, save_states},
 };
 
-use super::{WIDTH, for_each_block, input, mamba2};
+use super::{WIDTH, for_each_block, input, mamba2, stirred, users_blocks::Pair};
 use crate::support::Array;
 
 const SAMPLE: &str = "tests/suite/composition/states_1.safetensors";
@@ -28,7 +28,12 @@ fn a_loaded_state_goes_on_to_the_same_bits() {
         assert_eq!(Array::from_tensor(got), Array::from_tensor(want), "{}", std::any::type_name::<B>());
     }
     for_each_block!(&Device::flex(), check);
-    check(GatedAttentionConfig::new(WIDTH).with_precision(Precision::Bf16).init(&Device::flex()));
+    let attention = GatedAttentionConfig::new(WIDTH).with_precision(Precision::Bf16).init(&Device::flex());
+    check(Pair {
+        first: attention.clone(),
+        second: Pair { first: mamba2(&Device::flex()), second: attention.clone() },
+    });
+    check(attention);
 }
 
 #[test]
@@ -47,6 +52,27 @@ fn format_1_still_opens() {
 }
 
 #[test]
+fn format_2_still_opens() {
+    let counting =
+        |shape: &[usize]| Array::new(shape, (1u8..).take(shape.iter().product()).map(f64::from).collect());
+    let (device, sample) = (Device::flex(), "tests/suite/composition/states_2.safetensors");
+    let [mut state] = load_states(sample, &device).unwrap().try_into().unwrap();
+    assert!(state.part_names().eq(["cell", "inner.cache", "inner.hidden"]));
+    assert_eq!(Array::from_tensor(state.take_part::<2>("cell").unwrap()), counting(&[2, 3]));
+    let inner = state.take_nested("inner");
+    assert_eq!(inner.cache().unwrap().lengths(), [1, 2]);
+
+    // A GRU returned `hidden`, and then its second row was reset.
+    let inner = inner.with_cache(None);
+    assert!(inner.check_kind("Gru").is_ok() && inner.check_kind("Rnn").is_err());
+    let block = stirred(LearnedStart::new(GruConfig::new(WIDTH, 2).init(&device), WIDTH).unwrap());
+    let hidden = block.reset(inner, &[false; 2]).unwrap().hidden().unwrap().clone();
+    let rows =
+        vec![counting(&[1, 1, 2]).to_tensor(&device, DType::F32), block.start(1).hidden().unwrap().clone()];
+    assert_eq!(Array::from_tensor(hidden), Array::from_tensor(Tensor::cat(rows, 0)));
+}
+
+#[test]
 fn a_file_that_is_damaged_or_newer_is_refused() {
     let (sample, folder) = (fs::read(SAMPLE).unwrap(), tempfile::tempdir().unwrap());
     let replaced = |pairs: &[(&[u8], &[u8])]| {
@@ -56,11 +82,11 @@ fn a_file_that_is_damaged_or_newer_is_refused() {
             bytes
         })
     };
-    let newer: (&[u8], &[u8]) = (&1f32.to_le_bytes(), &2f32.to_le_bytes());
+    let newer: (&[u8], &[u8]) = (&1f32.to_le_bytes(), &3f32.to_le_bytes());
     for (bytes, message) in [
         (sample[..sample.len() - 1].to_vec(), "cut short"),
         (replaced(&[newer]), "checksum"),
-        (replaced(&[newer, (b"crc32", b"other")]), "has format 2"),
+        (replaced(&[newer, (b"crc32", b"other")]), "has format 3"),
         (replaced(&[(b"state_format", b"some_weights")]), "is not a file of states"),
         (replaced(&[(b"0.history", b"0.historz")]), "unknown tensor `0.historz`"),
         (replaced(&[(b"2.values", b"2.valuez")]), "only some of the keys"),

@@ -37,12 +37,18 @@ fn the_reverse_block_reads_each_document_from_its_end() {
 }
 
 #[test]
-fn each_direction_carries_its_own_state() {
+fn each_direction_starts_from_its_half_of_a_state_that_was_built_for_it() {
     fn check<B: Block>(forward: B) {
         let (reverse, device) = (stirred(forward.clone()), &forward.devices()[0]);
         let both = Bidirectional::summing(forward.clone(), reverse.clone());
         let (first, next) = (input([2, 4], device), input([2, 3], device));
-        let (got, _) = both.forward(next.clone(), Some(both.forward(first.clone(), None).1));
+        let (_, end) = both.forward(first.clone(), None);
+        let start = State::default()
+            .with_recurrent(end.recurrent().cloned())
+            .with_history(end.history().cloned())
+            .with_hidden(end.hidden().cloned())
+            .with_cache(end.cache().cloned());
+        let (got, _) = both.forward(next.clone(), Some(start));
         let (ahead, _) = forward.forward(next.clone(), Some(forward.forward(first.clone(), None).1));
         let (behind, _) = reverse.forward(next.flip([1]), Some(reverse.forward(first.flip([1]), None).1));
         assert_close::<B, 3>(got, ahead + behind.flip([1]));
