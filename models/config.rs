@@ -4,29 +4,17 @@ use burn::{
     tensor::{Device, Tensor},
 };
 
-use super::{Architecture, BlockConfig, LanguageModel, embedding::Embedding, language_model::Residual};
+use super::{
+    Architecture, BlockConfig, LanguageModel, NormKind, StackConfig, embedding::Embedding, inlined::Inlined,
+};
 use crate::{
     Error,
     blocks::{
-        GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig,
-        Rwkv7TimeMixConfig,
-        init::{Fill, Init},
-        limits::Limits,
+        Precision, Role, WithRole,
         methods::init_methods,
-        norm::Norm,
+        parts::{Fill, Init, Limits},
     },
 };
-
-/// The norm before each block and before the head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum NormKind {
-    /// Divides by the root mean square, then scales.
-    Rms,
-    /// Subtracts the mean, divides by the deviation, then scales and shifts.
-    Layer,
-}
 
 /// Configures a [`LanguageModel`]. Start from a [`preset`](Self::preset), or list the blocks.
 #[derive(Config, Debug, PartialEq)]
@@ -40,6 +28,14 @@ pub struct LanguageModelConfig {
     pub width: usize,
     /// The blocks in order. Each adds `block(norm(stream))` to the stream.
     pub blocks: Vec<BlockConfig>,
+    /// The indices of the blocks, in rising order, whose norm comes after them: they add `norm(block(stream))`.
+    pub post_norm_blocks: Option<Vec<usize>>,
+    /// A constant factor for the embedding.
+    pub embedding_multiplier: Option<f64>,
+    /// A constant factor for each block's output.
+    pub residual_multiplier: Option<f64>,
+    /// A constant factor for the logits.
+    pub logits_multiplier: Option<f64>,
     /// The kind of every norm in the stack itself.
     #[config(default = "NormKind::Rms")]
     pub norm: NormKind,
@@ -62,36 +58,18 @@ impl LanguageModelConfig {
 
     /// The architecture as published, with this many layers and each block's default sizes.
     pub fn preset(architecture: Architecture, vocabulary: usize, width: usize, layers: usize) -> Self {
-        let layer = |layer| match architecture {
-            Architecture::Rwkv7 => vec![
-                Rwkv7TimeMixConfig::new(width).with_layer(layer).with_layers(layers).into(),
-                Rwkv7ChannelMixConfig::new(width).with_layer(layer).with_layers(layers).into(),
-            ],
-            Architecture::GatedDelta => {
-                vec![GatedDeltaNetConfig::new(width).into(), GatedMlpConfig::new(width).into()]
-            }
-            Architecture::Mamba2 => vec![Mamba2Config::new(width).with_residual_blocks(layers).into()],
-        };
-        let config = Self::new(architecture, vocabulary, width, (0..layers).flat_map(layer).collect());
+        let StackConfig { blocks, norm, norm_epsilon, .. } = StackConfig::preset(architecture, width, layers);
+        let config = Self { norm, norm_epsilon, ..Self::new(architecture, vocabulary, width, blocks) };
         match architecture {
-            Architecture::Rwkv7 => config.with_norm(NormKind::Layer).with_embedding_norm(true),
-            Architecture::GatedDelta => config.with_norm_epsilon(1e-6),
+            Architecture::Rwkv7 => config.with_embedding_norm(true),
+            Architecture::GatedDelta => config,
             Architecture::Mamba2 => config.with_tied_head(true),
         }
     }
 
     /// Sets the size of every block's heads, and of Mamba2's state.
-    pub fn with_head_size(mut self, size: usize) -> Self {
-        for block in &mut self.blocks {
-            match block {
-                BlockConfig::Rwkv7TimeMix(config) => config.head_size = size,
-                BlockConfig::GatedDeltaNet(config) => (config.key_size, config.value_size) = (size, size),
-                BlockConfig::Mamba2(config) => (config.head_size, config.state_size) = (size, size),
-                BlockConfig::GatedAttention(config) => config.head_size = size,
-                BlockConfig::Rwkv7ChannelMix(_) | BlockConfig::GatedMlp(_) => {}
-            }
-        }
-        self
+    pub fn with_head_size(self, size: usize) -> Self {
+        Self { blocks: self.stack().with_head_size(size).blocks, ..self }
     }
 
     /// Counts the model's parameters, without making them.
@@ -113,10 +91,7 @@ impl LanguageModelConfig {
     /// The operations of attention's scores and sums for a token in training, on average over a sequence
     /// of this length: two products with half of the keys, and twice that in the backward.
     pub(crate) fn attention_flops(&self, length: usize) -> f64 {
-        let channels = self.blocks.iter().map(|block| match block {
-            BlockConfig::GatedAttention(config) => config.heads().1 * config.head_size,
-            _ => 0,
-        });
+        let channels = self.blocks.iter().map(|block| block.get().attention_channels());
         6.0 * channels.sum::<usize>() as f64 * (length + 1) as f64
     }
 
@@ -124,26 +99,28 @@ impl LanguageModelConfig {
     pub fn validate(&self) -> Result<(), Error> {
         let limits = Limits("LanguageModelConfig");
         limits.size("vocabulary", self.vocabulary)?;
-        limits.size("width", self.width)?;
-        limits.size("blocks.len()", self.blocks.len())?;
-        limits.positive("norm_epsilon", self.norm_epsilon)?;
-        let mut time_mixes = 0;
-        for (index, block) in self.blocks.iter().enumerate() {
-            block.validate()?;
-            let needed = || format!("{}, the model's width, in block {index}", self.width);
-            limits.require("blocks[].width", block.width(), block.width() == self.width, needed)?;
-            if let BlockConfig::Rwkv7TimeMix(config) = block {
-                let needed = || format!("{time_mixes}, the number of time-mix blocks before block {index}");
-                limits.require("blocks[].layer", config.layer, config.layer == time_mixes, needed)?;
-                time_mixes += 1;
-            }
-        }
-        Ok(())
+        limits.positive("embedding_multiplier", self.embedding_multiplier.unwrap_or(1.0))?;
+        limits.positive("logits_multiplier", self.logits_multiplier.unwrap_or(1.0))?;
+        self.stack().validate_within(limits)?;
+        self.blocks.iter().position(|block| !block.get().is_causal()).map_or(Ok(()), |index| {
+            let found = format!(
+                "has a `{}` at index {index} that reads later tokens",
+                self.blocks[index].get().name()
+            );
+            Err(Error::invalid(limits.0, "blocks", found, "only causal ones, since it predicts those tokens"))
+        })
     }
 
     /// The same model, with every size that was unset written out.
     pub(crate) fn resolved(&self) -> Self {
-        Self { blocks: self.blocks.iter().map(BlockConfig::resolved).collect(), ..self.clone() }
+        let mut resolved = self.clone();
+        resolved.blocks.iter_mut().for_each(|block| block.get_mut().resolve());
+        resolved.post_norm_blocks.take_if(|indices| indices.is_empty());
+        let Self { embedding_multiplier, residual_multiplier, logits_multiplier, .. } = &mut resolved;
+        for multiplier in [embedding_multiplier, residual_multiplier, logits_multiplier] {
+            multiplier.take_if(|multiplier| *multiplier == 1.0);
+        }
+        resolved
     }
 
     pub(crate) fn build(&self, init: &mut Init) -> LanguageModel {
@@ -156,27 +133,23 @@ impl LanguageModelConfig {
             Architecture::GatedDelta => (Fill::Normal(0.02), Fill::Normal(0.02)),
             Architecture::Mamba2 => (Fill::Normal(0.02), Fill::fan_in(width)),
         };
+        let stack = self.stack();
         let model = LanguageModel {
             embedding: Embedding { weight: init.tensor([vocabulary, width], embedding) },
-            embedding_norm: self.embedding_norm.then(|| self.new_norm(init)),
-            blocks: (self.blocks.iter())
-                .map(|block| Residual {
-                    pre_norm: self.new_norm(init),
-                    block: block.build(init),
-                    start_state: None,
-                })
-                .collect(),
-            final_norm: self.new_norm(init),
-            head: (!self.tied_head).then(|| init.linear(width, vocabulary, head)),
+            embedding_norm: self.embedding_norm.then(|| stack.new_norm(init)),
+            stack: Inlined(stack.build(init)),
+            head: (!self.tied_head)
+                .then(|| WithRole::new(init.linear(width, vocabulary, head), Role::NO_PROJECTION)),
             config: self.resolved(),
         };
         if self.precision == Precision::Input { model } else { model.with_precision(self.precision) }
     }
 
-    fn new_norm(&self, init: &mut Init) -> Norm {
-        match self.norm {
-            NormKind::Rms => Norm::rms(init, self.width, self.width, self.norm_epsilon),
-            NormKind::Layer => Norm::layer(init, self.width, self.width, self.norm_epsilon, 1.0),
-        }
+    fn stack(&self) -> StackConfig {
+        StackConfig::new(self.width, self.blocks.clone())
+            .with_post_norm_blocks(self.post_norm_blocks.clone())
+            .with_residual_multiplier(self.residual_multiplier)
+            .with_norm(self.norm)
+            .with_norm_epsilon(self.norm_epsilon)
     }
 }

@@ -5,11 +5,9 @@ use burn::{
     module::{Module, Param},
     tensor::{DType, FloatDType, Int, Tensor, module::embedding},
 };
+use kernels::common::Spec;
 
-use crate::{
-    kernels::{self, Spec},
-    ops::backend::{AnyKernel, apply},
-};
+use crate::ops::backend::{AnyKernel, apply};
 
 /// Tokens as the kernels take them: in f32, which holds every id of a vocabulary exactly.
 pub(crate) fn ids(tokens: Tensor<2, Int>) -> Tensor<2> {
@@ -28,10 +26,12 @@ impl Embedding {
         let weight = self.weight.val();
         let ([batch, time], [_, width]) = (ids.dims(), weight.dims());
         let kernel = match (weight.device().without_autodiff().as_dispatch(), weight.dtype()) {
-            (DispatchDevice::Flex(_), DType::F32) => AnyKernel::Flex(Arc::new(kernels::cpu::train::Lookup)),
+            (DispatchDevice::Flex(_), DType::F32) => {
+                AnyKernel::Flex(Arc::new(kernels::embedding::cpu::Lookup))
+            }
             #[cfg(feature = "gpu")]
             (DispatchDevice::Cube(_), DType::F32) => {
-                AnyKernel::Cube(Arc::new(kernels::portable::train::Lookup))
+                AnyKernel::Cube(Arc::new(kernels::embedding::portable::Lookup))
             }
             _ => return reference(weight, ids),
         };
@@ -44,7 +44,7 @@ impl Embedding {
     pub fn check(&self) -> Result<(), String> {
         #[cfg(feature = "gpu")]
         if let DispatchDevice::Cube(device) = self.weight.device().without_autodiff().as_dispatch() {
-            kernels::cube::check_fits(
+            kernels::common::gpu::cube::check_fits(
                 device,
                 "the embedding",
                 &Spec::new(self.weight.shape(), DType::F32),

@@ -1,28 +1,27 @@
 use burn::{
-    module::{Module, Param},
+    module::Module,
     nn::Linear,
     tensor::{Device, Int, Tensor},
 };
 
 use super::{
-    LanguageModelConfig, ModelState,
-    block::Block,
+    Flow, LanguageModelConfig, ModelState,
     embedding::{Embedding, ids},
+    inlined::Inlined,
 };
 use crate::{
     Documents, Error,
     blocks::{
-        Precision, State,
+        Precision, State, WithRole,
         methods::forward_methods,
-        norm::Norm,
-        pass::{Pass, Setup},
+        parts::{Norm, Pass, Setup},
     },
     ops::{Path, Plan},
 };
 
 const NAME: &str = "LanguageModel";
 
-/// An embedding, a stack of blocks on an f32 residual stream, a norm and a head.
+/// An embedding, a [`Stack`](super::Stack) and a head.
 ///
 /// A token outside the vocabulary makes its sequence's logits NaN, unless it is padding.
 ///
@@ -37,20 +36,11 @@ const NAME: &str = "LanguageModel";
 pub struct LanguageModel {
     pub(super) embedding: Embedding,
     pub(super) embedding_norm: Option<Norm>,
-    pub(super) blocks: Vec<Residual>,
-    pub(super) final_norm: Norm,
+    pub(super) stack: Inlined,
     /// Absent when tied, so that no copy exists to drift from the embedding.
-    pub(super) head: Option<Linear>,
+    pub(super) head: Option<WithRole<Linear>>,
     #[module(skip)]
     pub(super) config: LanguageModelConfig,
-}
-
-#[derive(Module, Debug)]
-pub(super) struct Residual {
-    pub pre_norm: Norm,
-    pub block: Block,
-    /// Only state tuning adds one: `[heads, keys, values]`.
-    pub start_state: Option<Param<Tensor<3>>>,
 }
 
 impl LanguageModel {
@@ -68,8 +58,8 @@ impl LanguageModel {
         pass.check_products([[self.config.width, self.config.vocabulary]])?;
         self.plan_stack(&pass, documents)?;
         let (flow, state) = self.stack(&pass, ids(tokens), documents, states)?;
-        let (x, head) = self.head_operands(&pass, flow);
-        Ok((pass.wide(pass.product(x, head)), state))
+        let (x, head) = self.head_operands(&pass, flow)?;
+        Ok((pass.wide(pass.product(x, head)?), state))
     }
 
     /// Says which path each recurrence would take for these tokens, in the order of the blocks.
@@ -86,29 +76,19 @@ impl LanguageModel {
     /// Changes the precision of the head and of every block.
     pub fn with_precision(mut self, precision: Precision) -> Self {
         self.config.precision = precision;
-        self.config.blocks.iter_mut().for_each(|block| block.set_precision(precision));
-        self.map_blocks(|block| block.with_precision(precision))
+        self.config.blocks.iter_mut().for_each(|block| block.get_mut().set_precision(precision));
+        Self { stack: Inlined(self.stack.0.with_precision(precision)), ..self }
     }
 
-    /// Insists on one path in every block but the gated MLPs, as a block's own `with_path` does.
+    /// Insists on one path in every block but the MLPs, as a block's own `with_path` does.
     pub fn with_path(self, path: impl Into<Option<Path>>) -> Self {
-        let path = path.into();
-        self.map_blocks(|block| block.with_path(path))
+        Self { stack: Inlined(self.stack.0.with_path(path)), ..self }
     }
 
-    fn map_blocks(self, change: impl Fn(Block) -> Block) -> Self {
-        let change = |residual: Residual| Residual { block: change(residual.block), ..residual };
-        Self { blocks: self.blocks.into_iter().map(change).collect(), ..self }
+    /// Says why the forward may not be replayed or run twice, if so.
+    pub(crate) fn check_blocks_replayable(&self) -> Result<(), String> {
+        self.stack.0.check_replayable()
     }
-}
-
-/// What passes from one block to the next.
-#[derive(Clone, Debug)]
-pub(crate) struct Flow {
-    pub stream: Tensor<3>,
-    /// The last block's output, which the next norm adds to the stream.
-    pub addend: Option<Tensor<3>>,
-    pub v_first: Option<Tensor<3>>,
 }
 
 /// The stages of a forward pass, which a trainer runs one at a time.
@@ -120,8 +100,7 @@ impl LanguageModel {
         documents: Option<&'a Documents>,
     ) -> Result<Pass<'a>, Error> {
         let (LanguageModelConfig { width, precision, .. }, weight) = (&self.config, &self.embedding.weight);
-        let setup =
-            Setup { name: NAME, width: *width, device: weight.device(), precision: *precision, path: None };
+        let setup = Setup::new(NAME, *width, weight.device()).with_precision(*precision);
         setup.begin_from("tokens", dims, weight.dtype(), device, documents)
     }
 
@@ -132,7 +111,7 @@ impl LanguageModel {
 
     /// A state for each block.
     pub(crate) fn start_states(&self, state: Option<ModelState>) -> Result<Vec<State>, Error> {
-        let count = self.blocks.len();
+        let count = self.config.blocks.len();
         let states = state.map_or_else(|| vec![State::default(); count], |state| state.blocks);
         if states.len() != count {
             return Err(Error::invalid(
@@ -148,8 +127,7 @@ impl LanguageModel {
     /// Refuses whatever part of the pass before the head the device or the path cannot run.
     pub(crate) fn plan_stack(&self, pass: &Pass, documents: Option<&Documents>) -> Result<Vec<Plan>, Error> {
         self.embedding.check().map_err(|reason| Error::unsupported(NAME, reason))?;
-        let x = pass.stand_in([pass.batch, pass.time, self.config.width], pass.wide_dtype);
-        self.blocks.iter().filter_map(|residual| residual.block.plan(&x, documents).transpose()).collect()
+        self.stack.0.plan_blocks(pass, documents)
     }
 
     /// The embedding and every block.
@@ -160,49 +138,44 @@ impl LanguageModel {
         documents: Option<&Documents>,
         states: Vec<State>,
     ) -> Result<(Flow, ModelState), Error> {
-        let (mut flow, mut final_states) = (self.embed(pass, ids), Vec::new());
-        for (index, state) in states.into_iter().enumerate() {
-            let final_state;
-            (flow, final_state) = self.block(index, pass, flow, documents, state)?;
-            final_states.push(final_state);
-        }
+        let (flow, final_states) =
+            self.stack.0.run_blocks(pass, self.embed(pass, ids)?, documents, states)?;
         Ok((flow, ModelState::new(final_states)))
     }
 
-    pub(crate) fn embed(&self, pass: &Pass, ids: Tensor<2>) -> Flow {
+    pub(crate) fn embed(&self, pass: &Pass, ids: Tensor<2>) -> Result<Flow, Error> {
         // A pad id outside the vocabulary would give NaN, which would reach the weights' gradients.
         let ids = pass.padding().into_iter().fold(ids, |ids, padding| ids.mask_fill(padding, 0.0));
         let mut stream = pass.wide(self.embedding.forward(ids));
-        if let Some(norm) = &self.embedding_norm {
-            stream = norm.forward(pass, stream);
+        if let Some(multiplier) = self.config.embedding_multiplier {
+            let formula = pass.formula();
+            [stream] = formula.run([(formula.tokens(stream) * multiplier).stored(pass.wide_dtype())])?;
         }
-        Flow { stream, addend: None, v_first: None }
+        if let Some(norm) = &self.embedding_norm {
+            stream = norm.forward(pass, stream)?;
+        }
+        Ok(Flow { stream, addend: None, v_first: None })
     }
 
     pub(crate) fn block(
         &self,
         index: usize,
         pass: &Pass,
-        Flow { stream, addend, mut v_first }: Flow,
+        flow: Flow,
         documents: Option<&Documents>,
         state: State,
     ) -> Result<(Flow, State), Error> {
-        let residual @ Residual { pre_norm, block, .. } = &self.blocks[index];
-        let state = residual.started(pass, documents.map_or(pass.batch, Documents::count), state);
-        let (stream, x) = pre_norm.after_adding(pass, stream, addend, block.precision());
-        // Mamba2's stacks have twice the blocks for their size, and so the most to keep.
-        let x = if matches!(block, Block::Mamba2(_)) { pre_norm.recomputed(pass, &stream, x) } else { x };
-        let (y, state) = block.forward(x, &mut v_first, documents, Some(state))?;
-        Ok((Flow { stream, addend: Some(y), v_first }, state))
+        self.stack.0.run_block(index, pass, flow, documents, state)
     }
 
     /// The two tensors whose product is the logits.
-    pub(crate) fn head_operands(&self, pass: &Pass, flow: Flow) -> (Tensor<3>, Tensor<2>) {
-        let (_, x) = self.final_norm.after_adding(pass, flow.stream, flow.addend, self.config.precision);
+    pub(crate) fn head_operands(&self, pass: &Pass, flow: Flow) -> Result<(Tensor<3>, Tensor<2>), Error> {
+        let multiplier = self.config.logits_multiplier.unwrap_or(1.0);
+        let x = self.stack.0.finish(pass, flow, multiplier, self.config.precision)?;
         let head = match &self.head {
             Some(head) => head.weight.val(),
             None => self.embedding.weight.val().transpose(),
         };
-        (pass.for_products(x), pass.wide(head))
+        Ok((pass.for_products(x), pass.wide(head)))
     }
 }

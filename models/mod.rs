@@ -1,4 +1,4 @@
-//! A language model: one stack, whose blocks may be of different kinds.
+//! A [`Stack`] of blocks, which may be of different kinds, and the [`LanguageModel`] that is built on it.
 //!
 //! ```
 //! use burn::tensor::{Device, Tensor};
@@ -14,19 +14,29 @@
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
 
+mod any_block;
 mod architecture;
-mod block;
+mod block_config;
 mod config;
+mod custom;
 mod embedding;
+mod erased_walk;
+mod inlined;
 mod language_model;
-pub(crate) mod names;
+mod stack;
+mod stack_config;
+mod stage;
 mod state;
 mod tuned_states;
 
 pub use architecture::Architecture;
-pub use block::BlockConfig;
-pub use config::{LanguageModelConfig, NormKind};
+pub use block_config::BlockConfig;
+pub use config::LanguageModelConfig;
+pub use custom::CustomConfig;
 pub(crate) use embedding::ids;
-pub(crate) use language_model::Flow;
 pub use language_model::LanguageModel;
+pub(crate) use stack::Flow;
+pub use stack::Stack;
+pub use stack_config::{NormKind, StackConfig};
+pub(crate) use stage::stage;
 pub use state::ModelState;

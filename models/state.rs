@@ -1,6 +1,9 @@
 use burn::{backend::DispatchTensor, tensor::Device};
 
-use crate::{Error, blocks::State};
+use crate::{
+    Error,
+    blocks::{State, state::Values},
+};
 
 /// What a model remembers of the tokens so far: a [`State`] for each of its blocks.
 #[derive(Clone, Debug)]
@@ -45,7 +48,10 @@ impl ModelState {
     }
 
     pub(crate) fn has_cache(&self) -> bool {
-        self.blocks.iter().any(|block| block.cache().is_some())
+        self.blocks
+            .iter()
+            .flat_map(|block| block.named.values())
+            .any(|part| matches!(part.values, Values::Cache(_)))
     }
 
     /// Each tensor, in a fixed order.

@@ -1,9 +1,12 @@
 //! The start states that RWKV's state tuning learns: one matrix for each head of each time-mix block.
 
-use burn::{module::Param, tensor::Tensor};
+use burn::{
+    module::{Param, ParamId},
+    tensor::Tensor,
+};
 
-use super::{BlockConfig, LanguageModel, language_model::Residual};
-use crate::blocks::{State, pass::Pass};
+use super::{BlockConfig, LanguageModel, stack::Residual};
+use crate::blocks::{Role, State, WithRole, pass::Pass};
 
 impl LanguageModel {
     /// The `[heads, keys, values]` of each time-mix block's state, in order.
@@ -13,14 +16,20 @@ impl LanguageModel {
 
     /// One for each time-mix block, or none.
     pub(crate) fn tuned_states(&self) -> Vec<Tensor<3>> {
-        self.blocks.iter().filter_map(|residual| Some(residual.start_state.as_ref()?.val())).collect()
+        self.stack.0.blocks.iter().filter_map(|residual| Some(residual.start_state.as_ref()?.val())).collect()
+    }
+
+    pub(crate) fn is_tuned_state(&self, id: ParamId) -> bool {
+        self.stack.0.blocks.iter().flat_map(|residual| &residual.start_state).any(|state| state.id == id)
     }
 
     /// Takes one for each time-mix block, or none.
     pub(crate) fn with_tuned_states(mut self, states: impl IntoIterator<Item = Tensor<3>>) -> Self {
         let mut states = states.into_iter();
-        for (residual, config) in self.blocks.iter_mut().zip(&self.config.blocks) {
-            residual.start_state = state_dims(config).and_then(|_| states.next()).map(Param::from_tensor);
+        for (residual, config) in self.stack.0.blocks.iter_mut().zip(&self.config.blocks) {
+            let state = state_dims(config).and_then(|_| states.next());
+            residual.start_state =
+                state.map(|state| WithRole::new(Param::from_tensor(state), Role::NO_DECAY));
         }
         self
     }
@@ -39,7 +48,7 @@ impl Residual {
         let [heads, keys, values] = start.dims();
         let dims = [sequences, heads, keys, values];
         let start = pass.wide(start.val()).unsqueeze::<4>().expand(dims);
-        let Some(given) = state.recurrent.clone() else { return state.with_recurrent(start) };
+        let Some(given) = state.recurrent().cloned() else { return state.with_recurrent(start) };
         if pass.argument("state.recurrent", Some(given.clone()), Some(dims)).is_err() {
             // The block refuses it, under its own name.
             return state;
