@@ -1,13 +1,22 @@
 //! Tokenises records that have a prompt and an answer.
 
-use std::{iter::zip, path::Path};
+use std::{
+    iter::zip,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use rayon::prelude::*;
 
 use super::{
     Tokenizer,
+    chat::{self, ChatTemplate},
     error::{DataError, Result},
-    layout::Layout,
+    formats::{ANSWER, Origin, PROMPT, Values},
+    layout::{Layout, Names, Shape},
     marks,
     stream::Packed,
 };
@@ -58,35 +67,79 @@ pub fn common_length<T: PartialEq>(one: &[T], other: &[T]) -> usize {
 
 /// A record as its file has it.
 pub struct Example<'a> {
-    /// One for each of the layout's fields.
-    pub values: Vec<String>,
+    pub values: Values,
+    pub shape: Arc<Shape>,
     pub path: &'a Path,
-    /// Counted from 1 in its file.
-    pub number: u64,
+    pub origin: Origin,
+}
+
+/// The marked tokens of a record.
+pub struct Encoded {
+    pub packed: Packed,
+    /// The places in a row that its longest document takes.
+    pub length: u64,
+    /// What it sets in the chat template, if it is a conversation.
+    pub variables: Option<chat::Variables>,
 }
 
 impl Example<'_> {
-    fn encode(&self, layout: &Layout, tokenizer: &Tokenizer) -> Result<Vec<u32>, String> {
-        let (first, second) = (&self.values[0], &self.values[1]);
-        if let Layout::Messages { template, .. } = layout {
-            return template.marked_tokens(tokenizer, first, second);
+    /// The fields of its prompt and its answer, unless it is a conversation.
+    fn plain_names(&self) -> Option<&[String; 2]> {
+        match &self.shape.names {
+            Names::Answers(names) if !self.shape.is_chat && !chat::has_lists(&self.values) => Some(names),
+            _ => None,
         }
-        // As any document, it follows an end token and ends with one.
+    }
+
+    fn encode(&self, layout: &Layout, tokenizer: &Tokenizer) -> Result<Vec<u32>, String> {
+        chat::check_wanted(&self.values, self.shape.has_classes)?;
+        let Some(names) = self.plain_names() else {
+            let template = layout.template.as_ref().ok_or("has a conversation: name a chat template")?;
+            return template.marked_tokens(tokenizer, &self.values);
+        };
+        if let Some(field) = chat::left_out(&self.values, &[&chat::CHAT_FIELDS[..], &chat::INPUTS].concat()) {
+            let advice =
+                if layout.template.is_none() { "name a chat template" } else { "write it as `messages`" };
+            return Err(format!(
+                "has `{field}`, for which a plain prompt has no place: {advice}, or move it into `{}`",
+                names[0]
+            ));
+        }
+        let (first, second) = (&self.string(PROMPT, &names[0])?, &self.string(ANSWER, &names[1])?);
+        // As any document, it follows the start token and ends with the end token.
         let Exchange { mut prompt, mut answer } =
             Exchange::new(tokenizer, |text| tokenizer.try_encode(text), first, second)?;
         let (end, mut marked) = (tokenizer.end_token(), Vec::new());
-        prompt.insert(0, end);
+        prompt.insert(0, tokenizer.start_token());
         answer.extend((answer.last() != Some(&end)).then_some(end));
         marks::push(&mut marked, true, &prompt, &answer);
         Ok(marked)
     }
+
+    fn string(&self, role: &str, name: &str) -> Result<String, String> {
+        let json = self.values.get(role);
+        serde_json::from_str(json)
+            .map_err(|_| format!("has {json:.40} in `{name}`, which needs a valid string"))
+    }
 }
 
-/// Tokenises the examples on all cores. Of several errors it returns the earliest.
-pub fn encode(layout: &Layout, tokenizer: &Tokenizer, examples: &[Example]) -> Result<Vec<Packed>> {
-    let encode = |example: &Example| match example.encode(layout, tokenizer) {
-        Ok(marked) => Ok(marks::pack(&marked)),
-        Err(reason) => Err(DataError::invalid_at(example.path, format!("record {}", example.number), reason)),
+/// Tokenises the examples on all cores. Unless bad ones are skipped, those after an error may be missing.
+pub fn encode(layout: &Layout, tokenizer: &Tokenizer, examples: &[Example]) -> Result<Vec<Result<Encoded>>> {
+    let last = AtomicUsize::new(usize::MAX);
+    let encode = |(index, example): (usize, &Example)| {
+        let marked = (index < last.load(Relaxed)).then(|| example.encode(layout, tokenizer))?;
+        if marked.is_err() && !layout.skips_bad_records {
+            last.fetch_min(index, Relaxed);
+        }
+        let encoded = marked.map(|marked| Encoded {
+            packed: marks::pack(&marked),
+            length: marks::longest(&marked),
+            variables: example.plain_names().is_none().then(|| chat::default_variables(&example.values)),
+        });
+        Some(encoded.map_err(|reason| DataError::invalid_at(example.path, example.origin, reason)))
     };
-    examples.par_iter().map(encode).collect::<Vec<_>>().into_iter().collect()
+    let results = examples.par_iter().enumerate().filter_map(encode).collect();
+    // That is the template's fault, and no reason to skip records.
+    layout.template.as_ref().map_or(Ok(()), ChatTemplate::check_not_stalled)?;
+    Ok(results)
 }

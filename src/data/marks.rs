@@ -34,6 +34,11 @@ pub fn pack(marked: &[u32]) -> Packed {
     Packed::counting(marked, Width::U32, |marked| marked & FIRST != 0)
 }
 
+/// The [length](Record::length) of the longest record among these tokens.
+pub fn longest(marked: &[u32]) -> u64 {
+    marked.split(|marked| marked & FIRST != 0).map(<[u32]>::len).max().unwrap_or(0) as u64
+}
+
 /// A sequence that is read from a fresh state, and never cut.
 #[derive(Clone, Debug)]
 pub struct Record {

@@ -1,17 +1,33 @@
 //! A chat model's template, which turns messages into the text that the model was trained on.
 
+mod bounds;
 mod files;
+mod formatting;
 mod jinja;
+mod messages;
 mod python_json;
+mod python_values;
+mod records;
+mod replies;
+mod rewrite;
 mod turns;
+mod verdicts;
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use minijinja::{Value, value::Serde};
 use serde::{Deserialize, Serialize};
 use serde_json::Map;
 
 use self::jinja::Jinja;
+pub(crate) use self::replies::Framing;
+pub(super) use self::{
+    records::{CHAT_FIELDS, INPUTS, Variables, default_variables, has_lists, left_out, other_fields},
+    verdicts::{LABEL, check_wanted, has_class},
+};
 use super::{
     Tokenizer,
     error::{DataError, Result},
@@ -48,8 +64,7 @@ impl Message {
 }
 
 /// A Jinja chat template, rendered as transformers' `apply_chat_template` does. It can reach no file,
-/// and its time and memory are bounded. The depth of its values is not, so one that nests lists hundreds of
-/// thousands deep can overflow the stack.
+/// and its time and memory are bounded.
 ///
 /// ```
 /// use burn_recurrent::data::{ChatTemplate, Message};
@@ -68,6 +83,8 @@ pub struct ChatTemplate {
     /// The `tokenizer_config.json`, without its template.
     config: Arc<Map<String, serde_json::Value>>,
     variables: Map<String, serde_json::Value>,
+    /// Whether it takes a message's content as a list of parts.
+    reads_parts: OnceLock<bool>,
 }
 
 impl ChatTemplate {
@@ -77,7 +94,8 @@ impl ChatTemplate {
         Self::compile(source).map_err(|reason| DataError::unusable(NAME, reason))
     }
 
-    /// Sets a variable that the template reads, such as `enable_thinking`. It is not saved.
+    /// Sets a variable that the template reads, such as `enable_thinking`. A saved template has it as a
+    /// default, and a record's `chat_template_kwargs` override it.
     pub fn with_variable(mut self, name: &str, value: impl Into<serde_json::Value>) -> Self {
         self.variables.insert(name.into(), value.into());
         self
@@ -85,9 +103,7 @@ impl ChatTemplate {
 
     /// The text of a conversation. With a generation prompt, it ends where the assistant's answer begins.
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let bytes = messages.iter().map(|message| message.content.len()).sum();
-        let messages = Vec::from_iter(messages.iter().map(|message| Value::from(Serde(message))));
-        self.text(&Conversation { messages, tools: ().into(), bytes }, .., add_generation_prompt)
+        self.text(&Conversation::of(messages), .., add_generation_prompt)
             .map_err(|reason| DataError::unusable(NAME, reason))
     }
 
@@ -107,6 +123,11 @@ impl ChatTemplate {
         hex(hash([&*self.source, &serde_json::json!(self.variables).to_string()]))
     }
 
+    /// Fails once the template has run past its time limit.
+    pub(super) fn check_not_stalled(&self) -> Result<()> {
+        self.jinja.check_not_stalled().map_err(|reason| DataError::unusable(NAME, reason))
+    }
+
     fn compile(source: &str) -> Result<Self, String> {
         let source = source.replace("\r\n", "\n");
         let template = Self {
@@ -114,24 +135,26 @@ impl ChatTemplate {
             source: source.into(),
             config: Arc::default(),
             variables: Map::new(),
+            reads_parts: OnceLock::new(),
         };
         Ok(template.with_variable("eos_token", END_NAMES[0]))
     }
 
     fn text(
         &self,
-        Conversation { messages, tools, bytes }: &Conversation,
+        Conversation { messages, variables, bytes }: &Conversation,
         turns: impl std::slice::SliceIndex<[Value], Output = [Value]>,
         add_generation_prompt: bool,
     ) -> Result<String, String> {
-        let arguments = [
-            ("messages", Value::from(messages[turns].to_vec())),
-            ("tools", tools.clone()),
-            ("documents", ().into()),
-            ("add_generation_prompt", add_generation_prompt.into()),
-        ];
-        let variables = self.variables.iter().map(|(name, value)| (&**name, Value::from(Serde(value))));
-        self.jinja.render(Value::from_pairs(arguments.into_iter().chain(variables)), *bytes)
+        // Of two with one name, the later counts.
+        let mut context = vec![("tools".into(), Value::from(())), ("documents".into(), Value::from(()))];
+        for (name, value) in &self.variables {
+            context.push((Value::from(name.as_str()), python_values::parse(&value.to_string())?));
+        }
+        context.extend(variables.iter().cloned());
+        context.push(("messages".into(), messages[turns].to_vec().into()));
+        context.push(("add_generation_prompt".into(), add_generation_prompt.into()));
+        self.jinja.render(Value::from_pairs(context), *bytes)
     }
 }
 
@@ -143,9 +166,20 @@ impl fmt::Debug for ChatTemplate {
 
 struct Conversation {
     messages: Vec<Value>,
-    tools: Value,
+    /// Such as `tools`, each after its name.
+    variables: Vec<(Value, Value)>,
     /// Of both, which a template may spend work on.
     bytes: usize,
+}
+
+impl Conversation {
+    fn of(messages: &[Message]) -> Self {
+        Self {
+            messages: messages.iter().map(|message| Value::from(Serde(message))).collect(),
+            variables: Vec::new(),
+            bytes: messages.iter().map(|message| message.content.len()).sum(),
+        }
+    }
 }
 
 fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>, String> {

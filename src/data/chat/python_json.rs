@@ -5,6 +5,8 @@ use minijinja::{
     value::{Kwargs, ValueKind},
 };
 
+use super::python_values::{Number, float_text};
+
 const MAX_DEPTH: usize = 100;
 const MAX_INDENT: usize = 64;
 const BYTES_PER_FUEL: usize = 64;
@@ -37,7 +39,8 @@ impl Style {
         let [open, close] = match value.kind() {
             ValueKind::None => return push("null"),
             ValueKind::Bool => return push(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number => return push(&number(value)),
+            ValueKind::Number => return push(&float_text(value).unwrap_or_else(|| value.to_string())),
+            _ if Number::is(value) => return push(&value.to_string()),
             ValueKind::String => return push(&self.quoted(value)),
             _ if depth == MAX_DEPTH => return Err(refusal("its value nests too deeply")),
             ValueKind::Seq | ValueKind::Iterable => ["[", "]"],
@@ -85,16 +88,6 @@ impl Style {
 /// A list that holds itself many times is small, and its text is not. So each part is paid for.
 fn put(state: &State, part: &str, text: &mut String) -> Result<(), Error> {
     state.consume_fuel((part.len() / BYTES_PER_FUEL) as u64).map(|()| text.push_str(part))
-}
-
-/// Python writes large and small floats with an exponent of two digits or more.
-fn number(value: &Value) -> String {
-    let float = f64::try_from(value.clone()).ok().filter(|_| !value.is_integer());
-    let scientific = float.map(|float| format!("{float:e}")).unwrap_or_default();
-    match scientific.split_once('e').and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {
-        Some((digits, power)) if !(-4..16).contains(&power) => format!("{digits}e{power:+03}"),
-        _ => value.to_string(),
-    }
 }
 
 fn refusal(reason: &str) -> Error {

@@ -1,10 +1,15 @@
 //! Turns text into tokens and back.
 
+#[cfg(feature = "tokenizers")]
+mod amendments;
+mod cuts;
 mod decoder;
 #[cfg(feature = "tokenizers")]
 mod hugging_face;
 mod open;
 mod saved;
+pub(super) mod settings;
+mod start;
 mod world;
 
 use std::{
@@ -12,10 +17,11 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+pub(super) use self::cuts::{CONTEXT_BYTES, PIECE_BYTES};
 pub use self::decoder::Decoder;
 use super::{
     error::{DataError, Result},
-    stream::{Packed, Width, hash, hex},
+    stream::{Packed, Width},
 };
 
 /// Several times the largest in use, which have about 260,000 tokens in 35 MB.
@@ -39,8 +45,10 @@ pub struct Tokenizer(Arc<Shared>);
 
 struct Shared {
     name: String,
-    model: Box<dyn Model>,
+    model: Arc<dyn Model>,
+    start: u32,
     fingerprint: String,
+    inner_end: u32,
     lengths: OnceLock<Vec<u32>>,
 }
 
@@ -56,6 +64,16 @@ trait Model: Send + Sync {
     fn decode(&self, tokens: &[u32]) -> String;
     /// The bytes of text that a token stands for.
     fn length(&self, token: u32) -> usize;
+
+    /// That text, without what the files beside it have added.
+    fn unamended_text(&self) -> &str {
+        self.text()
+    }
+
+    /// Whether a special token that a text spells out is tokenised as any other text.
+    fn splits_special_tokens(&self) -> bool {
+        false
+    }
 
     /// Whether the token spells one byte of a character that has no token of its own.
     fn is_fallback_byte(&self, _token: u32) -> bool {
@@ -96,20 +114,18 @@ impl Tokenizer {
         self.0.model.vocabulary()
     }
 
-    /// The token that follows each document. A model is also shown it before a document's first.
+    /// The token that follows each document.
     pub fn end_token(&self) -> u32 {
         self.0.model.end_token()
     }
 
-    /// A hash of the tokenizer's contents and its end token, whatever its name.
+    /// A hash of the tokenizer's contents and its start and end tokens, whatever its name.
     pub fn fingerprint(&self) -> &str {
         &self.0.fingerprint
     }
 
     fn new(name: impl fmt::Display, model: impl Model + 'static) -> Self {
-        let fingerprint = hex(hash([model.text().as_bytes(), &model.end_token().to_le_bytes()]));
-        let (name, model) = (name.to_string(), Box::new(model));
-        Self(Arc::new(Shared { name, model, fingerprint, lengths: OnceLock::new() }))
+        Self::starting(name.to_string(), Arc::new(model), None)
     }
 
     pub(crate) fn is_special(&self, token: u32) -> bool {
@@ -120,17 +136,24 @@ impl Tokenizer {
         self.0.model.start_tokens()
     }
 
-    /// For a caller that knows the text's place.
-    pub(super) fn try_encode(&self, text: &str) -> Result<Vec<u32>, String> {
-        self.0.model.encode(text).map_err(|reason| format!("the tokenizer {self} cannot encode it: {reason}"))
-    }
-
     pub(super) fn width(&self) -> Width {
         Width::for_vocabulary(self.vocabulary())
     }
 
     pub(super) fn pack(&self, tokens: &[u32]) -> Packed {
-        Packed::new(tokens, self.width(), self.end_token())
+        // A vocabulary that fills its width leaves no room for the number after it.
+        let needed = self.vocabulary() + usize::from(tokens.contains(&self.inner_end()));
+        Packed::new(tokens, Width::for_vocabulary(needed), self.end_token())
+    }
+
+    /// What a corpus stores for an end token that ends no document. No token has this number.
+    pub(super) fn inner_end(&self) -> u32 {
+        self.0.inner_end
+    }
+
+    /// The token that a corpus has stored as this.
+    pub(super) fn restored(&self, stored: u32) -> u32 {
+        if stored == self.inner_end() { self.end_token() } else { stored }
     }
 
     /// The bytes of text that each token stands for.

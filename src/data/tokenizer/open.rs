@@ -6,7 +6,8 @@ use std::path::Path;
 use super::hugging_face::HuggingFace;
 use super::{
     MAX_FILE_BYTES, Tokenizer,
-    saved::{HUGGING_FACE_FILE, META_FILE, WORLD_FILE},
+    saved::{HUGGING_FACE_FILE, META_FILE, WORLD_FILE, vocabulary_file},
+    settings::{ADDED_TOKENS, CONFIG_FILE, OLDER_FILES, Settings},
     world::World,
 };
 use crate::{
@@ -14,11 +15,9 @@ use crate::{
         error::{DataError, Result},
         text::read_whole,
     },
-    source::{Source, is_weights, refuse_lfs_pointer},
+    hub::{Source, is_model_file},
 };
 
-/// Names a Hugging Face tokenizer's end token.
-const CONFIG_FILE: &str = "tokenizer_config.json";
 /// The files that hold a vocabulary, in the order in which they are sought.
 const VOCABULARY_FILES: [&str; 3] = [HUGGING_FACE_FILE, WORLD_FILE, "rwkv_vocab_v20230424.txt"];
 const NAME_ONE: &str = "name its tokenizer, which is EleutherAI/gpt-neox-20b for Mamba2 and for RWKV's Pile \
@@ -42,29 +41,25 @@ impl Tokenizer {
         }
         let is_saved_file = name.ends_with(HUGGING_FACE_FILE) && name.with_file_name(META_FILE).exists();
         match Source::new(name).map_err(|reason| DataError::unusable(name.display(), reason))? {
-            Source::File(_) if !(is_saved_file || is_of_model(name) && name.exists()) => {
+            Source::File(_) if !(is_saved_file || is_model_file(name) && name.exists()) => {
                 from_file(name, name)
             }
-            source => from_source(name, &source),
+            source => from_source(name, &source).inspect(|_| source.keep_tokenizer()),
         }
     }
-}
-
-fn is_of_model(file: &Path) -> bool {
-    is_weights(file) || file.ends_with("config.json") || file.to_string_lossy().ends_with(".index.json")
 }
 
 fn from_source(name: &Path, source: &Source) -> Result<Tokenizer> {
     let failed = |reason| DataError::unusable(name.display(), reason);
     let get = |file| source.get(file).map_err(failed);
-    if source.is_local() && get(META_FILE)?.is_some() {
+    if let Some(meta) = get(META_FILE)? {
+        vocabulary_file(&meta)?.map(get).transpose()?;
         return Tokenizer::load(source.folder());
     }
     let found = VOCABULARY_FILES.into_iter().find_map(|file| get(file).transpose()).transpose()?;
-    // The hub is asked for our own file only where it could matter.
     let is_described = found.is_some() && get(CONFIG_FILE)?.is_some();
-    if !is_described && get(META_FILE)?.is_some() {
-        return Tokenizer::load(source.folder());
+    if is_described && Settings::read(&source.folder())?.get(ADDED_TOKENS).is_null() {
+        OLDER_FILES.into_iter().try_for_each(|file| get(file).map(drop))?;
     }
     let lack = || failed(format!("{}: {NAME_ONE}", source.lacks(HUGGING_FACE_FILE)));
     from_file(name, &found.ok_or_else(lack)?)
@@ -72,17 +67,11 @@ fn from_source(name: &Path, source: &Source) -> Result<Tokenizer> {
 
 fn from_file(name: &Path, path: &Path) -> Result<Tokenizer> {
     let text = read_whole(path, MAX_FILE_BYTES)?;
-    refuse_lfs_pointer(text.as_bytes()).map_err(|reason| DataError::invalid(path, reason))?;
     if !text.trim_start().starts_with('{') {
         return Ok(Tokenizer::new(name.display(), World::parse(path, &text)?));
     }
     #[cfg(feature = "tokenizers")]
-    {
-        let config_path = path.with_file_name(CONFIG_FILE);
-        let config = config_path.exists().then(|| read_whole(&config_path, MAX_FILE_BYTES)).transpose()?;
-        let model = HuggingFace::parse(path, &text, config.as_deref().map(|config| (&*config_path, config)))?;
-        Ok(Tokenizer::new(name.display(), model))
-    }
+    return Ok(Tokenizer::new(name.display(), HuggingFace::parse(path, &text)?));
     #[cfg(not(feature = "tokenizers"))]
     Err(DataError::needs_feature(path, "a Hugging Face tokenizer", "tokenizers"))
 }

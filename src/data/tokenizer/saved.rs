@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 #[cfg(feature = "tokenizers")]
 use super::hugging_face::HuggingFace;
 use super::{Bytes, MAX_FILE_BYTES, Tokenizer, world::World};
-use crate::data::{
-    error::{DataError, Result},
-    staged::write_whole,
-    text::read_whole,
+use crate::{
+    data::{
+        error::{DataError, Result},
+        text::read_whole,
+    },
+    durable::write_whole,
 };
 
 pub const META_FILE: &str = "tokenizer.meta.json";
@@ -50,7 +52,12 @@ struct Meta {
     header: Header,
     name: String,
     kind: Kind,
+    /// Unless it is the end token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    start_token: Option<u32>,
     end_token: u32,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    splits_special_tokens: bool,
     fingerprint: String,
 }
 
@@ -66,11 +73,13 @@ impl Tokenizer {
             header: Header { format: FORMAT.into(), format_version: VERSION },
             name: self.to_string(),
             kind: model.kind(),
+            start_token: Some(self.start_token()).filter(|&start| start != self.end_token()),
             end_token: self.end_token(),
+            splits_special_tokens: model.splits_special_tokens(),
             fingerprint: self.fingerprint().into(),
         };
         let meta = serde_json::to_string_pretty(&meta).expect("it has only plain fields") + "\n";
-        write_whole(&folder.join(META_FILE), meta.as_bytes())
+        Ok(write_whole(&folder.join(META_FILE), meta.as_bytes())?)
     }
 
     /// Loads the tokenizer that [`save`](Self::save) left in `folder`, and checks its fingerprint.
@@ -82,14 +91,16 @@ impl Tokenizer {
             Kind::Bytes => Self::new(meta.name, Bytes),
             Kind::RwkvWorld => Self::new(meta.name, World::parse(&path, &text)?),
             #[cfg(feature = "tokenizers")]
-            Kind::HuggingFace => {
-                Self::new(meta.name, HuggingFace::with_end(&path, text, |_| Ok(meta.end_token))?)
-            }
+            Kind::HuggingFace => Self::new(
+                meta.name,
+                HuggingFace::saved(&path, text, meta.end_token, meta.splits_special_tokens)?,
+            ),
             #[cfg(not(feature = "tokenizers"))]
             Kind::HuggingFace => {
                 return Err(DataError::needs_feature(&path, "a Hugging Face tokenizer", "tokenizers"));
             }
         };
+        let tokenizer = tokenizer.with_start_token(meta.start_token.unwrap_or(meta.end_token));
         if tokenizer.fingerprint() != meta.fingerprint || tokenizer.end_token() != meta.end_token {
             return Err(DataError::invalid(
                 &path,
@@ -98,6 +109,11 @@ impl Tokenizer {
         }
         Ok(tokenizer)
     }
+}
+
+/// The name of the file that holds the vocabulary which `meta` describes, unless it needs none.
+pub fn vocabulary_file(meta: &Path) -> Result<Option<&'static str>> {
+    Ok(read_meta(meta)?.kind.file())
 }
 
 fn read_meta(path: &Path) -> Result<Meta> {
