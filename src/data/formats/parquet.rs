@@ -8,7 +8,7 @@ use std::{
 };
 
 use parquet::{
-    basic::{Compression, Type},
+    basic::{Compression, ConvertedType, Type},
     column::reader::get_typed_column_reader,
     data_type::ByteArrayType,
     errors::ParquetError,
@@ -16,18 +16,15 @@ use parquet::{
     schema::types::SchemaDescriptor,
 };
 
-use super::{Field, MAX_RECORD_BYTES, lacks, too_large};
+use super::{Emit, Field, MAX_RECORD_BYTES, Origin, Values, find_column, lacks, too_large};
 use crate::data::error::{DataError, Result};
 
-pub fn read(
-    path: &Path,
-    field: &Field,
-    read: &AtomicU64,
-    mut emit: impl FnMut(&str) -> Result<()>,
-) -> Result<()> {
+pub fn read(path: &Path, field: &Field, read: &AtomicU64, emit: Emit) -> Result<()> {
     let (file, name) = (open(path)?, field.name);
-    let column = find_column(file.metadata().file_metadata().schema_descr(), field)
+    let column = find_strings(file.metadata().file_metadata().schema_descr(), field)
         .map_err(|reason| DataError::invalid(path, reason))?;
+    let is_json =
+        file.metadata().file_metadata().schema_descr().column(column).converted_type() == ConvertedType::JSON;
 
     let (mut row, mut levels, mut values) = (1u64, Vec::new(), Vec::new());
     for (index, group) in file.metadata().row_groups().iter().enumerate() {
@@ -42,26 +39,22 @@ pub fn read(
             values.clear();
             let (rows, ..) = guarded(|| reader.read_records(1, Some(&mut levels), None, &mut values))
                 .map_err(|error| damaged(row, error))?;
-            let bytes = match values.first() {
-                Some(value) if value.len() > MAX_RECORD_BYTES => return Err(invalid(row, too_large())),
-                Some(value) => value.data(),
+            let text = match values.first() {
+                Some(value) if value.len() > MAX_RECORD_BYTES => Err(too_large()),
+                Some(value) if is_json => serde_json::from_slice(value.data())
+                    .map_err(|_| format!("the column `{name}` does not hold a string")),
+                Some(value) => String::from_utf8(value.data().into())
+                    .map_err(|error| format!("is not valid UTF-8 ({error})")),
                 None if rows == 0 => return Err(damaged(row, "its column ends early".into())),
-                None => return Err(invalid(row, format!("has null in `{name}`, which needs a string"))),
+                None => Err(format!("has null in `{name}`, which needs a string")),
             };
-            emit(
-                str::from_utf8(bytes)
-                    .map_err(|error| invalid(row, format!("is not valid UTF-8 ({error})")))?,
-            )?;
+            let found = text.map(|text| Values(vec![(field.role, text)]));
+            emit(Origin::row(row), found.map_err(|reason| invalid(row, reason)))?;
             row += 1;
         }
         read.fetch_add(group.compressed_size().try_into().unwrap_or(0), Ordering::Relaxed);
     }
     Ok(())
-}
-
-/// The names of the file's columns.
-pub fn columns(path: &Path) -> Result<Vec<String>> {
-    Ok(column_names(open(path)?.metadata().file_metadata().schema_descr()))
 }
 
 pub(super) fn open(path: &Path) -> Result<SerializedFileReader<File>> {
@@ -75,11 +68,9 @@ pub(super) fn column_names(schema: &SchemaDescriptor) -> Vec<String> {
     schema.root_schema().get_fields().iter().map(|field| field.name().to_owned()).collect()
 }
 
-fn find_column(schema: &SchemaDescriptor, wanted: &Field) -> Result<usize, String> {
-    let (names, field) = (column_names(schema), wanted.name);
-    if !names.iter().any(|name| name == field) {
-        return Err(lacks("column", wanted, &names));
-    }
+fn find_strings(schema: &SchemaDescriptor, wanted: &Field) -> Result<usize, String> {
+    let names = column_names(schema);
+    let field = &*names[find_column(&names, wanted.name)?.ok_or_else(|| lacks("column", wanted, &names))?];
     let position = schema.columns().iter().position(|column| {
         column.path().parts() == [field]
             && column.physical_type() == Type::BYTE_ARRAY
@@ -101,7 +92,7 @@ pub(super) fn check_codec(codec: Compression) -> Result<(), String> {
 /// The `parquet` crate panics on some damaged files.
 pub(super) fn guarded<T>(call: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, String> {
     match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(result) => result.map_err(|error| error.to_string()),
+        Ok(result) => result.map_err(|error| format!("{:.200}", error.to_string())),
         Err(_) => Err("the Parquet reader panicked".into()),
     }
 }

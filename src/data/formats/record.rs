@@ -5,13 +5,13 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Field, Kind, LISTED_NAMES, MAX_DEPTH};
+use super::{Field, Kind, LISTED_NAMES, MAX_DEPTH, Values, is_same_name};
 
-/// Parses an object into a value for each of these fields, or the reason why one has none.
+/// Parses an object into the values of these fields, or the reason why one has none.
 pub struct Record<'a>(pub &'a [Field<'a>]);
 
 impl<'de> DeserializeSeed<'de> for Record<'_> {
-    type Value = Result<Vec<String>, String>;
+    type Value = Result<Values, String>;
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
         parser.deserialize_map(self)
@@ -19,7 +19,7 @@ impl<'de> DeserializeSeed<'de> for Record<'_> {
 }
 
 impl<'de> Visitor<'de> for Record<'_> {
-    type Value = Result<Vec<String>, String>;
+    type Value = Result<Values, String>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "an object with the field `{}`", self.0[0].name)
@@ -27,10 +27,17 @@ impl<'de> Visitor<'de> for Record<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
         let (mut values, mut names, mut fault) = (vec![None; self.0.len()], Vec::new(), None);
+        let mut has_exact = vec![false; self.0.len()];
         // Raw, since half a surrogate pair or a number past f64 is JSON, but no Rust value.
         while let Some(key) = entries.next_key::<&RawValue>()? {
             let name = serde_json::from_str::<String>(key.get()).unwrap_or_else(|_| key.get().into());
-            let wanted = self.0.iter().position(|field| field.name == name);
+            let exact = self.0.iter().position(|field| field.name == name);
+            // The exact name wins over any other spelling, wherever it comes.
+            if let Some(index) = exact.filter(|&index| !has_exact[index]) {
+                (values[index], has_exact[index]) = (None, true);
+            }
+            let is_meant = |&index: &usize| !has_exact[index] && is_same_name(self.0[index].name, &name);
+            let wanted = exact.or_else(|| (0..self.0.len()).find(is_meant));
             match wanted.map(|index| (self.0[index].kind, &mut values[index])) {
                 None => fault = fault.or(shallow(entries.next_value()?).err()),
                 Some((_, value @ Some(_))) => {
@@ -46,11 +53,12 @@ impl<'de> Visitor<'de> for Record<'_> {
             }
             names.extend((names.len() <= LISTED_NAMES).then_some(name));
         }
-        if let Some(fault) = fault {
-            return Ok(Err(fault));
-        }
-        let pairs = values.into_iter().zip(self.0);
-        Ok(pairs.map(|(value, field)| value.unwrap_or_else(|| field.absent("field", &names))).collect())
+        let mut found = Values::default();
+        let added = values.into_iter().zip(self.0).try_for_each(|(value, field)| match value {
+            Some(value) => value.map(|value| found.0.push((field.role, value))),
+            None => field.check_absent("field", &names),
+        });
+        Ok(fault.map_or(added, Err).map(|()| found))
     }
 }
 
