@@ -4,34 +4,55 @@ use super::{
     Corpus, Tokenizer, cache,
     chat::ChatTemplate,
     error::{DataError, Result},
+    formats::TEXT,
     layout::{Layout, Names},
-    sources,
+    sources::{self, Exclusions},
     stream::{hash, hex},
 };
 
 /// Says which files make up a [`Corpus`], and opens it.
 ///
-/// Unless fields are named, the first record decides. It is a text if it has `text`, or else a conversation
-/// if it has `messages`, or else a `prompt` with its `answer`, `completion` or `response`.
+/// Unless fields are named, each file's first records decide. One is a conversation if it has `messages` or
+/// `conversations`, or else a `prompt` or an `instruction` with its answer, or else a `text`.
 #[derive(Clone, Debug)]
 pub struct CorpusConfig {
     paths: Vec<PathBuf>,
     names: Option<Names>,
+    needs_records: bool,
     template: Option<ChatTemplate>,
     cache: Option<PathBuf>,
     excluded: Vec<PathBuf>,
+    excluded_patterns: Vec<String>,
+    skips_bad_records: bool,
 }
 
 impl CorpusConfig {
     /// Files and folders, which are read in this order. A file's extension gives its format.
     pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         let paths = paths.into_iter().map(Into::into).collect();
-        Self { paths, names: None, template: None, cache: None, excluded: Vec::new() }
+        Self {
+            paths,
+            names: None,
+            needs_records: false,
+            template: None,
+            cache: None,
+            excluded: Vec::new(),
+            excluded_patterns: Vec::new(),
+            skips_bad_records: false,
+        }
     }
 
-    /// The field of a JSON record, or the column of a Parquet file, that holds the text.
+    /// The field of a JSON record, or the column of a table, that holds the text. Any but the default, `text`,
+    /// is refused if no file has records.
     pub fn with_text_field(self, field: impl Into<String>) -> Self {
-        Self { names: Some(Names::Text(field.into())), ..self }
+        let field = field.into();
+        Self { needs_records: field != TEXT, names: Some(Names::Text(field)), ..self }
+    }
+
+    /// Like [`with_text_field`](Self::with_text_field), for a field that several corpora share. One without
+    /// records only logs a warning.
+    pub fn with_shared_text_field(self, field: impl Into<String>) -> Self {
+        Self { needs_records: false, ..self.with_text_field(field) }
     }
 
     /// The fields that hold a prompt and its answer. Only the answer and the end token are predicted.
@@ -60,6 +81,18 @@ impl CorpusConfig {
         Self { excluded: paths.into_iter().map(Into::into).collect(), ..self }
     }
 
+    /// Leaves out the files and folders whose paths end in one of these patterns, such as `loader.py`,
+    /// `*.{log,tmp}` or `data/test-*`. One that matches nothing logs a warning.
+    pub fn with_excluded_patterns(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { excluded_patterns: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Whether a record that cannot be read or learnt is skipped. By default it is an error.
+    /// [`Corpus::skipped_records`] counts them, and a warning in the log names one.
+    pub fn with_skip_bad_records(self, skips_bad_records: bool) -> Self {
+        Self { skips_bad_records, ..self }
+    }
+
     /// Maps the tokens. The files are read only if the cache lacks them or they have changed.
     ///
     /// Of several processes that open the same files at once, one reads them and the others wait.
@@ -79,10 +112,20 @@ impl CorpusConfig {
         let folder = self.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("burn-recurrent/tokens")));
         let folder =
             folder.ok_or_else(|| DataError::unusable(&name, "this user has no cache folder: name one"))?;
-        let excluded: Vec<_> = self.excluded.iter().chain([&folder]).cloned().collect();
-        let sources = sources::find(&self.paths, &excluded)?;
-        let names = self.names.clone().unwrap_or_else(|| Names::recognise(&sources));
-        let layout = Layout::new(&name, names, self.template.clone())?;
+        let exclusions = Exclusions::new(self.excluded.iter().chain([&folder]), &self.excluded_patterns);
+        let sources = sources::find(&self.paths, &exclusions)?;
+        if let Some(Names::Text(field)) = &self.names
+            && !sources.iter().any(|source| source.format.has_records())
+        {
+            let reason = format!("has no records, so the text field `{field}` does not apply");
+            if self.needs_records {
+                let advice = "leave the field out, or give a table the extension .csv or .tsv";
+                return Err(DataError::unusable(name, format!("{reason}: {advice}")));
+            }
+            log::warn!("{name} {reason}");
+        }
+        let (names, template) = (self.names.clone(), self.template.clone());
+        let layout = Layout::new(&name, &sources, names, template, self.skips_bad_records)?;
 
         // Named after the request and not the files, so that a changed folder replaces its tokens.
         let roots: Vec<_> = self.paths.iter().filter_map(|path| sources::locate(path)).collect();
@@ -92,10 +135,19 @@ impl CorpusConfig {
         let mut key = vec![tokenizer.fingerprint().as_bytes().to_vec()];
         key.extend(layout.key().into_iter().map(String::into_bytes));
         key.extend(places.map(|path| path.into_os_string().into_encoded_bytes()));
+        key.extend(self.excluded_patterns.iter().cloned().map(String::into_bytes));
         let path = folder.join(hex(hash(key))).with_extension("tokens");
         let job = cache::Job { path: &path, sources: &sources, layout: &layout, tokenizer };
-        let (stream, totals) = cache::open(&job, &mut progress)?;
-        let corpus = Corpus::new(name, stream, totals, tokenizer)?;
+        let cache::Cached { stream, totals, files, notes } = cache::open(&job, &mut progress)?;
+        match notes.describe_skipped() {
+            Some(skipped) if totals.tokens == 0 => {
+                return Err(DataError::unusable(name, format!("has no good record: {skipped}")));
+            }
+            skipped => skipped.iter().for_each(|skipped| log::warn!("{skipped}")),
+        }
+        let files = sources.iter().map(|source| &*source.path).zip(files);
+        let corpus =
+            Corpus::new(name, stream, totals, tokenizer)?.with_files(&self.paths, files).with_notes(notes);
         Ok(if layout.has_answers() { corpus.with_answers() } else { corpus })
     }
 

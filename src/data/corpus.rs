@@ -1,17 +1,26 @@
-use std::{fmt, ops::Range, path::Path, sync::Arc};
+mod origin;
+mod part;
+mod places;
+mod split;
 
-use super::{
-    Summary, Tokenizer,
-    error::{DataError, Result},
-    marks::{self, Record},
-    pieces::{self, Cutter},
-    stream::{Run, Stream, Tally, Totals, hash, hex},
-    summary::count,
+use std::{
+    fmt,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
 };
 
-/// A split holds out one token in this many, up to the maximum.
-const HELD_OUT_PARTS: u64 = 20;
-const MAX_HELD_OUT: u64 = 500_000;
+use origin::Origin;
+pub(super) use places::Places;
+
+use super::{
+    Share, Summary, Tokenizer,
+    error::{DataError, Result},
+    marks::{self, Record},
+    notes::Notes,
+    pieces::{self, Cutter},
+    stream::{Run, Stream, Tally, Totals},
+};
 
 /// Documents as one sequence of tokens, each followed by the tokenizer's end token.
 ///
@@ -22,16 +31,21 @@ const MAX_HELD_OUT: u64 = 500_000;
 #[derive(Clone)]
 pub struct Corpus {
     stream: Arc<Stream>,
-    /// The place in the stream of this corpus's first token.
-    start: u64,
+    /// In a part, the sorted places whose tokens did not follow the one before them in the whole corpus.
+    cuts: Arc<[u64]>,
+    /// In a sample, the sorted places at which its ranges begin, each with the token before it in the whole corpus.
+    leads: Arc<[(u64, u32)]>,
+    origins: Arc<[Origin]>,
     /// In a corpus of answers, whose tokens are [marked](marks).
     records: Option<Arc<[Record]>>,
+    notes: Arc<Notes>,
     tokenizer: Tokenizer,
     summary: Arc<Summary>,
 }
 
 impl Corpus {
-    /// Tokenises each text as a document, just as it is, and keeps the tokens in memory.
+    /// Tokenises each text as a document, just as it is, and keeps the tokens in memory. As in a text file,
+    /// a document also ends where the text spells out the end token.
     pub fn from_texts(name: &str, texts: &[&str], tokenizer: &Tokenizer) -> Result<Self> {
         let (mut bytes, mut tally) = (Vec::new(), Tally::default());
         let mut cutter = Cutter::new(tokenizer, Path::new(name), |batch| {
@@ -53,6 +67,7 @@ impl Corpus {
         if tokens == 0 {
             return Err(DataError::unusable(name, "holds no text"));
         }
+        let origins = [Origin { name: name.clone(), places: (0..tokens).into(), documents }].into();
         let summary = Summary {
             name,
             tokenizer: tokenizer.to_string(),
@@ -61,11 +76,15 @@ impl Corpus {
             documents,
             answer_tokens: None,
             fingerprint,
+            places: None,
         };
         Ok(Self {
             stream: Arc::new(stream),
-            start: 0,
+            cuts: Arc::default(),
+            leads: Arc::default(),
+            origins,
             records: None,
+            notes: Arc::default(),
             tokenizer: tokenizer.clone(),
             summary: Arc::new(summary),
         })
@@ -77,27 +96,27 @@ impl Corpus {
         self.with_records(records)
     }
 
-    /// Returns a part to train on, and a part to hold out: the last twentieth, up to 500,000 tokens.
-    /// If a document begins in the first half of that, the held-out part begins there.
-    /// Records stay whole, and each part has at least one.
-    pub fn split(&self) -> Result<(Self, Self)> {
-        if let Some(records) = &self.records {
-            return self.split_records(records);
-        }
-        let (all, end) = (self.tokens(), self.tokenizer.end_token());
-        if all < 2 {
-            let reason = format!("has {}, too few to hold any out", count(all, "token"));
-            return Err(DataError::unusable(&self.summary.name, reason));
-        }
-        let most = self.most_held_out();
-        // Each token that a held-out one may follow.
-        let before = self.read(all - most - 1..all - 1);
-        let boundary = before[..before.len().div_ceil(2)].iter().position(|&token| token == end);
-        let skipped = boundary.unwrap_or(0);
-        let cut = all - most + skipped as u64;
-        let begun_later = before[skipped..].iter().filter(|&&token| token == end).count() as u64;
-        let training = self.part("training", 0..cut, self.summary.documents.saturating_sub(begun_later));
-        Ok((training, self.part("held-out", cut..all, begun_later + u64::from(boundary.is_none()))))
+    /// Says which of the `files` that `paths` name gave how many tokens and documents, in order.
+    pub(super) fn with_files<'a>(
+        self,
+        paths: &[PathBuf],
+        files: impl Iterator<Item = (&'a Path, [u64; 2])>,
+    ) -> Self {
+        Self { origins: origin::group(paths, files).into(), ..self }
+    }
+
+    pub(super) fn with_notes(self, notes: Notes) -> Self {
+        Self { notes: Arc::new(notes), ..self }
+    }
+
+    /// In a part, those of the whole corpus.
+    pub(super) fn notes(&self) -> &Notes {
+        &self.notes
+    }
+
+    /// How many bad records were [skipped](super::CorpusConfig::with_skip_bad_records) in reading the files.
+    pub fn skipped_records(&self) -> u64 {
+        self.notes.skipped_records()
     }
 
     /// The number of tokens, end tokens included.
@@ -110,15 +129,29 @@ impl Corpus {
         self.records()?.iter().map(Record::length).max()
     }
 
+    /// In a corpus of prompts and answers, the tokens of a row that nine records in ten fit. The longest of
+    /// several never counts.
+    pub fn usual_record(&self) -> Option<u64> {
+        let mut lengths = Vec::from_iter(self.records()?.iter().map(Record::length));
+        let rank = (lengths.len() * 9 / 10).min(lengths.len().saturating_sub(2));
+        (!lengths.is_empty()).then(|| *lengths.select_nth_unstable(rank).1)
+    }
+
     /// The tokens at these places.
     ///
     /// # Panics
     ///
     /// If the range reaches past the last token.
     pub fn read(&self, places: Range<u64>) -> Vec<u32> {
+        let stored = self.read_stored(places).into_iter();
+        stored.map(|stored| self.tokenizer.restored(marks::token(stored))).collect()
+    }
+
+    /// As they are stored. In a text, an end token among these always ends a document.
+    fn read_stored(&self, places: Range<u64>) -> Vec<u32> {
         let mut tokens = Vec::new();
         self.read_into(places, &mut tokens);
-        tokens.into_iter().map(marks::token).collect()
+        tokens
     }
 
     /// The tokenizer that the tokens belong to.
@@ -126,9 +159,26 @@ impl Corpus {
         &self.tokenizer
     }
 
+    /// If its files have conversations, the `chat_template_kwargs` on which all of those agree. Give them to
+    /// [`ChatTemplate::with_variable`](super::ChatTemplate::with_variable), to prompt a model as it was trained.
+    pub fn chat_variables(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
+        self.notes.variables.as_ref()
+    }
+
     /// The corpus's name, size and fingerprint.
     pub fn summary(&self) -> &Summary {
         &self.summary
+    }
+
+    /// How much each source has given. A source is a file, or the smaller files among more than 20.
+    /// A part of a corpus lists the same sources as the whole.
+    pub fn sources(&self) -> Vec<Share> {
+        let share = |Origin { name, places, documents }: &Origin| Share {
+            name: name.clone(),
+            tokens: places.tokens(),
+            documents: *documents,
+        };
+        self.origins.iter().map(share).collect()
     }
 
     pub(super) fn records(&self) -> Option<&[Record]> {
@@ -139,49 +189,31 @@ impl Corpus {
     pub(super) fn read_into(&self, places: Range<u64>, tokens: &mut Vec<u32>) {
         assert!(places.end <= self.tokens(), "Corpus: tokens {places:?} reach past {}", self.summary);
         if !places.is_empty() {
-            self.stream.read(self.start + places.start..self.start + places.end, tokens);
+            self.stream.read(places, tokens);
         }
     }
 
-    fn most_held_out(&self) -> u64 {
-        self.tokens().div_ceil(HELD_OUT_PARTS).min(MAX_HELD_OUT)
+    /// The token that precedes each of these places in a text. The first token follows the end token, and so
+    /// does the first after a cut.
+    pub(super) fn read_inputs(&self, places: Range<u64>, inputs: &mut Vec<u32>) {
+        let (first, end) = (inputs.len(), self.tokenizer.end_token());
+        inputs.extend((places.start == 0).then_some(end));
+        self.read_into(places.start.saturating_sub(1)..places.end - 1, inputs);
+        let cuts = &self.cuts[self.cuts.partition_point(|&cut| cut < places.start)..];
+        for cut in cuts.iter().take_while(|&&cut| cut < places.end) {
+            inputs[first + (cut - places.start) as usize] = end;
+        }
     }
 
-    fn split_records(&self, records: &[Record]) -> Result<(Self, Self)> {
-        if records.len() < 2 {
-            return Err(DataError::unusable(&self.summary.name, "has 1 record, too few to hold any out"));
-        }
-        let earliest = self.tokens() - self.most_held_out();
-        let cut =
-            records.partition_point(|record| record.tokens.start < earliest).clamp(1, records.len() - 1);
-        let part = |role, records: &[Record]| {
-            let (start, end) = (records[0].tokens.start, records[records.len() - 1].tokens.end);
-            let moved = records.iter().map(|Record { tokens, answer_tokens }| Record {
-                tokens: tokens.start - start..tokens.end - start,
-                answer_tokens: *answer_tokens,
-            });
-            self.part(role, start..end, records.len() as u64).with_records(moved.collect())
-        };
-        Ok((part("training", &records[..cut]), part("held-out", &records[cut..])))
+    /// The token that preceded this place, if a sample has left it out.
+    pub(super) fn lead(&self, place: u64) -> Option<u32> {
+        self.leads.binary_search_by_key(&place, |lead| lead.0).ok().map(|index| self.leads[index].1)
     }
 
     fn with_records(mut self, records: Vec<Record>) -> Self {
         let answer_tokens = records.iter().map(|record| record.answer_tokens).sum();
         Arc::make_mut(&mut self.summary).answer_tokens = Some(answer_tokens);
         Self { records: Some(records.into()), ..self }
-    }
-
-    fn part(&self, role: &str, places: Range<u64>, documents: u64) -> Self {
-        let whole = &*self.summary;
-        let [start, end] = [places.start, places.end].map(u64::to_le_bytes);
-        let summary = Summary {
-            name: format!("{} ({role} part)", whole.name),
-            tokens: places.end - places.start,
-            documents,
-            fingerprint: hex(hash([whole.fingerprint.as_bytes(), &start, &end])),
-            ..whole.clone()
-        };
-        Self { start: self.start + places.start, summary: Arc::new(summary), ..self.clone() }
     }
 }
 

@@ -4,6 +4,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::durable::FileError;
+
 pub(super) type Result<T, E = DataError> = std::result::Result<T, E>;
 
 /// Why data or a tokenizer could not be used.
@@ -39,6 +41,12 @@ pub enum DataError {
         /// What it lacks.
         reason: String,
     },
+}
+
+impl From<FileError> for DataError {
+    fn from(FileError { path, error }: FileError) -> Self {
+        Self::Io { path, error }
+    }
 }
 
 impl DataError {

@@ -1,7 +1,4 @@
 //! Cuts documents into pieces that threads can tokenise apart, in little memory.
-//!
-//! A cut goes where the text after it leaves the tokens before it unchanged. The next piece is then
-//! tokenised behind a lead of that earlier text, so that it is not taken for a document's start.
 
 use std::{mem, path::Path};
 
@@ -11,14 +8,9 @@ use super::{
     Tokenizer,
     error::{DataError, Result},
     stream::Packed,
+    tokenizer::{CONTEXT_BYTES, PIECE_BYTES},
 };
 
-const PIECE_BYTES: usize = 64 << 10;
-/// The text that is looked at on each side of a cut. It is longer than any usual token.
-const CONTEXT_BYTES: usize = 256;
-/// How far back from a full piece a cut is sought, and how many places of each kind are tried.
-const SEARCH_BYTES: usize = 4 << 10;
-const TRIES: usize = 32;
 const PIECES_PER_THREAD: usize = 8;
 
 pub struct Piece<'a> {
@@ -27,7 +19,9 @@ pub struct Piece<'a> {
     lead: usize,
     begins_document: bool,
     ends_document: bool,
-    path: &'a Path,
+    /// A record is one document, whatever it spells out.
+    is_record: bool,
+    pub path: &'a Path,
     /// Counted from 1 in its file.
     document: u64,
 }
@@ -43,11 +37,11 @@ pub struct Cutter<'a, F> {
 
 impl<'a, F: FnMut(Vec<Piece<'a>>) -> Result<()>> Cutter<'a, F> {
     pub fn new(tokenizer: &'a Tokenizer, path: &'a Path, send: F) -> Self {
-        Self { tokenizer, open: Piece::first(path, 1), batch: Vec::new(), batch_bytes: 0, send }
+        Self { tokenizer, open: Piece::first(path, 1, false), batch: Vec::new(), batch_bytes: 0, send }
     }
 
-    pub fn begin_file(&mut self, path: &'a Path) {
-        self.open = Piece::first(path, 1);
+    pub fn begin_file(&mut self, path: &'a Path, has_records: bool) {
+        self.open = Piece::first(path, 1, has_records);
     }
 
     pub fn document(&mut self, text: &str) -> Result<()> {
@@ -69,7 +63,7 @@ impl<'a, F: FnMut(Vec<Piece<'a>>) -> Result<()>> Cutter<'a, F> {
     }
 
     pub fn end_document(&mut self) -> Result<()> {
-        let next = Piece::first(self.open.path, self.open.document + 1);
+        let next = Piece::first(self.open.path, self.open.document + 1, self.open.is_record);
         let last = mem::replace(&mut self.open, next);
         self.add(Piece { ends_document: true, ..last })
     }
@@ -81,18 +75,7 @@ impl<'a, F: FnMut(Vec<Piece<'a>>) -> Result<()>> Cutter<'a, F> {
 
     fn cut(&mut self) -> Result<()> {
         let text = &self.open.text;
-        let limit = text.floor_char_boundary(PIECE_BYTES);
-        let places = (limit - SEARCH_BYTES..=limit).rev().filter(|&at| text.is_char_boundary(at));
-        let ends_word =
-            |&at: &usize| text[at..].starts_with([' ', '\n']) && !text[..at].ends_with(char::is_whitespace);
-        let mut candidates = places.clone().filter(ends_word).take(TRIES).chain(places.take(TRIES));
-        let clean = candidates.find_map(|at| {
-            let [start, end] =
-                [at - CONTEXT_BYTES, at + CONTEXT_BYTES].map(|at| text.floor_char_boundary(at));
-            let [before, across] = [at, end].map(|end| self.tokenizer.try_encode(&text[start..end]).ok());
-            across?.starts_with(&before?).then_some((start, at))
-        });
-        let (start, at) = clean.unwrap_or((limit, limit));
+        let (start, at) = self.tokenizer.find_cut(text);
         let rest =
             Piece { text: text[start..].into(), lead: at - start, begins_document: false, ..self.open };
         let mut piece = mem::replace(&mut self.open, rest);
@@ -111,26 +94,34 @@ impl<'a, F: FnMut(Vec<Piece<'a>>) -> Result<()>> Cutter<'a, F> {
 }
 
 impl<'a> Piece<'a> {
-    fn first(path: &'a Path, document: u64) -> Self {
-        Self { text: String::new(), lead: 0, begins_document: true, ends_document: false, path, document }
+    fn first(path: &'a Path, document: u64, is_record: bool) -> Self {
+        Self {
+            text: String::new(),
+            lead: 0,
+            begins_document: true,
+            ends_document: false,
+            is_record,
+            path,
+            document,
+        }
     }
 
     fn encode(&self, tokenizer: &Tokenizer) -> Result<Packed> {
-        let encode = |text| {
-            let place = format_args!("document {}", self.document);
-            tokenizer.try_encode(text).map_err(|reason| DataError::invalid_at(self.path, place, reason))
-        };
-        let (mut tokens, end) = (encode(&self.text)?, tokenizer.end_token());
-        if self.lead > 0 {
-            let (lead, own) = self.text.split_at(self.lead);
-            tokens = match tokens.strip_prefix(&*encode(lead)?) {
-                Some(tokens) => tokens.into(),
-                None => encode(own)?,
-            };
-        }
+        let tokens = tokenizer.encode_piece(&self.text, self.lead);
+        let mut tokens = tokens.map_err(|reason| {
+            DataError::invalid_at(self.path, format!("document {}", self.document), reason)
+        })?;
+        let end = tokenizer.end_token();
         let is_empty_document = self.begins_document && tokens.is_empty();
         if self.ends_document && !is_empty_document && tokens.last() != Some(&end) {
             tokens.push(end);
+        }
+        if self.is_record {
+            let inner = tokens.len().saturating_sub(self.ends_document.into());
+            tokens[..inner]
+                .iter_mut()
+                .filter(|token| **token == end)
+                .for_each(|token| *token = tokenizer.inner_end());
         }
         Ok(tokenizer.pack(&tokens))
     }

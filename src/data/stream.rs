@@ -53,8 +53,9 @@ impl Width {
 /// Some tokens in the narrowest width that their vocabulary allows.
 pub struct Packed {
     pub bytes: Vec<u8>,
+    pub width: Width,
     pub tokens: u64,
-    ends: u64,
+    pub ends: u64,
     ends_document: bool,
 }
 
@@ -67,6 +68,7 @@ impl Packed {
     pub fn counting(tokens: &[u32], width: Width, counts: impl Fn(u32) -> bool) -> Self {
         Self {
             bytes: width.pack(tokens),
+            width,
             tokens: tokens.len() as u64,
             ends: tokens.iter().filter(|&&token| counts(token)).count() as u64,
             ends_document: tokens.last().is_some_and(|&token| counts(token)),
@@ -153,12 +155,36 @@ impl Stream {
     }
 
     pub fn read(&self, places: Range<u64>, tokens: &mut Vec<u32>) {
-        let first = self.runs.partition_point(|(start, run, _)| start + run.tokens <= places.start);
-        for (start, run, bytes) in self.runs[first..].iter().take_while(|(start, ..)| *start < places.end) {
-            let offset = |place: u64| {
-                (run.offset + place.saturating_sub(*start).min(run.tokens) * run.width.bytes()) as usize
-            };
-            run.width.unpack(&(**bytes).as_ref()[offset(places.start)..offset(places.end)], tokens);
+        for (run, bytes) in self.within(places) {
+            run.width.unpack(&(**bytes).as_ref()[run.offset as usize..run.end() as usize], tokens);
         }
+    }
+
+    /// The tokens at these places as a stream of their own. None is copied.
+    pub fn select(&self, places: impl Iterator<Item = Range<u64>>) -> Self {
+        let mut selected = Self::default();
+        places
+            .flat_map(|places| self.within(places))
+            .for_each(|(run, bytes)| selected.push(run, bytes.clone()));
+        selected
+    }
+
+    /// What each run has of these places.
+    fn within(&self, places: Range<u64>) -> impl Iterator<Item = (Run, &Bytes)> {
+        let Range { start: from, end: to } = places;
+        let first = self.runs.partition_point(|(start, run, _)| start + run.tokens <= from);
+        self.runs[first..].iter().take_while(move |(start, ..)| *start < to).map(
+            move |(start, run, bytes)| {
+                let [from, to] = [from, to].map(|place| place.saturating_sub(*start).min(run.tokens));
+                (
+                    Run {
+                        offset: run.offset + from * run.width.bytes(),
+                        width: run.width,
+                        tokens: to - from,
+                    },
+                    bytes,
+                )
+            },
+        )
     }
 }

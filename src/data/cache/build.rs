@@ -3,6 +3,7 @@
 use std::{
     mem, panic,
     sync::{
+        Arc,
         atomic::{AtomicU64, Ordering},
         mpsc::{self, SyncSender},
     },
@@ -13,10 +14,10 @@ use super::{Job, file::Writer, token_files};
 use crate::data::{
     answers::{self, Example},
     error::{DataError, Result},
-    formats,
-    layout::Layout,
+    formats::{self, Origin, TEXT, Values},
+    layout::Shape,
     pieces::{self, Cutter, Piece},
-    sources::Format,
+    sources::{Format, Source},
     text::Text,
 };
 
@@ -28,6 +29,8 @@ enum Work<'a> {
     Pieces(Vec<Piece<'a>>),
     /// The number of a source that holds tokens already.
     TokenFile(usize),
+    /// The fault of a record that is skipped.
+    Skipped(DataError),
 }
 
 pub fn build(job: &Job, progress: &mut dyn FnMut(u64, u64)) -> Result<Writer> {
@@ -42,16 +45,30 @@ pub fn build(job: &Job, progress: &mut dyn FnMut(u64, u64)) -> Result<Writer> {
         for work in receiver {
             match work {
                 Work::Pieces(batch) => {
-                    pieces::encode(job.tokenizer, &batch)?
-                        .iter()
-                        .try_for_each(|packed| writer.store(packed))?;
+                    for (piece, packed) in batch.iter().zip(pieces::encode(job.tokenizer, &batch)?) {
+                        writer.turn_to(job, piece.path);
+                        writer.store(&packed)?;
+                    }
                     advance(0);
                 }
                 Work::Examples(batch) => {
-                    let packed = answers::encode(job.layout, job.tokenizer, &batch)?;
-                    packed.iter().try_for_each(|packed| writer.store(packed))?;
+                    for (example, encoded) in
+                        batch.iter().zip(answers::encode(job.layout, job.tokenizer, &batch)?)
+                    {
+                        match encoded {
+                            Ok(encoded) => {
+                                writer.turn_to(job, example.path);
+                                writer.store(&encoded.packed)?;
+                                writer.notes.add_record(example.path, example.origin, encoded.length);
+                                writer.notes.add_variables(encoded.variables);
+                            }
+                            Err(fault) if job.layout.skips_bad_records => writer.notes.add_skipped(&fault),
+                            Err(fault) => return Err(fault),
+                        }
+                    }
                     advance(0);
                 }
+                Work::Skipped(fault) => writer.notes.add_skipped(&fault),
                 Work::TokenFile(source) => token_files::add(job, source, &mut writer, &mut advance)?,
             }
         }
@@ -65,61 +82,60 @@ fn read_sources<'a>(job: &Job<'a>, read: &AtomicU64, sender: &SyncSender<Work<'a
     // The writer hangs up only after an error, and returns that one.
     let send =
         |work| sender.send(work).map_err(|_| DataError::invalid(job.path, "is no longer being written"));
-    let (Layout::Text(_), fields) = (job.layout, job.layout.fields()) else {
-        return read_examples(job, read, |batch| send(Work::Examples(batch)));
-    };
+    if job.layout.has_answers() {
+        return read_examples(job, read, &send);
+    }
     let mut cutter = Cutter::new(job.tokenizer, job.path, |batch| send(Work::Pieces(batch)));
     for (index, source) in job.sources.iter().enumerate() {
-        let path = &*source.path;
-        cutter.begin_file(path);
+        cutter.begin_file(&source.path, source.format.has_records());
         match source.format {
-            Format::Text => read_text(Text::open(path, read)?, &mut cutter)?,
-            Format::Json => formats::json::read(path, &fields, read, |texts| cutter.document(&texts[0]))?,
-            #[cfg(feature = "parquet")]
-            Format::Parquet => formats::parquet::read(path, &fields[0], read, |text| cutter.document(text))?,
-            #[cfg(not(feature = "parquet"))]
-            Format::Parquet => return Err(DataError::needs_feature(path, "a Parquet file", "parquet")),
+            Format::Text => read_text(Text::open(&source.path, read)?, &mut cutter)?,
             Format::Binidx { .. } | Format::Llmc => {
                 cutter.flush()?;
                 send(Work::TokenFile(index))?;
+            }
+            Format::Json | Format::Table | Format::Parquet => {
+                let shape = job.layout.shape(source)?;
+                read_records(job, source, &shape, read, &send, |_, values| {
+                    cutter.document(values.get(TEXT))
+                })?;
             }
         }
     }
     cutter.flush()
 }
 
-fn read_examples<'a>(
-    job: &Job<'a>,
-    read: &AtomicU64,
-    send: impl Fn(Vec<Example<'a>>) -> Result<()>,
-) -> Result<()> {
-    let (fields, mut batch, mut bytes) = (job.layout.fields(), Vec::new(), 0);
+fn read_examples<'a>(job: &Job<'a>, read: &AtomicU64, send: &dyn Fn(Work<'a>) -> Result<()>) -> Result<()> {
+    let (mut batch, mut bytes) = (Vec::new(), 0);
     for source in job.sources {
-        let (path, mut number) = (&*source.path, 0);
-        let add = |values: Vec<String>| {
-            number += 1;
-            bytes += size_of::<Example>() + values.iter().map(String::len).sum::<usize>();
-            batch.push(Example { values, path, number });
+        let shape = Arc::new(job.layout.shape(source)?);
+        read_records(job, source, &shape, read, send, |origin, values| {
+            bytes += size_of::<Example>() + values.bytes();
+            batch.push(Example { values, shape: shape.clone(), path: &source.path, origin });
             if bytes < rayon::current_num_threads() * EXAMPLE_BYTES {
                 return Ok(());
             }
             bytes = 0;
-            send(mem::take(&mut batch))
-        };
-        match source.format {
-            Format::Json => formats::json::read(path, &fields, read, add)?,
-            #[cfg(feature = "parquet")]
-            Format::Parquet => formats::parquet_rows::read(path, &fields, read, add)?,
-            #[cfg(not(feature = "parquet"))]
-            Format::Parquet => return Err(DataError::needs_feature(path, "a Parquet file", "parquet")),
-            _ => {
-                let reason =
-                    format!("has no records, so it cannot be read with those of `{}`", fields[0].name);
-                return Err(DataError::invalid(path, reason));
-            }
-        }
+            send(Work::Examples(mem::take(&mut batch)))
+        })?;
     }
-    send(batch)
+    send(Work::Examples(batch))
+}
+
+/// Hands each good record to `add`.
+fn read_records<'a>(
+    job: &Job,
+    source: &Source,
+    shape: &Shape,
+    read: &AtomicU64,
+    send: &dyn Fn(Work<'a>) -> Result<()>,
+    mut add: impl FnMut(Origin, Values) -> Result<()>,
+) -> Result<()> {
+    formats::read_records(source, &shape.fields(), read, &mut |origin, values| match values {
+        Ok(values) => add(origin, values),
+        Err(fault) if job.layout.skips_bad_records => send(Work::Skipped(fault)),
+        Err(fault) => Err(fault),
+    })
 }
 
 /// A text file is one document, whose last line ends like the others.

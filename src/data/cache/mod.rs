@@ -11,14 +11,16 @@ use std::{
     time::Duration,
 };
 
+pub use file::Cached;
+
 use super::{
     Tokenizer,
     error::{DataError, Result},
     layout::Layout,
     sources::Source,
-    staged,
-    stream::{Stream, Totals, hash},
+    stream::hash,
 };
+use crate::durable::{folder_of, remove_leftovers};
 
 /// Longer than a tick of the clock that stamps files.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -37,17 +39,15 @@ impl Job<'_> {
     }
 }
 
-pub fn open(job: &Job, progress: &mut dyn FnMut(u64, u64)) -> Result<(Stream, Totals)> {
+pub fn open(job: &Job, progress: &mut dyn FnMut(u64, u64)) -> Result<Cached> {
     if let Some(found) = file::load(job)? {
         return Ok(found);
     }
-    let lock = lock(job.path)?;
+    let _lock = lock(job.path)?;
     if let Some(built_meanwhile) = file::load(job)? {
         return Ok(built_meanwhile);
     }
-    if lock.is_some() {
-        staged::remove_leftovers(job.path);
-    }
+    remove_leftovers(folder_of(job.path));
     // A second write within the tick of the first would leave the stamp as it is.
     if job.sources.iter().filter_map(|source| source.modified?.elapsed().ok()).any(|age| age < CLOCK_TICK) {
         thread::sleep(CLOCK_TICK);

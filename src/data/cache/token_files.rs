@@ -22,6 +22,7 @@ const LLAMA_SEPARATOR: &str = "<|begin_of_text|>";
 /// Tells `advance` of the bytes that it reads.
 pub fn add(job: &Job, source: usize, writer: &mut Writer, advance: &mut dyn FnMut(u64)) -> Result<()> {
     let path = &*job.sources[source].path;
+    writer.turn_to(job, path);
     if let Format::Binidx { index } = &job.sources[source].format {
         let mut index = Index::open(index, path)?;
         let mut scan = Scan::new(job, source, index.run, writer, advance)?;

@@ -7,15 +7,18 @@ mod rows;
 
 use std::{ops::Range, sync::Arc};
 
-use packing::Packing;
-use permutation::{mix, permute};
+use packing::{Packing, Placed};
+pub(super) use permutation::mix;
+use permutation::permute;
 pub use prefetch::Prefetch;
 pub use rows::Rows;
 use rows::Window;
 
 use super::{
     Corpus,
+    corpus::Places,
     error::{DataError, Result},
+    marks::Record,
     summary::count,
 };
 
@@ -29,12 +32,14 @@ pub struct LoaderConfig {
     context: usize,
     seed: u64,
     windows: usize,
+    max_context: usize,
+    skips_long_records: bool,
 }
 
 impl LoaderConfig {
     /// Each step has `rows` rows of `context` tokens, over all ranks and micro-batches together.
     pub fn new(rows: usize, context: usize) -> Self {
-        Self { rows, context, seed: 0, windows: 1 }
+        Self { rows, context, seed: 0, windows: 1, max_context: context, skips_long_records: false }
     }
 
     /// Sets the order. The default is 0.
@@ -49,24 +54,35 @@ impl LoaderConfig {
         Self { windows, ..self }
     }
 
+    /// Lets a record be longer than the context, up to this many tokens. It then gets a row of its own, and
+    /// only the batch with that row is longer. So a few long records leave the number of steps as it was.
+    pub fn with_max_context(self, max_context: usize) -> Self {
+        Self { max_context, ..self }
+    }
+
+    /// Whether [`shuffled`](Self::shuffled) leaves out the records that are too long for it. By default they
+    /// are an error. A warning in the log counts them, and names the longest.
+    pub fn with_skip_long_records(self, skips_long_records: bool) -> Self {
+        Self { skips_long_records, ..self }
+    }
+
     /// For training. Each epoch cuts the corpus into passages from a new place, and reads them in a
     /// new order. It leaves out less than one passage.
     ///
     /// A corpus of answers is packed into passages of whole records, and an epoch reads each record once.
-    /// One that is longer than a passage is an error.
+    /// One that is longer than both a passage and the [longest row](Self::with_max_context) is an error.
     pub fn shuffled(&self, corpus: &Corpus) -> Result<Loader> {
         self.validate()?;
-        if let Some((records, longest)) = corpus.records().zip(corpus.longest_record()) {
-            let (context, windows) = (self.context as u64, longest.div_ceil(self.context as u64).max(1));
-            if windows > self.windows as u64 {
-                let room = self.windows as u64 * context;
-                let reason = format!(
-                    "has {} longer than a row's {}: a context of {longest} holds the longest",
-                    count(records.iter().filter(|record| record.length() > room).count() as u64, "record"),
-                    count(room, "token"),
-                );
-                return Err(DataError::unusable(&corpus.summary().name, reason));
-            }
+        if let Some(records) = corpus.records() {
+            let (context, longest_row) = (self.context as u64, self.max_context.max(self.context) as u64);
+            let records = &self.fitting(
+                corpus,
+                records,
+                longest_row.max(context.saturating_mul(self.windows as u64)),
+            )?;
+            let longest = records.iter().map(Record::length).max().unwrap_or(0);
+            let windows = if longest <= longest_row { 1 } else { longest.div_ceil(context) };
+            Self { context: longest.div_ceil(windows).max(1) as usize, ..*self }.validate()?;
             let packing = Some(Arc::new(Packing::tight(records, windows * context, self.seed)));
             return Ok(Loader { packing, ..self.loader(corpus, windows, Some(self.seed)) });
         }
@@ -94,6 +110,22 @@ impl LoaderConfig {
             return Ok(Loader { packing: Some(Arc::new(packing)), ..self.loader(corpus, windows, None) });
         }
         Ok(self.loader(corpus, corpus.tokens().div_ceil((self.rows * self.context) as u64), None))
+    }
+
+    /// The records that take no more than `room`.
+    fn fitting(&self, corpus: &Corpus, records: &[Record], room: u64) -> Result<Vec<Record>> {
+        let fitting = Vec::from_iter(records.iter().filter(|record| record.length() <= room).cloned());
+        let excess = (records.len() - fitting.len()) as u64;
+        let Some((longest, name)) = corpus.notes().longest.as_ref().filter(|_| excess > 0) else {
+            return Ok(fitting);
+        };
+        let found = format!("{} longer than a row's {}", count(excess, "record"), count(room, "token"));
+        if !self.skips_long_records || fitting.is_empty() {
+            let reason = format!("has {found}: a context of {longest} holds the longest, which is {name}");
+            return Err(DataError::unusable(&corpus.summary().name, reason));
+        }
+        log::warn!("skipped {found}, such as {name}");
+        Ok(fitting)
     }
 
     fn validate(&self) -> Result<()> {
@@ -144,7 +176,8 @@ impl Loader {
         self.passages().div_ceil(self.rows as u64) * self.windows
     }
 
-    /// These rows of a step's batch. Steps count from 0.
+    /// These rows of a step's batch. Steps count from 0. A record that is longer than the context makes the
+    /// rows that are read with it as long.
     ///
     /// # Panics
     ///
@@ -155,9 +188,17 @@ impl Loader {
             return Rows::new(&self.corpus, self.context, rows.map(|row| self.window(step, row)));
         };
         let read = self.read_before(step);
-        let places = read..read + self.context as u64;
-        let rows = rows.map(|row| packing.within(self.passage(step, row).0, places.clone()));
-        Rows::of_records(&self.corpus, places.clone(), rows)
+        let passages = rows.map(|row| self.passage(step, row).0);
+        let longest = passages.clone().map(|passage| packing.end_of(passage)).max().unwrap_or(0);
+        let places = match longest > self.passage_length() {
+            true => 0..longest,
+            false => read..read + self.context as u64,
+        };
+        Rows::of_records(
+            &self.corpus,
+            places.clone(),
+            passages.map(|passage| packing.within(passage, places.clone())),
+        )
     }
 
     /// Reads ahead on a thread of its own, from `first_step` on. Each item is a step, with [`Rows`]
@@ -172,6 +213,27 @@ impl Loader {
         Prefetch::new(first_step, move |step| {
             ranges.iter().map(|rows| loader.read(step, rows.clone())).collect()
         })
+    }
+
+    /// The part of the corpus that the first steps read, in the corpus's own order.
+    pub fn read_by(&self, steps: u64) -> Corpus {
+        let (context, all) = (self.context as u64, self.corpus.tokens());
+        let mut places = Vec::new();
+        for (step, row) in (0..steps).flat_map(|step| (0..self.rows).map(move |row| (step, row))) {
+            if let Some(packing) = &self.packing {
+                let read = self.read_before(step);
+                places.extend(
+                    packing
+                        .within(self.passage(step, row).0, read..read + context)
+                        .iter()
+                        .map(Placed::tokens),
+                );
+            } else {
+                let Window { start, tokens, .. } = self.window(step, row);
+                places.extend([start..all.min(start + tokens), 0..(start + tokens).saturating_sub(all)]);
+            }
+        }
+        self.corpus.sample_at(&Places::sorted(places))
     }
 
     fn check(&self, rows: &Range<usize>) {

@@ -13,12 +13,20 @@ pub(super) struct Placed {
     pub first_token: u64,
 }
 
+impl Placed {
+    /// Its places in the corpus.
+    pub fn tokens(&self) -> Range<u64> {
+        self.first_token..self.first_token + self.places.end - self.places.start + 1
+    }
+}
+
 /// For each passage, its records in order. What lies between them is padding.
 #[derive(Debug)]
 pub(super) struct Packing(Vec<Vec<Placed>>);
 
 impl Packing {
-    /// Best fit, longest first, in passages of `length` that each record must fit. The seed breaks ties.
+    /// Best fit, longest first, in passages of `length`. A longer record gets a passage of its own.
+    /// The seed breaks ties.
     pub fn tight(records: &[Record], length: u64, seed: u64) -> Self {
         let mut order = Vec::from_iter(records);
         order.sort_by_cached_key(|record| (Reverse(record.length()), mix(mix(seed) ^ record.tokens.start)));
@@ -28,7 +36,7 @@ impl Packing {
             let best = open.range((record.length(), 0)..).next().copied();
             let (room, passage) = best.unwrap_or((length, packing.0.len()));
             open.remove(&(room, passage));
-            open.insert((room - record.length(), passage));
+            open.insert((room.saturating_sub(record.length()), passage));
             packing.0.resize_with(packing.0.len().max(passage + 1), Vec::new);
             packing.put(passage, length - room, record);
         }
@@ -56,7 +64,12 @@ impl Packing {
 
     /// The length of the longest passage.
     pub fn length(&self) -> u64 {
-        self.0.iter().filter_map(|passage| Some(passage.last()?.places.end)).max().unwrap_or(0)
+        (0..self.passages()).map(|passage| self.end_of(passage)).max().unwrap_or(0)
+    }
+
+    /// Where a passage's last record ends.
+    pub fn end_of(&self, passage: u64) -> u64 {
+        self.0[passage as usize].last().map_or(0, |record| record.places.end)
     }
 
     /// The records that reach into these places of a passage.

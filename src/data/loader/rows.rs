@@ -19,8 +19,8 @@ pub(super) struct Window {
 
 /// Some rows of one step's batch, on the host.
 ///
-/// A document's first input is the end token, and so is its last target. So a new document begins
-/// wherever the input is the end token, and every place has something to predict.
+/// A document's first input is the start token, and its last target is the end token. So every place
+/// has something to predict. An end token that a record spells out begins no document.
 ///
 /// In a corpus of answers, each record is a document, and only its answers are targets. The padding
 /// after a row's last record counts as part of it.
@@ -38,14 +38,16 @@ pub struct Rows {
 
 impl Rows {
     pub(super) fn new(corpus: &Corpus, time: usize, windows: impl ExactSizeIterator<Item = Window>) -> Self {
-        let (end, lengths) = (corpus.tokenizer().end_token(), corpus.tokenizer().lengths());
+        let tokenizer = corpus.tokenizer();
+        let (end, lengths) = (tokenizer.end_token(), tokenizer.lengths());
         let mut rows = Self::blank([windows.len(), time]);
         let (mut resets, mut inputs, mut targets) = (vec![false; rows.inputs.len()], Vec::new(), Vec::new());
         for (row, window) in windows.enumerate() {
             read(corpus, &window, &mut inputs, &mut targets);
             for (place, (&input, &target)) in (row * time..).zip(inputs.iter().zip(&targets)) {
-                rows.inputs[place] = input.cast_signed();
-                rows.set_target(place, target, lengths);
+                let shown = if input == end { tokenizer.start_token() } else { tokenizer.restored(input) };
+                rows.inputs[place] = shown.cast_signed();
+                rows.set_target(place, tokenizer.restored(target), lengths);
                 resets[place] = input == end;
             }
             rows.continues.push(window.follows && !resets[row * time]);
@@ -159,9 +161,12 @@ fn read(corpus: &Corpus, window: &Window, inputs: &mut Vec<u32>, targets: &mut V
         if places.is_empty() {
             continue;
         }
-        // The first token follows nothing, even where the last is not an end token.
-        inputs.extend((places.start == 0).then_some(corpus.tokenizer().end_token()));
-        corpus.read_into(places.start.saturating_sub(1)..places.end - 1, inputs);
+        corpus.read_inputs(places.clone(), inputs);
         corpus.read_into(places, targets);
+    }
+    // A row that starts afresh has no state to reset at a cut, so it can be given the true input.
+    if let Some((input, lead)) = inputs.first_mut().zip(corpus.lead(window.start).filter(|_| !window.follows))
+    {
+        *input = lead;
     }
 }
