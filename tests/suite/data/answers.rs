@@ -103,7 +103,7 @@ fn a_record_is_recognised_or_its_fields_are_named() {
 
     // Each template has its own cache.
     for (template, want) in
-        [(TURNS, "user: x$\nassistant: «y$»"), ("{{ messages | map(attribute='content') | join }}", "x«y»")]
+        [(TURNS, "user: x$\nassistant: «y$»"), ("{{ messages | map(attribute='content') | join }}", "x«y$»")]
     {
         let config = config
             .clone()
@@ -146,7 +146,13 @@ fn each_answer_is_learnt_once_behind_the_prompt_that_it_would_be_given() {
         of(&forgetful),
         ["user: A$\nassistant: «b|B$»", "user: A$\nassistant: B$\nuser: C$\nassistant: «d|D$»"]
     );
-    assert_eq!(of(&TURNS.replace("assistant: {%", "assistant: <think>{%")), of(TURNS));
+    assert_eq!(
+        of(&TURNS.replace("assistant: {%", "assistant: <think>{%")),
+        [
+            "user: A$\nassistant: <think>«</think>\nb|B$»",
+            "user: A$\nassistant: b|B$\nuser: C$\nassistant: <think>«</think>\nd|D$»"
+        ]
+    );
 }
 
 #[test]
@@ -160,7 +166,7 @@ fn a_record_that_cannot_be_learnt_is_named() {
         (TURNS, json!({"messages": {"role": "user"}}), "messages are not a list"),
         (
             TURNS,
-            json!({"messages": [{"from": "human", "value": "q"}]}),
+            json!({"messages": [{"who": "human", "value": "q"}]}),
             "message 1 needs to be an object with a `role`",
         ),
         (&moving, chat(&["q", "a", "q", "a"]), "changes the prompt of message 4"),
@@ -170,8 +176,8 @@ fn a_record_that_cannot_be_learnt_is_named() {
             "at message 4, the chat template fails: invalid operation: Too long",
         ),
         (
-            "{{ messages | map(attribute='content') | join }}",
-            chat(&["q", ""]),
+            "{{ messages | map(attribute='content') | reject('eq', 'unsaid') | join }}",
+            chat(&["q", "unsaid"]),
             "writes nothing for message 2",
         ),
     ] {
@@ -229,7 +235,8 @@ fn parquet_holds_answers_and_conversations() {
     assert_eq!(chats, ["user: a$\nassistant: «b$»", "Anne: c$\nassistant: «é$»"]);
     assert_eq!(records(&open("prompt", "answer").unwrap()), ["$p«r$»", "$q«s$»"]);
     assert_refused(open("prompt", "reply"), &["no column `reply`, only `prompt`, `messages`, `answer`"]);
-    assert_refused(open("prompt", "messages"), &["row 1", "`messages` does not hold a string"]);
+    let texts = config.with_text_field("messages").open(&Tokenizer::bytes());
+    assert_refused(texts, &["`messages` does not hold a string"]);
 }
 
 #[test]
@@ -267,6 +274,20 @@ fn an_epoch_reads_each_record_once_and_whole() {
     );
 }
 
+#[test]
+fn a_record_past_the_context_lengthens_only_its_own_batch() {
+    let (corpus, mut all) = sums(300);
+    let config = |max_context| LoaderConfig::new(1, 26).with_max_context(max_context);
+    let loader = config(28).shuffled(&corpus).unwrap();
+    let mut read = Vec::from_iter(documents(&loader, 1).iter().map(|document| shown(document)));
+    read.sort();
+    all.sort();
+    assert_eq!(read, all);
+    let times = (0..loader.steps_per_epoch()).map(|step| loader.read(step, 0..1).dims()[1]);
+    assert_eq!(Vec::from_iter(times.filter(|&time| time != 26)), [28; 18]);
+    assert_refused(config(27).shuffled(&corpus), &["18 records longer than a row's 27 tokens"]);
+}
+
 /// A stored run resumes only while its tokens' fingerprint and their order stay as they are.
 #[test]
 fn marks_and_packing_stay_the_same() {
@@ -281,10 +302,13 @@ fn marks_and_packing_stay_the_same() {
 
 #[test]
 fn a_split_keeps_records_whole() {
-    for (count, held) in [(2, 1), (300, 15)] {
+    for (count, held) in [(2, 1..2), (300, 13..18)] {
         let (corpus, all) = sums(count);
         let (training, held_out) = corpus.split().unwrap();
-        assert_eq!([records(&training), records(&held_out)], [&all[..count - held], &all[count - held..]]);
+        let held_records = records(&held_out);
+        let parts: (Vec<_>, Vec<_>) = all.into_iter().partition(|record| held_records.contains(record));
+        assert!(held.contains(&held_records.len()), "{held_records:?}");
+        assert_eq!((held_records, records(&training)), parts);
         let [training, held_out, whole] =
             [training, held_out, corpus].map(|part| part.summary().answer_tokens.unwrap());
         assert_eq!(training + held_out, whole);

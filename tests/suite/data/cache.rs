@@ -105,16 +105,43 @@ fn a_damaged_cache_is_built_again() {
 }
 
 #[test]
-fn format_1_is_still_written_and_read() {
+fn damage_at_the_end_of_a_large_cache_is_found() {
+    let folder = Folder::new();
+    let config = folder.config([folder.write("a.txt", "some text\n".repeat(28_000_000))]);
+    config.open(&Tokenizer::bytes()).unwrap();
+    let path = &folder.cached(".tokens")[0];
+    let mut bytes = fs::read(path).unwrap();
+    let (at, whole) = (270_000_000, bytes[270_000_000]);
+    bytes[at] ^= 1;
+    fs::write(path, bytes).unwrap();
+    config.open(&Tokenizer::bytes()).unwrap();
+    assert_eq!(fs::read(path).unwrap()[at], whole);
+}
+
+/// Format 1 does not say where each file's tokens end, so it is built again.
+#[test]
+fn format_1_is_replaced_by_the_same_tokens_in_format_2() {
     let folder = Folder::new();
     let config = folder.config([sample("documents.jsonl"), sample("rwkv-lm")]);
-    let (corpus, _) = open(&config, &world());
-    assert_eq!(tokens(&corpus), with_ends(upstream_tokens("world"), 0).repeat(2));
-    let (mut stored, written) =
-        (read_sample("format_1/cache.tokens"), fs::read(&folder.cached(".tokens")[0]).unwrap());
+    open(&config, &world());
+    let path = &folder.cached(".tokens")[0];
     // The stamp depends on when the samples were checked out.
-    stored[16..32].copy_from_slice(&written[16..32]);
-    assert_eq!(written, stored);
+    let stamp = fs::read(path).unwrap()[16..32].to_vec();
+    let [first, second] = ["format_1", "format_2"].map(|format| {
+        let mut stored = read_sample(&format!("{format}/cache.tokens"));
+        stored[16..32].copy_from_slice(&stamp);
+        stored
+    });
+    for (stored, should_read) in [(&first, true), (&second, false)] {
+        fs::write(path, stored).unwrap();
+        let (corpus, was_read) = open(&config, &world());
+        assert_eq!(
+            (tokens(&corpus), was_read),
+            (with_ends(upstream_tokens("world"), 0).repeat(2), should_read)
+        );
+        assert!(String::from_utf8_lossy(stored).contains(&corpus.summary().fingerprint));
+        assert!(fs::read(path).unwrap() == second);
+    }
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn a_folder_may_have_no_template_or_an_older_one() {
     assert_refused(open(), &["model"]);
     folder.write("model/tokenizer_config.json", r#"{"eos_token": "E", "chat_template": null}"#);
     assert!(open().unwrap().is_none());
-    folder.write("model/special_tokens_map.json", r#"{"bos_token": {"content": "B"}, "eos_token": "old"}"#);
+    folder.write("model/special_tokens_map.json", r#"{"bos_token": {"content": "B"}}"#);
     folder.write(
         "model/chat_template.json",
         r#"{"chat_template": "{{ bos_token }}{{ mood }}{{ eos_token }}"}"#,

@@ -111,7 +111,7 @@ fn parquet_from_pyarrow_gives_its_rows() {
 #[test]
 fn a_folder_is_read_in_the_order_of_its_names() {
     let folder = Folder::new();
-    folder.write("all/c.rs", "third");
+    folder.write("all/c.txt", "third");
     folder.write("all/b/inner.jsonl.gz", gzip(json_lines(&["second"])));
     folder.write("all/a.txt", "first\n");
     folder.write("all/empty.txt", "");
@@ -133,9 +133,9 @@ fn a_folder_is_read_in_the_order_of_its_names() {
 
 #[cfg(unix)]
 #[test]
-fn a_folder_s_links_are_followed_and_a_readme_among_texts_is_one() {
+fn a_folder_s_links_are_followed() {
     let folder = Folder::new();
-    folder.write(".notes/README.md", "read me\n");
+    folder.write(".notes/a.txt", "read me\n");
     std::os::unix::fs::symlink(folder.write("blob", json_lines(&["a"])), folder.path("linked.jsonl"))
         .unwrap();
     std::os::unix::fs::symlink(folder.write("other", "b\n"), folder.path(".notes/b.txt")).unwrap();

@@ -68,7 +68,7 @@ fn one_that_waits_takes_over_from_a_killed_builder() {
         folder.write("a.txt", &text);
         let (mut child, said) =
             start_builder("one_that_waits_takes_over_from_a_killed_builder", &folder, pause, "");
-        let files = [".partial", ".tokens"].map(|ending| folder.cached(ending).len());
+        let files = [".partial", ".tokens"].map(|part| folder.cached(part).len());
         thread::scope(|scope| {
             scope.spawn(|| check_recovery(&folder, &text));
             child.kill().unwrap();
@@ -90,6 +90,6 @@ fn a_full_disk_gives_an_error_and_leaves_no_tokens() {
         start_builder("a_full_disk_gives_an_error_and_leaves_no_tokens", &folder, 0, limits);
     assert!(child.wait().unwrap().success());
     assert!(said.contains(".tokens: File too large"), "{said}");
-    assert_eq!([".partial", ".tokens"].map(|ending| folder.cached(ending).len()), [0, 0]);
+    assert_eq!([".partial", ".tokens"].map(|part| folder.cached(part).len()), [0, 0]);
     check_recovery(&folder, &text);
 }

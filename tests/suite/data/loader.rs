@@ -141,7 +141,7 @@ fn reading_in_order_predicts_every_token_once() {
 }
 
 #[test]
-fn the_last_twentieth_is_held_out_from_a_document_s_start_if_one_is_near() {
+fn few_documents_give_their_last_twentieth_from_a_document_s_start_if_one_is_near() {
     let cases: [(&[usize], _, _); 5] = [
         (&[999], [950, 50], [1, 1]),
         (&[949, 49], [950, 50], [1, 1]),

@@ -3,14 +3,20 @@
 mod answers;
 mod cache;
 mod chat;
+mod folders;
 mod formats;
-mod hub;
 mod interruptions;
+mod layouts;
 mod loader;
 mod refusals;
 mod size;
+mod skipping;
+mod split;
+mod tables;
+mod templates;
 mod token_files;
 mod tokenizers;
+mod twins;
 
 use std::{
     fmt::Debug,
@@ -52,9 +58,9 @@ impl Folder {
     }
 
     /// The files in the cache whose names end in this.
-    fn cached(&self, ending: &str) -> Vec<PathBuf> {
+    fn cached(&self, part: &str) -> Vec<PathBuf> {
         let paths = fs::read_dir(self.path("cache")).into_iter().flatten().map(|entry| entry.unwrap().path());
-        paths.filter(|path| path.to_str().unwrap().ends_with(ending)).collect()
+        paths.filter(|path| path.file_name().unwrap().to_str().unwrap().contains(part)).collect()
     }
 }
 

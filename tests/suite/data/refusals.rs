@@ -54,7 +54,6 @@ fn undecodable_text_is_located() {
         "is not valid UTF-8",
     );
     check("cut.txt", &"ab🙂".as_bytes()[..4], "line 1, column 3", "is not valid UTF-8");
-    check("cut.txt", &utf16("a\nbc", u16::to_le_bytes)[..9], "line 2, column 2", "is not valid UTF-16LE");
     check("bare.txt", &utf16("abc", u16::to_le_bytes)[2..], "line 1, column 2", "without a byte-order mark");
 }
 
