@@ -1,16 +1,25 @@
 //! Where a model's files are: in a folder, or on the Hugging Face hub. Errors are the reason alone.
 
 #[cfg(feature = "tokenizers")]
-mod hub;
+mod cache;
+#[cfg(feature = "tokenizers")]
+mod client;
+#[cfg(feature = "tokenizers")]
+mod download;
+mod name;
+#[cfg(feature = "tokenizers")]
+mod retry;
+#[cfg(feature = "tokenizers")]
+mod server;
 
 use std::path::{Path, PathBuf};
 
+use self::name::Name;
 use crate::durable::folder_of;
 
 /// The extensions of PyTorch's own files, when they stand alone.
 pub(crate) const PTH_EXTENSIONS: [&str; 2] = ["pth", "pt"];
 const OTHER_WEIGHTS_EXTENSIONS: [&str; 2] = ["safetensors", "bin"];
-const TEXT_EXTENSIONS: [&str; 3] = ["json", "txt", "model"];
 
 pub(crate) enum Source {
     Folder(PathBuf),
@@ -18,16 +27,16 @@ pub(crate) enum Source {
     File(PathBuf),
     /// A model, and the one of its files that the name singles out.
     #[cfg(feature = "tokenizers")]
-    Hub(Box<hub::Hub>, Option<String>),
+    Hub(Box<client::Hub>, Option<String>),
 }
 
 impl Source {
     pub fn new(name: &Path) -> Result<Self, String> {
-        match name.to_str().filter(|_| !name.exists()).and_then(on_hub) {
+        match name.to_str().filter(|_| !name.exists()).and_then(Name::parse) {
             None => Ok(Self::local(name)),
             #[cfg(feature = "tokenizers")]
-            Some((model, file)) => {
-                Ok(Self::Hub(hub::Hub::from_environment(model).into(), file.map(Into::into)))
+            Some(Name { model, revision, file }) => {
+                Ok(Self::Hub(client::Hub::from_environment(model, revision).into(), file.map(Into::into)))
             }
             #[cfg(not(feature = "tokenizers"))]
             Some(_) => Err(not_local("the hub needs burn-recurrent's `tokenizers` feature")),
@@ -66,8 +75,29 @@ impl Source {
         match self {
             Self::File(path) => Ok(Some(path.clone())),
             #[cfg(feature = "tokenizers")]
-            Self::Hub(_, Some(file)) => self.get(file)?.map(Some).ok_or_else(|| self.lacks(file)),
+            Self::Hub(hub, Some(file)) => {
+                let found = hub.get_newest(file).map_err(|reason| not_local(&reason))?;
+                found.map(Some).ok_or_else(|| self.lacks(file))
+            }
             _ => Ok(None),
+        }
+    }
+
+    /// Says that the model has loaded, so that its commit may be the one to use without the hub. `sidecars` are
+    /// the files that may be read beside its weights.
+    #[cfg_attr(not(feature = "tokenizers"), allow(unused_variables))]
+    pub fn keep_model(&self, sidecars: impl Iterator<Item = &'static str>) {
+        #[cfg(feature = "tokenizers")]
+        if let Self::Hub(hub, _) = self {
+            hub.keep_model(sidecars);
+        }
+    }
+
+    /// The same for a tokenizer.
+    pub fn keep_tokenizer(&self) {
+        #[cfg(feature = "tokenizers")]
+        if let Self::Hub(hub, _) = self {
+            hub.keep_tokenizer();
         }
     }
 
@@ -91,29 +121,16 @@ pub(crate) fn is_weights(path: &Path) -> bool {
     has_extension(path, &PTH_EXTENSIONS) || has_extension(path, &OTHER_WEIGHTS_EXTENSIONS)
 }
 
+/// Whether a file of this name stands for a model: it holds the weights, their index or their configuration.
+pub(crate) fn is_model_file(path: &Path) -> bool {
+    is_weights(path) || path.ends_with("config.json") || path.to_string_lossy().ends_with(".index.json")
+}
+
 /// A clone made without Git LFS has a few lines of text in place of each large file.
 pub(crate) fn refuse_lfs_pointer(start: &[u8]) -> Result<(), String> {
     match start.starts_with(b"version https://git-lfs") {
         true => Err("is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder".into()),
         false => Ok(()),
-    }
-}
-
-/// Whether this may stand between slashes in a URL and in the cache.
-fn is_word(part: &str) -> bool {
-    part.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-}
-
-/// Splits `owner/name/file`. A mistyped path should get an error about a file, not a request to the hub.
-fn on_hub(name: &str) -> Option<(&str, Option<&str>)> {
-    let (first, path) = (name.split('/').next()?, Path::new(name));
-    if !name.split('/').all(is_word) || Path::new(first).exists() {
-        return None;
-    }
-    match name.match_indices('/').nth(1) {
-        Some((at, _)) => is_weights(path).then(|| (&name[..at], Some(&name[at + 1..]))),
-        None => (!is_weights(path) && !has_extension(path, &TEXT_EXTENSIONS)).then_some((name, None)),
     }
 }
 
