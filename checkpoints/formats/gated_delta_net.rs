@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     Names, Settings, first,
-    names::{Fields, is_feed_forward, layers, renamed},
+    names::{Fields, half, layers, renamed},
 };
 use crate::{
     blocks::{GatedDeltaNetConfig, GatedMlpConfig},
@@ -24,15 +24,28 @@ const MIXER: &Fields = &[
     ("output", "o_proj"),
 ];
 
-pub(super) const NAMES: Names = Names {
-    members: |block| if is_feed_forward(block) { ["mlp_norm", "mlp"] } else { ["attn_norm", "attn"] },
-    in_block,
-    // Releases before March 2025 had this parameter, but never read it.
-    unused: &["model.layers.*.attn.D"],
-    ..Names::USUAL
-};
+pub(super) fn names(has: impl Fn(&str) -> bool) -> Names {
+    let is_fused = has("model.layers.0.mlp.gate_proj.weight") && !has("model.layers.0.mlp.up_proj.weight");
+    Names {
+        members: |block| if block.is_feed_forward() { ["mlp_norm", "mlp"] } else { ["attn_norm", "attn"] },
+        in_block: if is_fused { in_fused_block } else { in_block },
+        // Releases before March 2025 had this parameter, but never read it.
+        unused: &["model.layers.*.attn.D"],
+        ..Names::USUAL
+    }
+}
 
-fn in_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
+/// In early releases, `gate_proj` holds the gate and then the up projection.
+fn in_fused_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
+    match (block, name, dims) {
+        (BlockConfig::GatedMlp(_), "gate.weight" | "up.weight", &[width, hidden]) => {
+            half("gate_proj.weight", name == "up.weight", [width, hidden])
+        }
+        _ => in_block(block, name, dims),
+    }
+}
+
+pub(super) fn in_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
     let BlockConfig::GatedDeltaNet(config) = block else { return renamed(MLP, name, dims) };
     let keys =
         config.key_heads.expect("a model's configuration has every size written out") * config.key_size;

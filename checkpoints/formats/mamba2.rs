@@ -12,6 +12,9 @@ use crate::{
     models::{Architecture, LanguageModelConfig},
 };
 
+/// Both libraries' default.
+const EPSILON: f64 = 1e-5;
+
 pub(super) const FIELDS: &Fields = &[
     ("input", "in_proj"),
     ("conv", "conv1d"),
@@ -35,8 +38,8 @@ pub(super) fn names(has: impl Fn(&str) -> bool) -> Names {
 pub(super) fn read(settings: &mut Settings) -> Result<LanguageModelConfig, String> {
     let (width, layers) = (settings.size("hidden_size")?, settings.layers("num_hidden_layers")?);
     let is_fla = settings.has("dt_limit");
-    let epsilon =
-        settings.number_or(if settings.has("norm_eps") { "norm_eps" } else { "layer_norm_epsilon" }, 1e-5)?;
+    let epsilon = settings
+        .number_or(if settings.has("norm_eps") { "norm_eps" } else { "layer_norm_epsilon" }, EPSILON)?;
     let block = Mamba2Config::new(width)
         .with_expand(settings.size_or("expand", 2)?)
         .with_head_size(settings.size("head_dim")?)
@@ -55,6 +58,11 @@ pub(super) fn read(settings: &mut Settings) -> Result<LanguageModelConfig, Strin
     settings.only("D_has_hdim", [false])?;
     if is_fla {
         settings.only("norm_before_gate", [false])?;
+    }
+    // An export has each of these two under both libraries' names.
+    settings.only("layer_norm_epsilon", [epsilon])?;
+    if settings.has("time_step_limit") && settings.step_limits("time_step_limit")? != block.step_limits {
+        return Err("has a `time_step_limit` that differs from its `dt_limit`".into());
     }
     // transformers reads neither of the first two, whatever an early conversion says.
     settings.ignore(
@@ -87,8 +95,13 @@ pub(super) fn write(model: &LanguageModelConfig) -> Option<Value> {
         "layer_norm_epsilon": model.norm_epsilon,
         "tie_word_embeddings": model.tied_head,
     });
+    // flash-linear-attention would pass over transformers' names, and take its defaults.
+    if model.norm_epsilon != EPSILON {
+        config["norm_eps"] = json!(model.norm_epsilon);
+    }
     if let Some(limits) = block.step_limits {
         config["time_step_limit"] = json!(limits);
+        config["dt_limit"] = json!(limits);
     }
     Some(config)
 }

@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 
 use super::{
     Names, Settings, first, mamba2,
-    names::{is_feed_forward, layers, renamed},
+    names::{half, layers, renamed},
 };
 use crate::{
     blocks::{GatedMlpConfig, Mamba2Config},
-    checkpoints::layout::{Layout, Part},
+    checkpoints::layout::Layout,
     models::{Architecture, BlockConfig, LanguageModelConfig, NormKind},
 };
 
@@ -19,7 +19,7 @@ pub(super) const NAMES: Names = Names {
     stack: "backbone.",
     embedding: "embedding",
     final_norm: "norm_f",
-    members: |block| if is_feed_forward(block) { ["norm2", "mlp"] } else { ["norm", "mixer"] },
+    members: |block| if block.is_feed_forward() { ["norm2", "mlp"] } else { ["norm", "mixer"] },
     in_block,
     ..Names::USUAL
 };
@@ -27,8 +27,7 @@ pub(super) const NAMES: Names = Names {
 fn in_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
     match (block, name, dims) {
         (BlockConfig::GatedMlp(_), "up.weight" | "gate.weight", &[width, hidden]) => {
-            let turn = [usize::from(name == "gate.weight"), 2];
-            Layout::new([Part::shared("fc1.weight", &[2 * hidden, width], hidden * width, turn)]).transposed()
+            half("fc1.weight", name == "gate.weight", [width, hidden])
         }
         (BlockConfig::GatedMlp(_), ..) => renamed(&[("down", "fc2")], name, dims),
         _ => renamed(mamba2::FIELDS, name, dims),

@@ -1,20 +1,24 @@
 //! The published formats. Each has a file here that reads and writes its settings, and names its
 //! tensors. Errors are the reason alone.
 
+mod falcon_h1;
 mod gated_delta_net;
+mod granite;
+mod hybrid;
 mod mamba2;
 mod mamba_ssm;
 mod names;
+mod nemotron_h;
+mod olmo_hybrid;
 mod qwen;
 mod rwkv7;
 pub(super) mod rwkv7_pth;
 mod settings;
 
-use std::{fmt, str::FromStr};
-
 pub(super) use names::Names;
 use serde_json::Value;
 use settings::Settings;
+use strum::{Display, EnumIter, EnumString, IntoEnumIterator, VariantNames};
 
 use super::{config::FORMAT, differences::changes};
 use crate::{
@@ -28,34 +32,70 @@ const NOT_OF_THE_FUNCTION: [&str; 5] = ["architecture", "precision", "layer", "l
 /// Another library's way to store a model.
 ///
 /// It parses from, and prints as, the name that each variant gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumIter, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case", parse_err_ty = Error, parse_err_fn = unknown_format)]
 #[non_exhaustive]
 pub enum Format {
     /// `mamba2`: transformers' `Mamba2ForCausalLM`.
+    #[strum(serialize = "mamba2")]
     Mamba2,
     /// `mamba-ssm`: mamba-ssm's `MambaLMHeadModel` with Mamba2 layers, and perhaps gated MLPs.
     MambaSsm,
-    /// `rwkv7`: flash-linear-attention's `RWKV7ForCausalLM`.
+    /// `rwkv7`: flash-linear-attention's `RWKV7ForCausalLM`. The RWKV project's `Rwkv7ForCausalLM` loads too.
+    #[strum(serialize = "rwkv7")]
     Rwkv7,
     /// `rwkv7-pth`: RWKV-LM's `.pth` file, which has no configuration.
+    #[strum(serialize = "rwkv7-pth")]
     Rwkv7Pth,
     /// `gated-deltanet`: flash-linear-attention's `GatedDeltaNetForCausalLM`.
+    #[strum(serialize = "gated-deltanet")]
     GatedDeltaNet,
     /// `qwen3.5`: transformers' `Qwen3_5ForCausalLM`, or the text model of a multimodal Qwen3.5.
+    #[strum(serialize = "qwen3.5")]
     Qwen35,
+    /// `granite`: transformers' `GraniteMoeHybridForCausalLM` without experts, such as Granite 4.0-H Micro.
+    Granite,
+    /// `nemotron-h`: transformers' `NemotronHForCausalLM` without experts.
+    NemotronH,
+    /// `falcon-h1`: transformers' `FalconH1ForCausalLM`.
+    #[strum(serialize = "falcon-h1")]
+    FalconH1,
+    /// `olmo-hybrid`: transformers' `OlmoHybridForCausalLM`.
+    OlmoHybrid,
 }
 
 impl Format {
-    pub(super) const ALL: [Self; 6] =
-        [Self::Mamba2, Self::MambaSsm, Self::Rwkv7, Self::Rwkv7Pth, Self::GatedDeltaNet, Self::Qwen35];
-
     /// The format whose refusal says most about a model that none can hold.
     pub(super) fn nearest(model: &LanguageModelConfig) -> Self {
         match model.blocks[0] {
             _ if qwen::attention(model).is_some() => Self::Qwen35,
+            BlockConfig::ParallelHybrid(_) => Self::FalconH1,
+            _ if first!(model, SquaredReluMlp).is_some() => Self::NemotronH,
+            _ if first!(model, SelfAttention).is_some() => match first!(model, GatedDeltaNet) {
+                Some(_) => Self::OlmoHybrid,
+                None => Self::Granite,
+            },
             BlockConfig::Mamba2(_) => Self::Mamba2,
             BlockConfig::Rwkv7TimeMix(_) => Self::Rwkv7,
             _ => Self::GatedDeltaNet,
+        }
+    }
+
+    /// The first format that is a class of PyTorch modules for transformers, and can hold the model.
+    pub(super) fn of_modules(model: &LanguageModelConfig) -> Option<Self> {
+        Self::iter().filter(|&format| format != Self::MambaSsm).find(|format| {
+            let read_back =
+                format.write_config(model).ok().flatten().and_then(|config| read_config(config).ok());
+            read_back.is_some_and(|(_, other)| check_same_function(model, &other).is_ok())
+        })
+    }
+
+    /// The names of the loaded model's modules. transformers renames some tensors on loading.
+    pub(super) fn module_names(self) -> Names {
+        match self {
+            Self::NemotronH => Names { stack: "model.", ..self.names(|_| false) },
+            Self::OlmoHybrid => olmo_hybrid::MODULE_NAMES,
+            _ => self.names(|_| false),
         }
     }
 
@@ -66,8 +106,12 @@ impl Format {
             Self::MambaSsm => mamba_ssm::NAMES,
             Self::Rwkv7 => rwkv7::names(has),
             Self::Rwkv7Pth => rwkv7_pth::NAMES,
-            Self::GatedDeltaNet => gated_delta_net::NAMES,
+            Self::GatedDeltaNet => gated_delta_net::names(has),
             Self::Qwen35 => qwen::names(has),
+            Self::Granite => granite::NAMES,
+            Self::NemotronH => nemotron_h::names(has),
+            Self::FalconH1 => falcon_h1::NAMES,
+            Self::OlmoHybrid => olmo_hybrid::NAMES,
         }
     }
 
@@ -80,33 +124,22 @@ impl Format {
             Self::Rwkv7Pth => return Ok(None),
             Self::GatedDeltaNet => gated_delta_net::write(model),
             Self::Qwen35 => qwen::write(model),
+            Self::Granite => granite::write(model),
+            Self::NemotronH => nemotron_h::write(model),
+            Self::FalconH1 => falcon_h1::write(model),
+            Self::OlmoHybrid => olmo_hybrid::write(model),
         };
         config.map(Some).ok_or("its blocks are of other kinds".into())
     }
 }
 
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Mamba2 => "mamba2",
-            Self::MambaSsm => "mamba-ssm",
-            Self::Rwkv7 => "rwkv7",
-            Self::Rwkv7Pth => "rwkv7-pth",
-            Self::GatedDeltaNet => "gated-deltanet",
-            Self::Qwen35 => "qwen3.5",
-        })
-    }
-}
-
-impl FromStr for Format {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|format| format.to_string() == text).ok_or_else(|| {
-            let known = Self::ALL.map(|format| format.to_string()).join(", ");
-            Error::invalid("Format", "name", format!("is {text:?}"), format!("one of {known}"))
-        })
-    }
+fn unknown_format(name: &str) -> Error {
+    Error::invalid(
+        "Format",
+        "name",
+        format!("is {name:?}"),
+        format!("one of {}", Format::VARIANTS.join(", ")),
+    )
 }
 
 /// Recognises another library's `config.json`, and accounts for every setting in it.
@@ -118,15 +151,25 @@ pub(super) fn read_config(config: Value) -> Result<(Format, LanguageModelConfig)
         Some("gated_deltanet") => (Format::GatedDeltaNet, gated_delta_net::read),
         Some("qwen3_5_text") => (Format::Qwen35, qwen::read),
         Some("qwen3_5") => (Format::Qwen35, qwen::read_multimodal),
+        Some("granitemoehybrid") => (Format::Granite, granite::read),
+        Some("nemotron_h") => (Format::NemotronH, nemotron_h::read),
+        Some("falcon_h1") => (Format::FalconH1, falcon_h1::read),
+        Some("olmo_hybrid") => (Format::OlmoHybrid, olmo_hybrid::read),
         Some(kind) if kind.contains("_moe") => {
             return Err(format!("`model_type` is {kind:?}, a mixture of experts, which is not implemented"));
         }
         Some(kind) => {
-            let known = "mamba2, rwkv7, gated_deltanet, qwen3_5 and qwen3_5_text";
+            let known = "mamba2, rwkv7, gated_deltanet, qwen3_5, qwen3_5_text, granitemoehybrid, \
+                         nemotron_h, falcon_h1 and olmo_hybrid";
             return Err(format!("`model_type` is {kind:?}, but only {known} are implemented"));
         }
         None if config.get("d_model").is_some() => (Format::MambaSsm, mamba_ssm::read),
-        None => return Err(format!("has no `model_type`, no `d_model` and no `format` of \"{FORMAT}\"")),
+        None => {
+            return Err(format!(
+                "has no `model_type`, no `d_model` and no `format` of \"{FORMAT}\": a module of your own needs \
+                 `RunConfig::load` or `load_module`"
+            ));
+        }
     };
     let model = Settings::read(config, read)?;
     model.validate().map_err(|error| error.to_string())?;
@@ -141,15 +184,7 @@ pub(super) fn check_same_function(
     let function = |model: &LanguageModelConfig| {
         let mut all =
             serde_json::to_value(model.resolved()).expect("a configuration has only strings as keys");
-        let strip = |settings: &mut Value| {
-            // The first time-mix block has no such projection.
-            let unused = (settings["layer"] == 0).then_some("residual_rank");
-            if let Value::Object(settings) = settings {
-                settings.retain(|key, _| !NOT_OF_THE_FUNCTION.contains(&&**key) && Some(&**key) != unused);
-            }
-        };
         strip(&mut all);
-        all["blocks"].as_array_mut().into_iter().flatten().for_each(strip);
         all
     };
     let changes = changes(&function(model), &function(other));
@@ -158,6 +193,20 @@ pub(super) fn check_same_function(
     change.map_or(Ok(()), |change| {
         Err(format!("`{}` is {}, but would be {}", change.setting, change.old, change.new))
     })
+}
+
+/// Leaves only the settings that change what a model computes.
+fn strip(settings: &mut Value) {
+    match settings {
+        Value::Array(blocks) => blocks.iter_mut().for_each(strip),
+        Value::Object(settings) => {
+            // The first time-mix block has no such projection.
+            let unused = settings.get("layer").is_some_and(|layer| layer == 0).then_some("residual_rank");
+            settings.retain(|key, _| !NOT_OF_THE_FUNCTION.contains(&&**key) && Some(&**key) != unused);
+            settings.values_mut().for_each(strip);
+        }
+        _ => {}
+    }
 }
 
 /// The configuration of the first block of a kind.

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::{
     Names, Settings, first,
     gated_delta_net::MLP,
-    names::{Fields, is_feed_forward, layers, renamed},
+    hybrid::{self, ATTENTION, Layer, or_usual},
+    names::{Fields, layers, renamed},
 };
 use crate::{
     blocks::{GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig},
@@ -13,8 +14,9 @@ use crate::{
     models::{Architecture, BlockConfig, LanguageModelConfig},
 };
 
-const LINEAR_LAYER: &str = "linear_attention";
-const FULL_LAYER: &str = "full_attention";
+/// Where a multimodal model keeps its text model. Some releases of transformers repeat the prefix on saving.
+const MULTIMODAL_STACKS: [&str; 2] =
+    ["model.language_model.", "model.language_model.language_model.language_model."];
 
 const LINEAR: &Fields = &[
     ("qkv", "in_proj_qkv"),
@@ -27,29 +29,28 @@ const LINEAR: &Fields = &[
     ("output", "out_proj"),
 ];
 
-const FULL: &Fields = &[
-    ("key", "k_proj"),
-    ("value", "v_proj"),
-    ("output", "o_proj"),
-    ("query_norm", "q_norm"),
-    ("key_norm", "k_norm"),
-];
-
 pub(super) fn names(has: impl Fn(&str) -> bool) -> Names {
-    let is_multimodal =
-        ["embed_tokens", "norm"].iter().any(|name| has(&format!("model.language_model.{name}.weight")));
+    let holds_stack =
+        |stack: &&str| ["embed_tokens", "norm"].iter().any(|name| has(&format!("{stack}{name}.weight")));
     Names {
-        stack: if is_multimodal { "model.language_model." } else { "model." },
+        stack: MULTIMODAL_STACKS.into_iter().find(holds_stack).unwrap_or("model."),
         embedding: "embed_tokens",
         members: |block| match block {
             BlockConfig::GatedAttention(_) => ["input_layernorm", "self_attn"],
-            _ if is_feed_forward(block) => ["post_attention_layernorm", "mlp"],
+            _ if block.is_feed_forward() => ["post_attention_layernorm", "mlp"],
             _ => ["input_layernorm", "linear_attn"],
         },
         in_block,
         has_offset_norms: true,
-        // The vision tower, and the head that drafts a second token.
-        unused: &["model.visual.*", "mtp.*"],
+        // The vision tower and the head that drafts a second token, wherever transformers has put them.
+        unused: &[
+            "visual.*",
+            "model.visual.*",
+            "model.language_model.visual.*",
+            "mtp.*",
+            "model.mtp.*",
+            "model.language_model.mtp.*",
+        ],
         ..Names::USUAL
     }
 }
@@ -62,7 +63,7 @@ fn in_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
             Layout::new([Part::shared("q_proj.weight", &[2 * outputs, width], run, turn)]).transposed()
         }
         (BlockConfig::GatedAttention(_), ..) => {
-            Layout { is_offset: name.contains("_norm"), ..renamed(FULL, name, dims) }
+            Layout { is_offset: name.contains("_norm"), ..renamed(ATTENTION, name, dims) }
         }
         (BlockConfig::GatedMlp(_), ..) => renamed(MLP, name, dims),
         _ => renamed(LINEAR, name, dims),
@@ -94,9 +95,15 @@ pub(super) fn read(settings: &mut Settings) -> Result<LanguageModelConfig, Strin
         .with_norm_epsilon(epsilon);
     let full = read_attention(settings, width)?.with_norm_epsilon(epsilon);
     let mlp = GatedMlpConfig::new(width).with_hidden_width(Some(settings.size("intermediate_size")?));
-    let layer =
-        |is_full| [if is_full { full.clone().into() } else { linear.clone().into() }, mlp.clone().into()];
-    let blocks = read_layer_types(settings)?.into_iter().flat_map(layer).collect();
+    let interval = settings.size_or("full_attention_interval", 4)?;
+    let usual = |index: usize, _| {
+        if (index + 1).is_multiple_of(interval) { Layer::Attention } else { Layer::Recurrent }
+    };
+    let mixer = |layer| if layer == Layer::Attention { full.clone().into() } else { linear.clone().into() };
+    let blocks = hybrid::read_mixers(settings, usual)?
+        .into_iter()
+        .flat_map(|layer| [mixer(layer), mlp.clone().into()])
+        .collect();
     for key in ["hidden_act", "output_gate_type"] {
         settings.only(key, ["silu", "swish"])?;
     }
@@ -131,26 +138,9 @@ fn read_attention(settings: &mut Settings, width: usize) -> Result<GatedAttentio
         .with_rope_theta(theta))
 }
 
-/// Whether each layer has attention.
-fn read_layer_types(settings: &mut Settings) -> Result<Vec<bool>, String> {
-    let (layers, interval) =
-        (settings.layers("num_hidden_layers")?, settings.size_or("full_attention_interval", 4)?);
-    let is_full = |kind: &Value| (kind == FULL_LAYER || kind == LINEAR_LAYER).then(|| kind == FULL_LAYER);
-    let list =
-        |kinds: &Value| kinds.as_array().filter(|kinds| kinds.len() == layers)?.iter().map(is_full).collect();
-    let needed = format!("a list of {layers}, each \"{LINEAR_LAYER}\" or \"{FULL_LAYER}\"");
-    let listed = settings.optional("layer_types", &needed, list)?;
-    Ok(listed.unwrap_or_else(|| (1..=layers).map(|layer| layer.is_multiple_of(interval)).collect()))
-}
-
 pub(super) fn write(model: &LanguageModelConfig) -> Option<Value> {
-    // The file has the sizes of both kinds of layer, even if the model has only one.
-    let linear =
-        first!(model, GatedDeltaNet).cloned().unwrap_or(GatedDeltaNetConfig::new(model.width).resolved());
-    let full = attention(model).cloned().unwrap_or(GatedAttentionConfig::new(model.width).resolved());
-    let kind = |block: &BlockConfig| {
-        if matches!(block, BlockConfig::GatedAttention(_)) { FULL_LAYER } else { LINEAR_LAYER }
-    };
+    let linear = or_usual(first!(model, GatedDeltaNet), GatedDeltaNetConfig::new(model.width));
+    let full = or_usual(attention(model), GatedAttentionConfig::new(model.width));
     let (rotary_size, head_size) = (full.rotary_size?, full.head_size as f64);
     // Readers round the product of the share and the head size down.
     let shares = [0.0, 0.5].map(|margin| (rotary_size as f64 + margin) / head_size);
@@ -160,7 +150,7 @@ pub(super) fn write(model: &LanguageModelConfig) -> Option<Value> {
         "vocab_size": model.vocabulary,
         "hidden_size": model.width,
         "num_hidden_layers": layers(&model.blocks),
-        "layer_types": Vec::from_iter(model.blocks.iter().filter(|block| !is_feed_forward(block)).map(kind)),
+        "layer_types": Vec::from_iter(hybrid::mixers(model).map(Layer::name)),
         "linear_num_key_heads": linear.key_heads,
         "linear_num_value_heads": linear.value_heads,
         "linear_key_head_dim": linear.key_size,

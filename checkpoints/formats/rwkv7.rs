@@ -1,10 +1,12 @@
-//! flash-linear-attention's `RWKV7ForCausalLM`.
+//! flash-linear-attention's `RWKV7ForCausalLM`. The RWKV project's `Rwkv7ForCausalLM` has the same settings,
+//! and RWKV-LM's names.
 
 use serde_json::{Value, json};
 
 use super::{
     Names, Settings, first,
-    names::{Fields, is_feed_forward, layers, rename, renamed},
+    names::{Fields, layers, rename, renamed},
+    rwkv7_pth,
 };
 use crate::{
     blocks::{Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig},
@@ -39,8 +41,12 @@ const TIME_MIX: &Fields = &[
 ];
 
 pub(super) fn names(has: impl Fn(&str) -> bool) -> Names {
+    if has("rwkv7.emb.weight") || has("rwkv7.ln_out.weight") {
+        let unused = &["rwkv7.blocks.0.att.v0", "rwkv7.blocks.0.att.v1", "rwkv7.blocks.0.att.v2"];
+        return Names { stack: "rwkv7.", unused, ..rwkv7_pth::NAMES };
+    }
     Names {
-        members: |block| if is_feed_forward(block) { ["ffn_norm", "ffn"] } else { ["attn_norm", "attn"] },
+        members: |block| if block.is_feed_forward() { ["ffn_norm", "ffn"] } else { ["attn_norm", "attn"] },
         in_block: if has("model.layers.0.attn.x_x") { in_older_block } else { in_block },
         ..Names::USUAL
     }
@@ -116,7 +122,11 @@ pub(super) fn read(settings: &mut Settings) -> Result<LanguageModelConfig, Strin
     settings.only("hidden_act", ["sqrelu"])?;
     settings.only("norm_bias", [true])?;
     settings.only("attn", [Value::Null])?;
-    settings.ignore("num_heads num_attention_heads");
+    settings.only("use_deep_embed", [false])?;
+    // The last three choose a kernel or its rounding. Our state is always f32.
+    settings.ignore(
+        "num_heads num_attention_heads deep_embed_size wkv_state_dtype wkv_implementation sparse_channel_mix",
+    );
     Ok(stack(settings.size("vocab_size")?, layers, &time_mix, hidden)
         .with_norm_epsilon(epsilon)
         .with_embedding_norm(settings.flag_or("norm_first", true)?)

@@ -3,7 +3,7 @@
 
 use super::{
     Names, first,
-    names::{Fields, is_feed_forward, rename, renamed},
+    names::{Fields, rename, renamed},
     rwkv7::{MIXES, bonus, stack},
     settings::MAX_LAYERS,
 };
@@ -28,7 +28,7 @@ pub(super) const NAMES: Names = Names {
     embedding_norm: "blocks.0.ln0",
     final_norm: "ln_out",
     head: "head",
-    members: |block| if is_feed_forward(block) { ["ln2", "ffn"] } else { ["ln1", "att"] },
+    members: |block| if block.is_feed_forward() { ["ln2", "ffn"] } else { ["ln1", "att"] },
     in_block,
     unused: &UNUSED,
     ..Names::USUAL

@@ -81,6 +81,19 @@ impl Settings {
         Ok(self.optional(key, "a number that is not negative", number)?.unwrap_or(default))
     }
 
+    /// A list of exactly `N` numbers, each 1 if there is no list.
+    pub fn multipliers<const N: usize>(&mut self, key: &str) -> Result<[f64; N], String> {
+        let numbers = |value: &Value| {
+            value.as_array()?.iter().map(Value::as_f64).collect::<Option<Vec<_>>>()?.try_into().ok()
+        };
+        Ok(self.optional(key, &format!("a list of {N} numbers"), numbers)?.unwrap_or([1.0; N]))
+    }
+
+    /// Whether a setting is there, and `null`.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.entries.get(key).is_some_and(Value::is_null)
+    }
+
     /// Python takes `null` for false.
     pub fn flag_or(&mut self, key: &str, default: bool) -> Result<bool, String> {
         let default = default && !self.entries.contains_key(key);

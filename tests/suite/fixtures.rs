@@ -39,6 +39,7 @@ fn fixtures() {
             "rwkv7_time_mix" | "rwkv7_channel_mix" | "gated_delta_net" | "mamba2" => {
                 blocks::check_fixture(&fixture, &mut report, &mut counts);
             }
+            "gdn2" => crate::custom_block::check_fixture(&fixture, &mut report, &mut counts),
             "gru" | "rnn" => crate::cells::check_fixture(&fixture, &mut report, &mut counts),
             kind if kind.ends_with("_lm") || kind.ends_with("_adamw") => {
                 checkpoints::check_fixture(&file, &fixture, &mut report, &mut counts);
