@@ -8,6 +8,16 @@ use crate::models::LanguageModelConfig;
 
 pub(crate) const FORMAT: &str = "burn-recurrent";
 const FORMAT_VERSION: u64 = 1;
+/// These are left out when unset, so that a model which uses none has the same file in every release.
+const OPTIONAL_SETTINGS: [&str; 7] = [
+    "post_norm_blocks",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_multiplier",
+    "heads",
+    "gated_norm",
+    "multipliers",
+];
 const ONLY_STRING_KEYS: &str = "a configuration has only strings as keys";
 
 #[derive(Serialize, Deserialize)]
@@ -19,7 +29,14 @@ struct Contents {
 
 pub(super) fn encode(model: &LanguageModelConfig) -> String {
     let contents = Contents { format: FORMAT.into(), format_version: FORMAT_VERSION, model: model.clone() };
-    serde_json::to_string_pretty(&contents).expect(ONLY_STRING_KEYS) + "\n"
+    let text = serde_json::to_string_pretty(&contents).expect(ONLY_STRING_KEYS) + "\n";
+    // Burn's configurations cannot skip a field, and a `Value` would lose their order. The two indents are those of
+    // the model's settings and of a block's.
+    let unset =
+        ["    ", "        "].map(|indent| OPTIONAL_SETTINGS.map(|key| format!("{indent}\"{key}\": null,\n")));
+    text.split_inclusive('\n')
+        .filter(|line| !unset.as_flattened().iter().any(|unset| unset == line))
+        .collect()
 }
 
 pub(super) fn decode(found: &Value) -> Result<LanguageModelConfig, String> {
@@ -30,8 +47,7 @@ pub(super) fn decode(found: &Value) -> Result<LanguageModelConfig, String> {
         let version = &found["format_version"];
         return Err(format!("`format_version` is {version}, but this release reads only {FORMAT_VERSION}"));
     }
-    // Burn's `#[config(default)]` does not apply on reading. A setting that a later release adds gets
-    // its default here: insert the value that keeps the old behaviour into `found`, and read from that.
+    // Burn's `#[config(default)]` does not apply on reading, so a new setting is an `Option` in `OPTIONAL_SETTINGS`.
     let contents = Contents::deserialize(found).map_err(|error| error.to_string())?;
     let understood = serde_json::to_value(&contents).map_err(|error| error.to_string())?;
     if let Some(key) = unknown_key(found, &understood) {

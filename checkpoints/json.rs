@@ -5,7 +5,7 @@ use std::{fs::File, io::Read, path::Path};
 use serde_json::Value;
 
 use super::{CheckpointError, invalid, io_error};
-use crate::source::refuse_lfs_pointer;
+use crate::hub::refuse_lfs_pointer;
 
 /// Several times the largest index of shards in use.
 const MAX_BYTES: u64 = 64 << 20;

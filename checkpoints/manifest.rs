@@ -9,10 +9,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::identity::{read_json, write_json};
-use crate::checkpoints::{CheckpointError, invalid, io_error};
+use super::{CheckpointError, invalid, io_error, json};
+use crate::durable::write_whole;
 
-pub(super) const MANIFEST_FILE: &str = "checksums.json";
+pub(crate) const MANIFEST_FILE: &str = "checksums.json";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Entry {
@@ -21,7 +21,7 @@ struct Entry {
 }
 
 /// Syncs the folder's files, and lists them.
-pub(super) fn seal(folder: &Path) -> Result<(), CheckpointError> {
+pub(crate) fn seal(folder: &Path) -> Result<(), CheckpointError> {
     let mut entries = BTreeMap::new();
     for file in fs::read_dir(folder).map_err(io_error(folder))? {
         let file = file.map_err(io_error(folder))?;
@@ -32,13 +32,12 @@ pub(super) fn seal(folder: &Path) -> Result<(), CheckpointError> {
             measure(&path).map_err(io_error(&path))?,
         );
     }
-    write_json(&folder.join(MANIFEST_FILE), &entries)
+    Ok(write_whole(&folder.join(MANIFEST_FILE), json::pretty(&serde_json::json!(entries)).as_bytes())?)
 }
 
 /// Refuses a folder whose files are not as they were sealed, or that lacks one of the `needed`.
-pub(super) fn verify(folder: &Path, needed: &[&str]) -> Result<(), CheckpointError> {
-    let path = folder.join(MANIFEST_FILE);
-    let entries: BTreeMap<String, Entry> = read_json(&path)?;
+pub(crate) fn verify(folder: &Path, needed: &[&str]) -> Result<(), CheckpointError> {
+    let (path, entries) = (folder.join(MANIFEST_FILE), read(folder)?);
     if let Some(name) = needed.iter().find(|name| !entries.contains_key(**name)) {
         return Err(invalid(&path)(format!("is damaged: it does not list {name}")));
     }
@@ -52,6 +51,18 @@ pub(super) fn verify(folder: &Path, needed: &[&str]) -> Result<(), CheckpointErr
         return Err(invalid(&path)(format!("is damaged: {reason}")));
     }
     Ok(())
+}
+
+/// Whether `other` has each of these files as `folder` was sealed with it, and none that it was sealed without.
+pub(super) fn has_copies(folder: &Path, other: &Path, names: &[&str]) -> bool {
+    read(folder).is_ok_and(|entries| {
+        names.iter().all(|&name| entries.get(name) == measure(&other.join(name)).ok().as_ref())
+    })
+}
+
+fn read(folder: &Path) -> Result<BTreeMap<String, Entry>, CheckpointError> {
+    let path = folder.join(MANIFEST_FILE);
+    serde_json::from_value(json::read(&path)?).map_err(|error| invalid(&path)(format!("is damaged: {error}")))
 }
 
 fn measure(path: &Path) -> io::Result<Entry> {

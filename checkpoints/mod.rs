@@ -16,7 +16,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod companions;
+pub(crate) mod adapter;
 mod config;
 pub(crate) mod differences;
 mod export;
@@ -24,33 +24,34 @@ mod files;
 mod formats;
 mod json;
 mod layout;
+pub(crate) mod manifest;
+mod module;
 mod open;
+pub(crate) mod sidecars;
 mod start_states;
 mod states;
+pub(crate) mod steps;
 pub(crate) mod weights;
 
 use std::{
-    fs,
-    io::{self, Read},
+    fs, io,
     path::{Path, PathBuf},
 };
 
-pub(crate) use self::{
-    companions::{BASE_CONFIG, TOKENIZER_META},
-    config::FORMAT,
-    json::read as read_json,
-};
+pub use adapter::{AdaptedSidecars, Adapter};
 use burn::tensor::Device;
 pub use export::Export;
 pub use files::read_tensors;
-pub(crate) use files::write_pth;
+pub(crate) use files::{has_tensor, write_pth, write_safetensors};
 pub use formats::Format;
+pub use module::{load_module, save_module};
 pub(crate) use start_states::START_STATES_FILE;
 pub use start_states::apply_start_states;
 pub use states::{load_states, save_states};
 
 use crate::{
-    durable,
+    data::Tokenizer,
+    durable::{self, FileError, write_whole},
     models::{LanguageModel, LanguageModelConfig},
 };
 
@@ -58,8 +59,6 @@ use crate::{
 pub const CONFIG_FILE: &str = "config.json";
 /// The name of the file with the weights.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
-/// How the name of a file or folder starts until it is whole.
-pub(crate) const PARTIAL: &str = ".partial-";
 
 /// Why a checkpoint could not be saved, loaded or exported.
 #[derive(Debug, thiserror::Error)]
@@ -83,6 +82,12 @@ pub enum CheckpointError {
         /// What is wrong.
         reason: String,
     },
+}
+
+impl From<FileError> for CheckpointError {
+    fn from(FileError { path, error }: FileError) -> Self {
+        Self::Io { path, error }
+    }
 }
 
 /// Saves the model in `folder`, which is created if need be.
@@ -109,34 +114,53 @@ pub fn save(model: &LanguageModel, folder: impl AsRef<Path>) -> Result<(), Check
             None => true,
         },
     };
+    durable::remove_leftovers(folder);
     let staged = files::stage(&weights_path, |file| weights::write_own(model, file))?;
     // The configuration goes first and never changes, so the files always agree with it.
     if is_new {
         write_whole(&config_path, config::encode(model.config()).as_bytes())?;
     }
     start_states::save(model, folder)?;
-    durable::commit(staged, &weights_path).map_err(io_error(&weights_path))
+    Ok(staged.commit()?)
 }
 
 /// Loads a model that [`save`] wrote, or one in any published [`Format`], which it recognises. The
 /// weights become f32, and are trainable if the device has autodiff.
 ///
 /// `source` is a folder, a file of weights, or a name on the Hugging Face hub: `owner/name`, or
-/// `owner/name/file.pth`. The hub needs the `tokenizers` feature.
+/// `owner/name/file.pth`, with `@revision` after the name for a branch, a tag or a commit. The hub needs
+/// the `tokenizers` feature.
+///
+/// A [run](crate::run)'s folder stands for its newest whole checkpoint, whose step goes to the `log` crate.
 ///
 /// The weights must be intact and match the configuration exactly. A setting that is not implemented
 /// is an error. No code in a checkpoint is ever run.
 pub fn load(source: impl AsRef<Path>, device: &Device) -> Result<LanguageModel, CheckpointError> {
-    let checkpoint = open::Checkpoint::new(source.as_ref())?;
-    start_states::attach(checkpoint.load(device)?, &checkpoint)
+    let source = steps::newest_weights(source.as_ref())?;
+    let checkpoint = open::Checkpoint::new(&source)?;
+    let model = start_states::attach(checkpoint.load(device)?, &checkpoint)?;
+    checkpoint.source.keep_model(sidecars::names());
+    Ok(model)
 }
 
-/// The local folder with the files that accompany a source of [`load`], such as
+/// The local folder with the sidecar files of a source of [`load`], such as
 /// `tokenizer_config.json`, `chat_template.jinja` and `generation_config.json`.
 ///
 /// From the hub, this fetches those of them that exist, but neither weights nor a vocabulary.
 pub fn locate(source: impl AsRef<Path>) -> Result<PathBuf, CheckpointError> {
-    companions::locate(&open::Checkpoint::new(source.as_ref())?)
+    sidecars::locate(&open::Checkpoint::new(source.as_ref())?)
+}
+
+/// The tokenizer to use with a source of [`load`], with the [start token](Tokenizer::start_token) that its
+/// model knows.
+///
+/// A model that has no tokenizer needs one to be `named`, and a lone file of weights may be given any. For any
+/// other, a tokenizer that differs from its own is refused.
+pub fn open_tokenizer(
+    source: impl AsRef<Path>,
+    named: Option<Tokenizer>,
+) -> Result<Tokenizer, CheckpointError> {
+    Ok(sidecars::tokenizer(&open::Checkpoint::new(source.as_ref())?, named)?.0)
 }
 
 /// Loads the folder's weights as the model of a valid `config`.
@@ -147,12 +171,6 @@ pub(crate) fn load_weights(
 ) -> Result<LanguageModel, CheckpointError> {
     let model = weights::read(files::Tensors::open(&folder.join(WEIGHTS_FILE))?, config, None, device)?;
     start_states::attach(model, &open::Checkpoint::new(folder)?)
-}
-
-/// Makes or replaces a file in one step, which survives a loss of power.
-pub(crate) fn write_whole(path: &Path, mut contents: impl Read) -> Result<(), CheckpointError> {
-    let staged = files::stage(path, |file| io::copy(&mut contents, file).map(drop))?;
-    durable::commit(staged, path).map_err(io_error(path))
 }
 
 pub(crate) fn io_error(path: &Path) -> impl FnOnce(io::Error) -> CheckpointError {

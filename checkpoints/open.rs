@@ -17,11 +17,12 @@ use super::{
     invalid, io_error, json, weights,
 };
 use crate::{
+    hub::{PTH_EXTENSIONS, Source, has_extension},
     models::LanguageModel,
-    source::{PTH_EXTENSIONS, Source, has_extension},
 };
 
 pub(super) const PYTORCH_FILE: &str = "pytorch_model.bin";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// In the order in which they are sought.
 const WEIGHTS_FILES: [&str; 4] =
     [WEIGHTS_FILE, "model.safetensors.index.json", PYTORCH_FILE, "pytorch_model.bin.index.json"];
@@ -44,11 +45,31 @@ impl<'a> Checkpoint<'a> {
         Ok(Self { name, source })
     }
 
+    /// For a source that need hold no model.
+    pub fn of(name: &'a Path, source: Source) -> Self {
+        Self { name, source }
+    }
+
     pub fn get(&self, file: &str) -> Result<Option<PathBuf>, CheckpointError> {
         self.source.get(file).map_err(invalid(self.name))
     }
 
+    /// The first of these files that it has. The others are not fetched.
+    pub fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>, CheckpointError> {
+        files.iter().find_map(|file| self.get(file).transpose()).transpose()
+    }
+
+    pub fn refuse_adapter(&self) -> Result<(), CheckpointError> {
+        let has = |file| self.name.join(file).exists();
+        if has(ADAPTER_CONFIG) && !has(CONFIG_FILE) {
+            let reason = "is a PEFT adapter: give it as --adapter, and name its base model here";
+            return Err(invalid(self.name)(reason.into()));
+        }
+        Ok(())
+    }
+
     pub fn load(&self, device: &Device) -> Result<LanguageModel, CheckpointError> {
+        self.refuse_adapter()?;
         let named = self.source.named_file().map_err(invalid(self.name))?;
         let named = match named.filter(|path| !path.ends_with(CONFIG_FILE)) {
             None if self.get(CONFIG_FILE)?.is_none() => Some(self.only_pth()?),
@@ -77,7 +98,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     fn usual_weights(&self) -> Result<Tensors, CheckpointError> {
-        let found = WEIGHTS_FILES.into_iter().find_map(|file| self.get(file).transpose()).transpose()?;
+        let found = self.first_of(&WEIGHTS_FILES)?;
         self.open(
             &found
                 .ok_or_else(|| self.lacks(&format!("{WEIGHTS_FILE}, {PYTORCH_FILE} or index of shards")))?,
@@ -115,7 +136,7 @@ impl<'a> Checkpoint<'a> {
         }
     }
 
-    fn lacks(&self, file: &str) -> CheckpointError {
+    pub fn lacks(&self, file: &str) -> CheckpointError {
         invalid(self.name)(self.source.lacks(file))
     }
 }

@@ -20,11 +20,11 @@ use super::{
     layout::{Layout, Part},
 };
 use crate::{
-    blocks::init::Init,
-    models::{
-        LanguageModel, LanguageModelConfig,
+    blocks::{
+        init::Init,
         names::{NamedMapper, map_named},
     },
+    models::{LanguageModel, LanguageModelConfig},
 };
 
 pub(super) const EMBEDDING: &str = "embedding.weight";
@@ -80,8 +80,9 @@ pub(super) fn read(
     names: Option<Names>,
     device: &Device,
 ) -> Result<LanguageModel, CheckpointError> {
+    let stored_shapes = tensors.shapes();
     let layout = |name: &str, dims: &[usize]| match &names {
-        Some(names) => names.layout(config, name, dims),
+        Some(names) => (names.adapt)(names.layout(config, name, dims), &stored_shapes),
         None => Layout::whole(name, dims),
     };
     let mut shapes = ShapeList(Vec::new());
@@ -204,7 +205,12 @@ impl<F: FnMut(&str, &[usize]) -> Result<Vec<f32>, CheckpointError>> NamedMapper 
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         if self.error.is_none() {
             match self.tensor(name, param.lazy_shape().dims::<D>()) {
-                Ok(tensor) => return Param::from_tensor(tensor),
+                Ok(tensor) => {
+                    // Tied parameters are those with one id.
+                    let mut loaded = Param::from_tensor(tensor);
+                    loaded.id = param.id;
+                    return loaded;
+                }
                 Err(error) => self.error = Some(error),
             }
         }

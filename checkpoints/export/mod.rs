@@ -1,28 +1,31 @@
+pub(super) mod carry;
+pub(super) mod target;
+mod tokens;
+
 use std::{
     collections::BTreeMap,
-    fs, io,
+    fs,
     path::{Path, PathBuf},
 };
 
 use burn::tensor::DType;
-use serde_json::{Map, Value};
-use tempfile::NamedTempFile;
+use serde_json::Value;
+use strum::IntoEnumIterator;
 
 use super::{
-    CONFIG_FILE, CheckpointError, Format, PARTIAL, WEIGHTS_FILE, companions,
+    CONFIG_FILE, CheckpointError, Format, START_STATES_FILE, WEIGHTS_FILE,
     files::{self, Contents, Float, Shapes},
     formats::{self, rwkv7_pth},
-    invalid, io_error, json,
+    invalid, json,
     layout::Layout,
-    open::{Checkpoint, PYTORCH_FILE},
+    open::PYTORCH_FILE,
     start_states,
     weights::{EMBEDDING, HEAD, Parameters},
-    write_whole,
 };
 use crate::{
-    durable::{self, folder_of},
+    durable::write_whole,
+    hub::{PTH_EXTENSIONS, has_extension},
     models::{LanguageModel, LanguageModelConfig},
-    source::{PTH_EXTENSIONS, has_extension},
 };
 
 /// Writes a model in a published [`Format`], for other tools to load.
@@ -45,6 +48,8 @@ use crate::{
 pub struct Export {
     format: Option<Format>,
     dtype: Option<DType>,
+    /// Of the sidecar files.
+    source: Option<PathBuf>,
     tokenizer: Option<PathBuf>,
 }
 
@@ -68,16 +73,25 @@ impl Export {
     /// Takes the tokenizer, the chat template and the end tokens from a source of
     /// [`load`](super::load), as far as it has them. A lone `.pth` has no room for them.
     pub fn with_tokenizer_of(self, source: impl Into<PathBuf>) -> Self {
-        Self { tokenizer: Some(source.into()), ..self }
+        Self { source: Some(source.into()), ..self }
     }
 
-    /// Writes `target`, which is a new or empty folder, or a new `.pth` file. It appears whole or
-    /// not at all. Returns the format.
+    /// Names the tokenizer, as for `Tokenizer::open`, of a model whose [source](Self::with_tokenizer_of) has
+    /// none. One that differs from the source's own is refused.
+    pub fn with_tokenizer(self, name: impl Into<Option<PathBuf>>) -> Self {
+        Self { tokenizer: name.into(), ..self }
+    }
+
+    /// Writes `target`, which is a new or empty folder, or a new `.pth` file. The model appears whole or
+    /// not at all, and what an interrupted export left there is removed. Returns the format.
     ///
     /// A model that the format cannot describe exactly is refused.
     pub fn write(&self, model: &LanguageModel, target: impl AsRef<Path>) -> Result<Format, CheckpointError> {
         let (target, parameters) = (target.as_ref(), Parameters::of(model));
         let is_file = has_extension(target, &PTH_EXTENSIONS);
+        if is_file {
+            target::check_file_name(target)?;
+        }
         if is_file && !model.tuned_states().is_empty() {
             return Err(invalid(target)(
                 "has no room for the model's start states: export to a folder".into(),
@@ -85,29 +99,22 @@ impl Export {
         }
         let dtype = self.dtype().map_err(invalid(target))?;
         let plan = self.plan(model.config(), &parameters.shapes, is_file).map_err(invalid(target))?;
-        let is_empty_folder = fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none());
-        if target.symlink_metadata().is_ok() && (is_file || !is_empty_folder) {
-            return Err(invalid(target)("exists already: export to a new place".into()));
-        }
-        let parent = folder_of(target);
-        fs::create_dir_all(parent).map_err(io_error(parent))?;
-
         let values = &|name: &str| plan.values(&parameters, name);
         let contents = Contents { shapes: plan.shapes.clone(), dtype, values };
         if is_file {
-            let staged = files::stage(target, |file| files::pth::write(&contents, file))?;
-            commit_new(staged, target).map_err(io_error(target))?;
+            target::write_file(target, |file| files::pth::write(&contents, file))?;
         } else {
-            let staged =
-                tempfile::Builder::new().prefix(PARTIAL).tempdir_in(parent).map_err(io_error(target))?;
-            start_states::save(model, staged.path())?;
-            self.fill_folder(&plan, &contents, staged.path(), target)?;
-            // Neither call can take the place of a folder that has gained a file since.
-            let vacated = if is_empty_folder { fs::remove_dir(target) } else { Ok(()) };
-            vacated.and_then(|()| fs::rename(staged.path(), target)).map_err(io_error(target))?;
-            drop(staged.keep());
+            target::write_folder(target, plan.weights_file(), |folder| {
+                start_states::save(model, folder)?;
+                self.fill_folder(&plan, &contents, folder, target)
+            })?;
         }
-        durable::sync_folder(parent).map_err(io_error(parent))?;
+        if !model.tuned_states().is_empty() {
+            log::warn!(
+                "{}: the tuned start states are in {START_STATES_FILE}, which other tools read only if told to",
+                target.display()
+            );
+        }
         Ok(plan.format)
     }
 
@@ -123,7 +130,7 @@ impl Export {
     }
 
     fn plan(&self, config: &LanguageModelConfig, shapes: &Shapes, is_file: bool) -> Result<Plan, String> {
-        let fitting = Format::ALL.into_iter().find_map(|format| Plan::new(format, config, shapes).ok());
+        let fitting = Format::iter().find_map(|format| Plan::new(format, config, shapes).ok());
         let format = match (self.format, is_file) {
             (None | Some(Format::Rwkv7Pth), true) => Format::Rwkv7Pth,
             (Some(format), true) => return Err(format!("is named as a file, but {format} is a folder")),
@@ -144,10 +151,7 @@ impl Export {
         folder: &Path,
         target: &Path,
     ) -> Result<(), CheckpointError> {
-        let carried = match &self.tokenizer {
-            Some(source) => companions::carry(&Checkpoint::new(source)?, folder)?,
-            None => Map::new(),
-        };
+        let carried = carry::carry(self.source.as_deref(), self.tokenizer.as_deref(), folder)?;
         if let Some(Value::Object(mut config)) = plan.config.clone() {
             // mamba-ssm refuses a setting that it does not know.
             if plan.format != Format::MambaSsm {
@@ -157,26 +161,16 @@ impl Export {
             write_whole(&folder.join(CONFIG_FILE), json::pretty(&config.into()).as_bytes())?;
         }
         let write = || {
-            let name = match plan.format {
-                Format::Rwkv7Pth => "model.pth",
-                Format::MambaSsm => PYTORCH_FILE,
-                _ => WEIGHTS_FILE,
-            };
+            let name = plan.weights_file();
             let mut file = fs::File::create_new(folder.join(name))?;
             match name {
                 WEIGHTS_FILE => files::safetensors::write(contents, &mut file)?,
                 _ => files::pth::write(contents, &mut file)?,
             }
-            file.sync_all()?;
-            durable::sync_folder(folder)
+            file.sync_all()
         };
         write().map_err(files::failed(target))
     }
-}
-
-fn commit_new(file: NamedTempFile, path: &Path) -> io::Result<()> {
-    file.as_file().sync_all()?;
-    Ok(file.persist_noclobber(path).map(drop)?)
 }
 
 /// What a format's files hold for one model.
@@ -219,6 +213,14 @@ impl Plan {
         };
         formats::check_same_function(&model, &read_back)?;
         Ok(Self { format, config, shapes, layouts, sharers })
+    }
+
+    fn weights_file(&self) -> &'static str {
+        match self.format {
+            Format::Rwkv7Pth => "model.pth",
+            Format::MambaSsm => PYTORCH_FILE,
+            _ => WEIGHTS_FILE,
+        }
     }
 
     fn values(&self, parameters: &Parameters, tensor: &str) -> Vec<f32> {

@@ -16,12 +16,11 @@ use std::{
 
 use burn::tensor::TensorData;
 pub(super) use float::Float;
-use tempfile::NamedTempFile;
 
-use super::{CheckpointError, PARTIAL, invalid, io_error};
+use super::{CheckpointError, invalid, io_error};
 use crate::{
-    durable,
-    source::{has_extension, refuse_lfs_pointer},
+    durable::Staged,
+    hub::{has_extension, refuse_lfs_pointer},
 };
 
 /// The most values that are converted at once.
@@ -149,17 +148,32 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, TensorDat
 pub(crate) fn write_pth(path: &Path, tensors: &BTreeMap<String, TensorData>) -> Result<(), CheckpointError> {
     let shapes = tensors.iter().map(|(name, data)| (name.clone(), data.shape().to_vec())).collect();
     let contents = Contents { shapes, dtype: Float::F32, values: &|name| tensors[name].iter().collect() };
-    durable::commit(stage(path, |file| pth::write(&contents, file))?, path).map_err(io_error(path))
+    Ok(stage(path, |file| pth::write(&contents, file))?.commit()?)
+}
+
+/// Writes f32 tensors with a checksum, as a file that appears whole or not at all.
+pub(crate) fn write_safetensors(
+    path: &Path,
+    tensors: &BTreeMap<String, TensorData>,
+) -> Result<(), CheckpointError> {
+    let shapes = tensors.iter().map(|(name, data)| (name.clone(), data.shape().to_vec())).collect();
+    let contents = Contents { shapes, dtype: Float::F32, values: &|name| tensors[name].iter().collect() };
+    Ok(stage(path, |file| safetensors::write_summed(&contents, file))?.commit()?)
+}
+
+/// Whether it is a file of tensors with one of this name.
+pub(crate) fn has_tensor(path: &Path, name: &str) -> bool {
+    Tensors::open(path).is_ok_and(|tensors| tensors.entries.contains_key(name))
 }
 
 /// Writes a file under a temporary name beside `path`.
 pub(super) fn stage(
     path: &Path,
     write: impl FnOnce(&mut File) -> io::Result<()>,
-) -> Result<NamedTempFile, CheckpointError> {
-    let mut file = durable::stage(durable::folder_of(path), PARTIAL, "").map_err(io_error(path))?;
-    write(file.as_file_mut()).map_err(failed(path))?;
-    Ok(file)
+) -> Result<Staged, CheckpointError> {
+    let mut staged = Staged::new(path)?;
+    write(staged.file()).map_err(failed(path))?;
+    Ok(staged)
 }
 
 /// Tells a fault of the contents from one of the system.

@@ -39,6 +39,9 @@ fn each_format_comes_back_as_upstream_wrote_it() {
         ("rwkv7_pth_bf16", "rwkv7-pth", DType::BF16),
         ("gated_deltanet", "gated-deltanet", DType::F32),
         ("qwen3_5_multimodal_bf16", "qwen3.5", DType::BF16),
+        ("granite", "granite", DType::F32),
+        ("nemotron_h", "nemotron-h", DType::F32),
+        ("falcon_h1", "falcon-h1", DType::F32),
     ];
     for (name, format, dtype) in cases {
         let (model, folder) = (load(case(name)).unwrap(), tempdir().unwrap());
@@ -174,8 +177,10 @@ fn the_tokenizer_and_the_end_tokens_go_along() {
     let parsed = |text: &[u8]| serde_json::from_slice::<Value>(text).unwrap();
 
     let published = Edited::of("mamba2").with("tokenizer.json", fs::read(TOKENIZER).unwrap());
-    let published =
-        published.with("chat_template.jinja", "{{ messages }}").set(json!({"eos_token_id": [2, 7]}));
+    let published = published
+        .with("chat_template.jinja", "{{ messages[-1].content }}</s>")
+        .set(json!({"eos_token_id": [2, 7]}));
+    let published = published.json("generation_config.json", |config| config["eos_token_id"] = json!([7, 2]));
     let (theirs, ours) = (files(&published.0), export(published.0.path()));
     let carried = ["chat_template.jinja", "generation_config.json", "tokenizer.json"];
     assert!(carried.iter().all(|&file| ours[file] == theirs[file]));
@@ -190,4 +195,18 @@ fn the_tokenizer_and_the_end_tokens_go_along() {
     let ours = export(run.path());
     assert_eq!(parsed(&ours[CONFIG_FILE])["eos_token_id"], 2);
     assert_eq!(parsed(&ours["tokenizer_config.json"])["eos_token"], "</s>");
+}
+
+#[test]
+fn an_unusual_mamba2_is_described_for_both_libraries() {
+    let source =
+        Edited::of("mamba2").set(json!({"layer_norm_epsilon": 0.25, "time_step_limit": [0.125, 0.5]}));
+    let (model, folder) = (source.load().unwrap(), tempdir().unwrap());
+    Export::new().write(&model, &folder).unwrap();
+    assert_same(&load(&folder).unwrap(), &model);
+    let config: Value = serde_json::from_slice(&files(&folder)[CONFIG_FILE]).unwrap();
+    assert_eq!([&config["norm_eps"], &config["dt_limit"]], [&json!(0.25), &json!([0.125, 0.5])]);
+    let source = source.set(json!({"dt_limit": [0.125, 1]}));
+    refused(source.load(), &["`time_step_limit`", "`dt_limit`"]);
+    refused(source.set(json!({"norm_eps": 0.5})).load(), &["`layer_norm_epsilon`"]);
 }

@@ -22,6 +22,7 @@ type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 pub fn check_fixture(file: &Path, fixture: &Fixture, report: &mut Report, counts: &mut Counts) {
     let folder = file.parent().expect("a file is in a folder");
     let want = fixture.expected.iter().map(|(name, array)| (text_only(name), array.clone())).collect();
+    let want = if fixture.kind == "olmo_hybrid_lm" { as_olmo_is_exported(want) } else { want };
     // Their heads are too small for the chunked kernels.
     for target in block_targets().iter().filter(|target| target.dtype == DType::F32 && !target.is_chunked()) {
         let run = || {
@@ -42,6 +43,31 @@ pub fn check_fixture(file: &Path, fixture: &Fixture, report: &mut Report, counts
         report.compare(file.display(), target, &got, &want, tolerance);
         count.ran += 1;
     }
+}
+
+/// transformers cuts the convolution into thirds on saving, and gives attention's norm the name of another.
+/// An export has the sizes of `q`, `k` and `v`, and the norm's own name.
+fn as_olmo_is_exported(mut arrays: Arrays) -> Arrays {
+    let layers_with = |arrays: &Arrays, suffix| {
+        Vec::from_iter(arrays.keys().filter_map(|name| Some(name.strip_suffix(suffix)?.to_owned())))
+    };
+    for layer in layers_with(&arrays, "self_attn.q_proj.weight") {
+        if let Some(norm) = arrays.remove(&format!("{layer}feedforward_layer_norm.weight")) {
+            arrays.insert(format!("{layer}post_attention_layernorm.weight"), norm);
+        }
+    }
+    for mixer in layers_with(&arrays, "q_conv1d.weight") {
+        let name = |letter, module| format!("{mixer}{letter}_{module}.weight");
+        let taps = arrays[&name('q', "conv1d")].shape[2];
+        let mut values =
+            ['q', 'k', 'v'].map(|letter| arrays[&name(letter, "conv1d")].values.clone()).concat();
+        for letter in ['q', 'k', 'v'] {
+            let channels = arrays[&name(letter, "proj")].shape[0];
+            let part = Array::new(&[channels, 1, taps], values.drain(..channels * taps).collect());
+            arrays.insert(name(letter, "conv1d"), part);
+        }
+    }
+    arrays
 }
 
 fn evaluate(model: &LanguageModel, folder: &Path, fixture: &Fixture, device: &Device) -> Outcome<Arrays> {

@@ -1,12 +1,16 @@
 //! Published formats: loading them, refusing them, and writing them.
 
+mod adapters;
 mod damage;
 mod export;
 mod fixtures;
 mod hub;
+mod hybrids;
 #[cfg(target_os = "linux")]
 mod memory;
 mod settings;
+mod targets;
+mod tokenizers;
 mod variants;
 
 use std::{

@@ -1,11 +1,12 @@
 //! Other ways in which the same model is named or stored.
 
-use std::fs;
+use std::{fs, mem::take};
 
 use burn::tensor::{bf16, f16};
 use burn_recurrent::{
     checkpoints::{CONFIG_FILE, WEIGHTS_FILE, locate, read_tensors},
-    data::Tokenizer,
+    data::{Corpus, Tokenizer},
+    train::EvaluationConfig,
 };
 use safetensors::Dtype;
 use serde_json::json;
@@ -139,4 +140,59 @@ fn a_file_s_floats_can_be_read_as_they_are() {
     };
     assert!(read_with(Dtype::I64).unwrap().keys().eq(stored_in(&case("mamba2")).keys()));
     refused(read_with(Dtype::F64), &["`count` is F64"]);
+}
+
+/// The loss is from transformers 5.27.1.
+#[test]
+fn a_vision_tower_may_lie_within_the_text_model() {
+    let model = load("tests/fixtures/folders/nested_visual").unwrap();
+    let corpus = Corpus::from_texts("text", &["The tide was out.\n"], &Tokenizer::bytes()).unwrap();
+    let loss = EvaluationConfig::new().run(&model, &corpus).unwrap().loss;
+    assert!((loss - 6.011614).abs() < 1e-4, "{loss}");
+
+    assert_unchanged_by("qwen3_5_multimodal_bf16", |stored| {
+        let nested = |name: String| {
+            name.replace("model.language_model.", "model.language_model.language_model.language_model.")
+                .replace("model.visual.", "model.language_model.visual.")
+        };
+        *stored = take(stored).into_iter().map(|(name, tensor)| (nested(name), tensor)).collect();
+    });
+}
+
+#[test]
+fn the_rwkv_project_s_folders_have_rwkv_lm_s_names_and_a_configuration() {
+    let (mut stored, pth) = (stored_in(&case("rwkv7_pth_bf16")), load(case("rwkv7_pth_bf16")).unwrap());
+    let size = |name: &str, axis: usize| stored[name].1[axis];
+    let head_size = size("blocks.0.att.r_k", 1);
+    let config = json!({
+        "architectures": ["Rwkv7ForCausalLM"], "model_type": "rwkv7", "dtype": "bfloat16",
+        "vocab_size": size("emb.weight", 0), "hidden_size": size("emb.weight", 1),
+        "num_hidden_layers": pth.config().blocks.len() / 2, "num_heads": size("blocks.0.att.r_k", 0),
+        "head_dim": head_size, "intermediate_size": size("blocks.0.ffn.key.weight", 0),
+        "decay_low_rank_dim": size("blocks.0.att.w1", 1), "a_low_rank_dim": size("blocks.0.att.a1", 1),
+        "v_low_rank_dim": size("blocks.1.att.v1", 1), "gate_low_rank_dim": size("blocks.0.att.g1", 1),
+        "norm_eps": 1e-5, "norm_bias": true, "tie_word_embeddings": false,
+        "wkv_state_dtype": "float32", "wkv_implementation": "chunked",
+    });
+    let prefixed = |name: String| if name == "head.weight" { name } else { format!("rwkv7.{name}") };
+    stored = stored.into_iter().map(|(name, tensor)| (prefixed(name), tensor)).collect();
+    let folder =
+        Edited::of("rwkv7").with(CONFIG_FILE, config.to_string()).with(WEIGHTS_FILE, serialize(&stored));
+    for source in [folder.0.path().into(), folder.path(WEIGHTS_FILE)] {
+        assert!(weights(&load(source).unwrap()) == weights(&pth));
+    }
+    refused(folder.set(json!({"use_deep_embed": true})).load(), &["`use_deep_embed`"]);
+}
+
+#[test]
+fn a_fused_gate_holds_the_gate_and_then_the_up_projection() {
+    assert_unchanged_by("gated_deltanet", |stored| {
+        for layer in 0..2 {
+            let name = |part| format!("model.layers.{layer}.mlp.{part}_proj.weight");
+            let up = stored.remove(&name("up")).unwrap().2;
+            let (_, shape, bytes) = stored.get_mut(&name("gate")).unwrap();
+            shape[0] *= 2;
+            bytes.extend(up);
+        }
+    });
 }
