@@ -4,20 +4,14 @@ use std::iter::zip;
 
 use burn::{
     backend::{Dispatch, ops::FloatTensorOps},
-    tensor::{DType, Tensor},
-};
-
-use super::{
-    batch::Lesson,
-    stored::Array,
-    total::total,
-    weights::{AnyRank, add, reshaped},
+    tensor::Tensor,
 };
 #[cfg(feature = "gpu")]
-use crate::{
-    kernels::portable::train::accumulate,
-    ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu},
-};
+use kernels::gradients::accumulate;
+
+use super::weights::{AnyRank, add, reshaped};
+#[cfg(feature = "gpu")]
+use crate::ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu};
 
 /// Sums in which each batch counts once for each of its targets, so the mean is that of one large batch.
 #[derive(Default)]
@@ -44,17 +38,6 @@ impl Average {
         let mut means = self.sums.into_iter().map(|sum| Some(scaled(sum?, &share)));
         (means.next().flatten().expect("a batch has a loss"), means.collect())
     }
-}
-
-/// How many targets the lesson's loss is the mean of: `[1]`.
-pub(super) fn count_targets(Lesson { targets, documents, .. }: &Lesson) -> Tensor<1> {
-    let counted = targets.clone().greater_equal_scalar(0.0).float().cast(DType::F32).flatten(0, 1);
-    let Some(documents) = documents.as_ref().filter(|documents| documents.sequences().has_padding()) else {
-        return total(counted);
-    };
-    let mut inside = vec![0f32; counted.dims()[0]];
-    documents.spans().for_each(|span| inside[span].fill(1.0));
-    total(Array { shape: vec![inside.len()], values: inside }.upload(&targets.device()) * counted)
 }
 
 /// `sum`, which this function made, plus `term` times a `[1]` weight.

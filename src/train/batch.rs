@@ -1,29 +1,15 @@
 use burn::tensor::{Device, Int, Tensor, TensorData};
 
-use super::loss::check_targets;
-use crate::{
-    Documents, Error,
-    data::Rows,
-    models::{ModelState, ids},
-};
+use super::{Inputs, inputs::Carry, loss::check_targets};
+use crate::{Documents, Error, data::Rows, models::ids};
 
 /// The tokens of one [`Trainer`](super::Trainer) step, or of a part of one.
 #[derive(Clone, Debug)]
 pub struct Batch {
     inputs: Tensor<2, Int>,
     targets: Tensor<2, Int>,
-    pub(super) documents: Option<Documents>,
-    pub(super) carry: Carry,
-}
-
-/// What a batch takes from the step before, and leaves to the next.
-#[derive(Clone, Debug)]
-pub(super) enum Carry {
-    Nothing,
-    /// A state for each sequence, and whether the batch starts from those of the step before.
-    Sequences(bool),
-    /// A state for each row, and whether each starts from that of the step before.
-    Rows(Vec<bool>),
+    documents: Option<Documents>,
+    carry: Carry,
 }
 
 impl Batch {
@@ -64,37 +50,18 @@ impl Batch {
         Self { carry: Carry::Nothing, ..self }
     }
 
-    pub(super) fn dims(&self) -> [usize; 2] {
-        self.inputs.dims()
-    }
-
     pub(super) fn check(&self, context: &'static str) -> Result<(), Error> {
-        let dims @ [rows, _] = self.dims();
+        let dims = self.inputs.dims();
         check_targets(context, &self.targets, dims, ("inputs", self.inputs.device()))?;
-        match (&self.carry, &self.documents) {
-            (Carry::Rows(flags), _) if flags.len() != rows => {
-                let found = format!("has {} flags", flags.len());
-                Err(Error::invalid(context, "continuing_rows", found, format!("{rows}, one for each row")))
-            }
-            (_, Some(documents)) if documents.dims() != dims => {
-                let found = format!("covers {:?}", documents.dims());
-                Err(Error::invalid(context, "documents", found, format!("{dims:?}, as `inputs` does")))
-            }
-            _ => Ok(()),
-        }
+        self.documents.iter().find(|documents| documents.dims() != dims).map_or(Ok(()), |documents| {
+            let found = format!("covers {:?}", documents.dims());
+            Err(Error::invalid(context, "documents", found, format!("{dims:?}, as `inputs` does")))
+        })
     }
 
-    pub(super) fn lesson(&self, start: Option<ModelState>) -> Lesson {
-        let [inputs, targets] = [&self.inputs, &self.targets].map(|tokens| ids(tokens.clone()));
-        Lesson { inputs, targets, documents: self.documents.clone(), start }
+    pub(super) fn to_inputs(&self) -> Inputs {
+        let [tokens, targets] = [&self.inputs, &self.targets].map(|tokens| ids(tokens.clone()));
+        let inputs = Inputs::new("tokens", tokens).with("targets", targets).with_documents(&self.documents);
+        Inputs { carry: self.carry.clone(), ..inputs }
     }
-}
-
-/// All that a step's gradients depend on, besides the weights. Nothing here has autodiff.
-#[derive(Clone, Debug)]
-pub(super) struct Lesson {
-    pub inputs: Tensor<2>,
-    pub targets: Tensor<2>,
-    pub documents: Option<Documents>,
-    pub start: Option<ModelState>,
 }

@@ -1,10 +1,10 @@
-//! Judges a model on a whole corpus.
+//! Evaluates a model on a whole corpus.
 
 use burn::module::Module;
 
 use super::{
     Batch,
-    validation::{Judge, Validation},
+    validation::{Evaluator, Validation},
 };
 use crate::{
     Documents, Error,
@@ -17,7 +17,7 @@ const NAME: &str = "EvaluationConfig";
 
 /// Finds a model's loss on every target of a corpus, each once and from all of its document before it.
 ///
-/// As in training, the end token comes before each document, and is its last target. In a corpus of
+/// As in training, the start token comes before each document, and the end token is its last target. In a corpus of
 /// answers, only those are targets.
 ///
 /// ```
@@ -63,7 +63,7 @@ impl EvaluationConfig {
         Self { batch_tokens: tokens, ..self }
     }
 
-    /// Judges the model. A loss that is not finite is an error.
+    /// Evaluates the model. A loss that is not finite is an error.
     pub fn run(&self, model: &LanguageModel, corpus: &Corpus) -> Result<Validation, Error> {
         self.run_with_progress(model, corpus, |_, _| ())
     }
@@ -80,18 +80,18 @@ impl EvaluationConfig {
         let time = corpus.tokens().min(self.batch_tokens as u64);
         let loader = LoaderConfig::new(1, time as usize).in_order(corpus).expect("the size was checked");
         let (model, mut place) = (model.valid(), 0);
-        let (device, mut judge) = (&model.devices()[0], Judge::new(NAME, &model));
+        let (device, mut evaluator) = (&model.devices()[0], Evaluator::new(NAME, &model));
         for step in 0..loader.steps_per_epoch() {
             let rows = loader.read(step, 0..1);
             let starts = self.fresh_starts(&rows, &mut place);
             let documents = Documents::from_reset_mask(&starts, rows.dims())?;
-            judge.add(
+            evaluator.add(
                 &rows,
                 &Batch::from_rows(&rows, device).with_documents(&documents).continuing_rows(&[!starts[0]]),
             )?;
             progress(step + 1, loader.steps_per_epoch());
         }
-        let result = judge.verdict("corpus")?;
+        let result = evaluator.finish("corpus")?;
         let found = format!("has a loss of {}", result.loss);
         result.loss.is_finite().then_some(result).ok_or(Error::invalid(
             NAME,

@@ -4,22 +4,20 @@ use std::{iter::zip, sync::Arc};
 
 use burn::{
     backend::DispatchDevice,
-    module::Module,
-    tensor::{Device, Gradients, Tensor},
+    tensor::{Gradients, Tensor},
 };
+use kernels::{common::Spec, gradients::Seed};
 
 use super::{
-    CrossEntropy,
-    batch::Lesson,
-    exchange::Exchange,
-    weights::{AnyRank, HEAD_STAGE, Trainable, add, first_stage, with_autodiff},
+    Activations, CrossEntropy, Inputs, Task,
+    all_reduce::AllReduce,
+    weights::{AnyRank, LOSS_STAGE, Trainable, add},
 };
 use crate::{
     Error,
-    blocks::{State, pass::Pass},
-    kernels::{Spec, train::Seed},
-    models::{Flow, LanguageModel, ModelState},
-    ops::backend::{AnyKernel, apply},
+    blocks::State,
+    models::ModelState,
+    ops::backend::{AnyKernel, MAX_INPUTS, apply},
 };
 
 /// Nothing here has autodiff.
@@ -31,156 +29,183 @@ pub(super) struct Outcome {
     pub end: ModelState,
 }
 
-pub(super) struct Objective<'a> {
-    pub model: &'a LanguageModel,
+pub(super) struct Objective<'a, M> {
+    pub model: &'a M,
     pub trainable: &'a [Trainable],
-    pub loss: CrossEntropy,
+    /// The [`first_stages`] of those weights.
+    pub first_stages: &'a [usize],
+    pub cross_entropy: CrossEntropy,
     pub recompute: bool,
+}
+
+/// The first stage that reads each weight, at any of its places.
+pub(super) fn first_stages(model: &impl Task, trainable: &[Trainable]) -> Vec<usize> {
+    let first = |weight: &Trainable| weight.places().map(|place| model.first_stage(&place.name)).min();
+    let or_loss = |stage: Option<usize>| stage.filter(|&stage| stage <= model.layers()).unwrap_or(LOSS_STAGE);
+    trainable.iter().map(first).map(or_loss).collect()
 }
 
 /// What a forward leaves for a backward in stages.
 struct Forward {
-    /// One for each block after the frozen ones.
+    /// One for each stage after the frozen ones.
     stages: Vec<Stage>,
-    /// What enters the head.
-    exit: Flow,
-    end: ModelState,
+    /// What enters the loss.
+    exit: Activations,
+    ends: Vec<State>,
 }
 
 struct Stage {
+    index: usize,
     /// With autodiff, and no graph before it.
-    entry: Flow,
-    /// With the graph from the entry. Without one, the block must run again.
-    exit: Option<Flow>,
+    entry: Activations,
+    /// With the graph from the entry. Without one, the stage must run again.
+    exit: Option<Activations>,
 }
 
-impl Objective<'_> {
-    /// An `exchange` takes each stage's gradients as soon as they are final, which leaves the outcome none.
+impl<M: Task> Objective<'_, M> {
+    /// An `all_reduce` takes each stage's gradients as soon as they are final, which leaves the outcome none.
     pub fn differentiate(
         &self,
-        lesson: &Lesson,
-        mut exchange: Option<&mut Exchange>,
+        inputs: &Inputs,
+        start: Option<&ModelState>,
+        mut all_reduce: Option<&mut AllReduce>,
     ) -> Result<Outcome, Error> {
-        let (Lesson { inputs, targets, .. }, documents, model) =
-            (lesson, lesson.documents.as_ref(), self.model);
-        let pass = model.begin(inputs.dims(), &inputs.device(), documents)?;
-        let starts = model.start_states(lesson.start.clone())?;
-        model.plan_stack(&pass, documents)?;
-        let loss_of = |flow| {
-            let (x, head) = model.head_operands(&pass, flow);
-            let targets =
-                pass.padding().into_iter().fold(targets.clone(), |ids, padding| ids.mask_fill(padding, -1.0));
-            self.loss.mean_of_checked_head(x, head, targets)
-        };
-        let mut gradients = vec![None; self.trainable.len()];
-
-        if !self.recompute && exchange.is_none() {
-            let (flow, end) = model.stack(&pass, inputs.clone(), documents, starts)?;
-            let (loss, end) = (loss_of(flow)?, without_autodiff(end));
-            self.collect(&mut loss.backward(), &mut gradients);
-            return Ok(Outcome { loss: loss.inner(), gradients, end });
+        if !self.recompute && all_reduce.is_none() {
+            let (exit, end) = forward(self.model, inputs, start)?;
+            let root = self.loss(inputs, exit)?;
+            let end = without_autodiff(end);
+            let mut found = root.backward();
+            let gradients = self.trainable.iter().map(|weight| weight.take_gradient(&mut found)).collect();
+            return Ok(Outcome { loss: root.inner(), gradients, end });
         }
 
-        // The backward goes stage by stage: the head, each block from the last, and the embedding.
-        let Forward { stages, exit: entry, end } = self.forward_in_stages(lesson, &pass, starts.clone())?;
-        let root = loss_of(entry.clone())?;
+        // The backward goes stage by stage: the loss, each layer from the last, and the embedding.
+        let Forward { stages, exit: entry, ends } = self.forward_in_stages(inputs, start)?;
+        let root = self.loss(inputs, entry.clone())?;
         let loss = root.clone().inner();
-        let mut backward = |stage: usize, root: Option<Tensor<1>>, entry: Option<Flow>| {
-            let mut found = root.map(|root| root.backward());
-            found.iter_mut().for_each(|found| self.collect(found, &mut gradients));
-            if let Some(exchange) = &mut exchange {
-                exchange.take(stage, &loss, &mut gradients, self.trainable)?;
+        let mut gradients = vec![None; self.trainable.len()];
+        let mut backward = |stage: usize, root: Option<Tensor<1>>, entry: Activations| {
+            let mut entry_gradients = Activations::default();
+            if let Some(mut found) = root.map(|root| root.backward()) {
+                self.collect(stage, &mut found, &mut gradients)?;
+                for (name, leaf) in entry.tensors() {
+                    leaf.grad_remove(&mut found).into_iter().for_each(|grad| entry_gradients.set(name, grad));
+                }
             }
-            Ok::<_, Error>(parts(entry).map(|part| part?.grad_remove(found.as_mut()?)))
+            if let Some(all_reduce) = &mut all_reduce {
+                all_reduce.take(stage, &loss, &mut gradients, self.trainable)?;
+            }
+            Ok::<_, Error>(entry_gradients)
         };
-        let mut exit_grads = backward(HEAD_STAGE, Some(root), Some(entry))?;
-        let blocks = starts.into_iter().enumerate().skip(self.frozen_blocks());
-        for ((index, start), Stage { entry, exit }) in zip(blocks, stages).rev() {
+        let mut exit_gradients = backward(LOSS_STAGE, Some(root), entry)?;
+        for Stage { index, entry, exit } in stages.into_iter().rev() {
             let exit = match exit {
                 Some(exit) => exit,
-                None => model.block(index, &pass, entry.clone(), documents, start)?.0,
+                None => run_stage(self.model, index, inputs, entry.clone(), start)?.0,
             };
-            exit_grads = backward(index + 1, seed(&loss, exit, exit_grads), Some(entry))?;
+            exit_gradients = backward(index, seed(&loss, exit, exit_gradients), entry)?;
         }
-        backward(0, seed(&loss, model.embed(&pass, inputs.clone()), exit_grads), None)?;
-        Ok(Outcome { loss, gradients, end: without_autodiff(end) })
+        Ok(Outcome { loss, gradients, end: without_autodiff(ModelState::new(ends)) })
     }
 
-    /// A forward in which each block has a graph of its own, or under `recompute` none.
+    /// A forward in which each stage has a graph of its own, or under `recompute` none.
     ///
     /// It tracks just what one whole graph would. A kernel that finds more gradients is compiled to other roundings.
-    fn forward_in_stages(&self, lesson: &Lesson, pass: &Pass, starts: Vec<State>) -> Result<Forward, Error> {
-        let (Lesson { inputs, .. }, documents, device) = (lesson, lesson.documents.as_ref(), self.device());
-        let plain = self.recompute.then(|| self.model.valid());
-        let first_model = plain.as_ref().unwrap_or(self.model);
-        let first_pass = first_model.begin(inputs.dims(), &inputs.device(), documents)?;
-        let (mut flow, mut tracked) = (
-            first_model.embed(&first_pass, inputs.clone()),
-            [first_stage(self.trainable) == 0, false, false],
-        );
-        let (mut stages, mut ends, frozen_blocks) = (Vec::new(), Vec::new(), self.frozen_blocks());
-        for (index, start) in starts.into_iter().enumerate() {
-            let (learns, entry) = (index >= frozen_blocks, leaves(flow.clone(), tracked, &device));
-            // Only its graph tells which results of the first block that learns depend on its weights.
-            let keeps_graph = !self.recompute || learns && !tracked.contains(&true);
+    fn forward_in_stages(&self, inputs: &Inputs, start: Option<&ModelState>) -> Result<Forward, Error> {
+        let (plain, device) = (self.recompute.then(|| self.model.valid()), self.trainable[0].leaf.device());
+        let first_learning = self.first_stages.iter().copied().fold(LOSS_STAGE, usize::min);
+        let (mut activations, mut stages, mut ends) = (Activations::default(), Vec::new(), Vec::new());
+        for index in 0..=self.model.layers() {
+            let entry = activations.clone().leaves(&device);
+            // Only its graph tells which results of the first layer that learns depend on its weights.
+            let plain =
+                plain.as_ref().filter(|_| index >= first_learning && (index == 0 || entry.needs_gradient()));
             let end;
-            if keeps_graph {
-                (flow, end) = self.model.block(index, pass, entry.clone(), documents, start)?;
-                tracked = parts(Some(flow.clone())).map(|part| part.is_some_and(|part| part.is_tracked()));
-            } else {
-                tracked = [learns, learns, learns && entry.v_first.as_ref().is_none_or(Tensor::is_tracked)];
-                let plain_entry = map_parts(flow, |_, part| part.without_autodiff());
-                (flow, end) = first_model.block(index, &first_pass, plain_entry, documents, start)?;
+            (activations, end) = match plain {
+                Some(plain) => run_stage(plain, index, inputs, activations.without_autodiff(), start)?,
+                None => run_stage(self.model, index, inputs, entry.clone(), start)
+                    .map(|(exit, end)| (exit.tracked_by_graph(), end))?,
+            };
+            if index >= first_learning {
+                stages.push(Stage { index, entry, exit: plain.is_none().then(|| activations.clone()) });
+            } else if activations.needs_gradient() {
+                return Err(read_too_early("a weight that learns", index));
             }
-            stages.extend(learns.then(|| Stage { entry, exit: keeps_graph.then(|| flow.clone()) }));
-            ends.push(end);
+            ends.extend(end);
         }
-        Ok(Forward { stages, exit: leaves(flow, tracked, &device), end: ModelState::new(ends) })
+        Ok(Forward { stages, exit: activations.leaves(&device), ends })
     }
 
-    /// How many blocks come before the first weight that learns.
-    fn frozen_blocks(&self) -> usize {
-        first_stage(self.trainable).saturating_sub(1)
-    }
-
-    fn device(&self) -> Device {
-        self.trainable[0].leaf.device()
-    }
-
-    /// Adds the weights' gradients from one backward to those so far.
-    fn collect(&self, found: &mut Gradients, sums: &mut [Option<AnyRank>]) {
-        for (weight, sum) in self.trainable.iter().zip(sums) {
-            *sum = sum.take().into_iter().chain(weight.leaf.grad_remove(found)).reduce(add);
+    fn loss(&self, inputs: &Inputs, activations: Activations) -> Result<Tensor<1>, Error> {
+        let loss = self.model.loss(inputs, activations, self.cross_entropy)?;
+        let refuse = |found: String, needed| Err(Error::invalid("Task", "loss", found, needed));
+        match loss.dims() {
+            [1] if loss.is_tracked() => Ok(loss),
+            [1] => refuse("has no gradient".into(), "to depend on a weight that learns"),
+            dims => refuse(format!("has shape {dims:?}"), "[1], the mean of its terms"),
         }
     }
+
+    /// Adds the weights' gradients from the backward of `stage` to those so far.
+    fn collect(
+        &self,
+        stage: usize,
+        found: &mut Gradients,
+        sums: &mut [Option<AnyRank>],
+    ) -> Result<(), Error> {
+        for ((weight, &first_stage), sum) in zip(zip(self.trainable, self.first_stages), sums) {
+            let gradient = weight.take_gradient(found);
+            if gradient.is_some() && stage < first_stage {
+                return Err(read_too_early(&format!("`{}`", weight.name), stage));
+            }
+            *sum = sum.take().into_iter().chain(gradient).reduce(add);
+        }
+        Ok(())
+    }
+}
+
+/// All stages but the loss.
+pub(super) fn forward(
+    model: &impl Task,
+    inputs: &Inputs,
+    start: Option<&ModelState>,
+) -> Result<(Activations, ModelState), Error> {
+    let (mut activations, mut ends) = (Activations::default(), Vec::new());
+    for index in 0..=model.layers() {
+        let end;
+        (activations, end) = run_stage(model, index, inputs, activations, start)?;
+        ends.extend(end);
+    }
+    Ok((activations, ModelState::new(ends)))
+}
+
+/// Only a layer returns a state, and only if the inputs keep one. Packed documents' states are large.
+fn run_stage(
+    model: &impl Task,
+    stage: usize,
+    inputs: &Inputs,
+    mut activations: Activations,
+    start: Option<&ModelState>,
+) -> Result<(Activations, Option<State>), Error> {
+    let Some(layer) = stage.checked_sub(1) else { return Ok((model.embed(inputs)?, None)) };
+    let start = start.and_then(|start| start.blocks().get(layer)).cloned().unwrap_or_default();
+    let end = model.layer(layer, inputs, &mut activations, start)?;
+    Ok((activations, inputs.keeps_state().then_some(end)))
+}
+
+fn read_too_early(weight: &str, stage: usize) -> Error {
+    let found = format!("is too late for {weight}, which stage {stage} reads");
+    Error::invalid("Task", "first_stage", found, format!("at most {stage}"))
 }
 
 fn without_autodiff(state: ModelState) -> ModelState {
     state.map_parts(|part| AnyRank::from_dispatch(part).without_autodiff().into_dispatch())
 }
 
-/// Cuts the flow from its graph. Those of its [`parts`] that are `tracked` take a gradient.
-fn leaves(flow: Flow, tracked: [bool; 3], device: &Device) -> Flow {
-    map_parts(flow, |place, part| {
-        with_autodiff(part.without_autodiff(), device).set_require_grad(tracked[place])
-    })
-}
-
-fn map_parts(Flow { stream, addend, v_first }: Flow, change: impl Fn(usize, Tensor<3>) -> Tensor<3>) -> Flow {
-    Flow {
-        stream: change(0, stream),
-        addend: addend.map(|addend| change(1, addend)),
-        v_first: v_first.map(|v_first| change(2, v_first)),
-    }
-}
-
-fn parts(flow: Option<Flow>) -> [Option<Tensor<3>>; 3] {
-    flow.map(|flow| [Some(flow.stream), flow.addend, flow.v_first]).unwrap_or_default()
-}
-
-/// A root whose backward gives the flow's parts these gradients, if there are any.
-fn seed(loss: &Tensor<1>, flow: Flow, gradients: [Option<Tensor<3>>; 3]) -> Option<Tensor<1>> {
-    let pairs = zip(parts(Some(flow)), gradients).filter_map(|(part, gradient)| Some([part?, gradient?]));
+/// A root whose backward gives the activations these gradients, if there are any.
+fn seed(loss: &Tensor<1>, activations: Activations, gradients: Activations) -> Option<Tensor<1>> {
+    let tracked = activations.tensors().filter(|(_, tensor)| tensor.is_tracked());
+    let pairs = tracked.filter_map(|(name, tensor)| Some([tensor.clone(), gradients.find(name)?.clone()]));
     let mut pairs = pairs.peekable();
     pairs.peek()?;
     let kernel = match loss.device().as_dispatch() {
@@ -188,11 +213,16 @@ fn seed(loss: &Tensor<1>, flow: Flow, gradients: [Option<Tensor<3>>; 3]) -> Opti
         #[cfg(feature = "gpu")]
         DispatchDevice::Cube(_) => AnyKernel::Cube(Arc::new(Seed)),
         _ => {
-            let terms = pairs.map(|[part, gradient]| (part * gradient).sum().cast(loss.dtype()));
+            let flat = |tensor: AnyRank| -> Tensor<1> { tensor.reshape([-1]) };
+            let terms = pairs.map(|[part, gradient]| (flat(part) * flat(gradient)).sum().cast(loss.dtype()));
             return Some(terms.fold(loss.clone(), Tensor::add));
         }
     };
-    let inputs = [loss.clone().into_dispatch()].into_iter().chain(pairs.flatten().map(Tensor::into_dispatch));
-    let [root] = apply(kernel, inputs.map(Some).collect(), [Spec::new([1], loss.dtype())]);
-    Some(Tensor::from_dispatch(root))
+    let root = |pairs: &[[AnyRank; 2]]| {
+        let inputs =
+            [loss].into_iter().chain(pairs.as_flattened()).map(|tensor| Some(tensor.clone().into_dispatch()));
+        let [root] = apply(kernel.clone(), inputs.collect(), [Spec::new([1], loss.dtype())]);
+        Tensor::from_dispatch(root)
+    };
+    Vec::from_iter(pairs).chunks((MAX_INPUTS - 1) / 2).map(root).reduce(Tensor::add)
 }

@@ -4,15 +4,15 @@ use burn::{
     backend::{DispatchDevice, Flex},
     tensor::{DType, Device, Int, Tensor},
 };
+use kernels::{
+    common::Spec,
+    cross_entropy::{HeadLoss, Loss, TokenLosses},
+};
 
 use super::total::total;
 use crate::{
     Error,
     blocks::limits::Limits,
-    kernels::{
-        Spec,
-        train::{HeadLoss, Loss, TokenLosses},
-    },
     models::ids,
     ops::{
         self,
@@ -72,7 +72,7 @@ impl CrossEntropy {
             DispatchDevice::Flex(_) => AnyKernel::Flex(Arc::new(TokenLosses::<Flex>(loss, PhantomData))),
             #[cfg(feature = "gpu")]
             DispatchDevice::Cube(device) => {
-                crate::kernels::cube::check_fits(
+                kernels::common::gpu::cube::check_fits(
                     device,
                     "the logits",
                     &Spec::new(logits.shape(), logits.dtype()),
@@ -132,7 +132,7 @@ impl CrossEntropy {
             // The logits' gradient would underflow, unless the caller's scale reaches it first.
             ops::check_linear(&device, tokens, [width, vocabulary], x.dtype())
                 .map_err(|reason| Error::unsupported(NAME, reason))?;
-            return Ok(mean(self.each_checked(ops::linear(x, weight), targets.clone())?, targets));
+            return Ok(mean(self.each_checked(ops::linear_unchecked(x, weight), targets.clone())?, targets));
         }
         let is_padded = device != Device::flex() && x.dtype().size() < size_of::<f32>();
         let columns = vocabulary.next_multiple_of(if is_padded { COLUMN_MULTIPLE } else { 1 });
@@ -160,7 +160,7 @@ impl CrossEntropy {
                     backend: PhantomData,
                 }))
             }
-            _ => return Ok(mean(self.reference(ops::linear(x, weight), targets.clone()), targets)),
+            _ => return Ok(mean(self.reference(ops::linear_unchecked(x, weight), targets.clone()), targets)),
         };
         if columns > vocabulary {
             let padding = Tensor::zeros([width, columns - vocabulary], (&weight.device(), weight.dtype()));

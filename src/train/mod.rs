@@ -18,17 +18,21 @@
 //! # Ok::<(), burn_recurrent::Error>(())
 //! ```
 //!
-//! [`CrossEntropy`] and [`ClippedAdamW`] also work alone, with any module.
+//! A module of your own takes the same trainer through [`Task`]. [`CrossEntropy`] and [`ClippedAdamW`] also work alone.
 
+mod activations;
+mod all_reduce;
 mod average;
 mod batch;
 mod carried;
 mod evaluation;
-mod exchange;
 mod gradients;
+mod inputs;
+mod language_model;
 mod loss;
 mod muon;
 mod optimizer;
+mod optimizer_file;
 mod pattern;
 mod ranks;
 mod reading;
@@ -36,6 +40,8 @@ mod reading;
 mod replay;
 mod schedule;
 mod stored;
+mod task;
+mod ties;
 mod total;
 mod trainer;
 mod tuning;
@@ -43,8 +49,11 @@ mod update;
 mod validation;
 mod weights;
 
+pub use activations::Activations;
 pub use batch::Batch;
 pub use evaluation::EvaluationConfig;
+pub use inputs::{Input, Inputs};
+pub(crate) use language_model::share_of_products;
 pub use loss::CrossEntropy;
 pub use muon::MuonConfig;
 pub use optimizer::{ClippedAdamW, ClippedAdamWConfig};
@@ -52,6 +61,7 @@ pub use ranks::Ranks;
 pub(crate) use reading::{Figures, Reading};
 pub use schedule::{Decay, Schedule};
 pub(crate) use stored::{Array, Stored};
+pub use task::Task;
 pub(crate) use trainer::restore_adapters;
 pub use trainer::{Step, Trainer, TrainerConfig};
 pub(crate) use tuning::Method;

@@ -2,9 +2,11 @@ use std::iter::zip;
 
 use burn::{
     config::Config,
-    module::ParamId,
+    module::{Module, ParamId},
     tensor::{DType, Device, Tensor},
 };
+#[cfg(feature = "gpu")]
+use kernels::common::gpu::copy;
 
 use super::{
     ClippedAdamW,
@@ -12,16 +14,12 @@ use super::{
     total::squares,
     weights::{self, AnyRank, Trainable, with_rank},
 };
+#[cfg(feature = "gpu")]
+use crate::ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu};
 use crate::{
     Error,
-    blocks::{Precision, limits::Limits},
-    models::{LanguageModel, names},
-    ops::{check_linear, linear},
-};
-#[cfg(feature = "gpu")]
-use crate::{
-    kernels::portable::train::copy,
-    ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu},
+    blocks::{Precision, limits::Limits, role::Treatment},
+    ops::{check_linear, linear_unchecked},
 };
 
 const NAME: &str = "MuonConfig";
@@ -32,7 +30,7 @@ const UPDATE_SIZE: f64 = 0.2;
 /// Keeps a gradient of zeros from giving NaN.
 const EPSILON: f64 = 1e-12;
 
-/// Trains the blocks' projections with [Muon](https://kellerjordan.github.io/posts/muon/), which
+/// Trains the blocks' [projections](crate::blocks::Role) with [Muon](https://kellerjordan.github.io/posts/muon/), which
 /// makes each matrix's update nearly orthogonal. AdamW keeps the other weights.
 ///
 /// Updates are scaled to the size of AdamW's, so both share one learning rate, weight decay and clipping.
@@ -58,14 +56,15 @@ pub(super) struct Muon {
 }
 
 impl MuonConfig {
-    pub(super) fn init(&self, model: &LanguageModel, trainable: &[Trainable]) -> Result<Muon, Error> {
+    pub(super) fn init(&self, precision: Precision, trainable: &[Trainable]) -> Result<Muon, Error> {
         let (limits, momentum) = (Limits(NAME), self.momentum);
         limits.require("momentum", momentum, (0.0..1.0).contains(&momentum), || {
             "to be at least 0 and below 1".into()
         })?;
         limits.size("rounds", self.rounds)?;
+        ClippedAdamW::check_rate_factors(trainable)?;
         let (like, device) = (&trainable[0].leaf, trainable[0].leaf.device().without_autodiff());
-        let is_narrow = model.config().precision == Precision::Bf16 && device != Device::flex();
+        let is_narrow = precision == Precision::Bf16 && device != Device::flex();
         let dtype = if is_narrow { DType::BF16 } else { like.dtype() };
         let mut momenta = Vec::new();
         for weight in trainable.iter().filter(|weight| is_projection(weight)) {
@@ -83,7 +82,13 @@ impl MuonConfig {
             ));
         }
         let leaf = Tensor::zeros([1], (&like.device(), like.dtype()));
-        let delegate = Trainable { name: "muon".into(), id: ParamId::new(), leaf };
+        let delegate = Trainable {
+            name: "muon".into(),
+            id: ParamId::new(),
+            leaf,
+            treatment: Treatment::PLAIN,
+            ties: Vec::new(),
+        };
         Ok(Muon { config: self.clone(), dtype, momenta, delegate })
     }
 }
@@ -99,12 +104,14 @@ impl Muon {
         &mut self,
         adam: &mut ClippedAdamW,
         learning_rate: f64,
-        model: &mut LanguageModel,
+        model: &mut impl Module,
         (trainable, gradients): (Vec<Trainable>, Vec<Option<AnyRank>>),
         owns_weights: bool,
     ) -> Result<Tensor<1>, Error> {
         adam.prepare(&self.others(&trainable))?;
         let is_own: Vec<_> = trainable.iter().map(is_projection).collect();
+        let own = trainable.iter().filter(|weight| is_projection(weight));
+        let treatments = Vec::from_iter(own.map(|weight| weight.treatment));
         let split = |tensors: Vec<AnyRank>| {
             let (own, others) = zip(&is_own, tensors).partition::<Vec<_>, _>(|(is_own, _)| **is_own);
             [own, others].map(|pairs| Vec::from_iter(pairs.into_iter().map(|(_, tensor)| tensor)))
@@ -125,18 +132,20 @@ impl Muon {
             let (is_sound, beta) = (norm_2.is_finite(), self.config.momentum);
             let or_old =
                 |new: Tensor<2>, old: Tensor<2>| old.mask_where(is_sound.clone().expand(new.dims()), new);
-            let mut own =
-                zip(zip(weights, gradients), &mut self.momenta).map(|((weight, gradient), (_, momentum))| {
-                    let (weight, gradient) =
-                        (with_rank::<1, 2>(weight), gradient / excess.clone() * (1.0 - beta));
-                    *momentum = or_old(momentum.clone() * beta + gradient.clone(), momentum.clone());
-                    let direction =
-                        orthogonalised(momentum.clone() * beta + gradient, self.config.rounds, self.dtype);
-                    let rate =
-                        learning_rate * UPDATE_SIZE * (weight.dims()[0].max(weight.dims()[1]) as f64).sqrt();
-                    let new = weight.clone() * (1.0 - learning_rate * config.weight_decay) - direction * rate;
-                    assign(with_rank(weight.clone()), with_rank(or_old(new, weight)), owns_weights)
-                });
+            let members = zip(zip(weights, gradients), zip(&mut self.momenta, treatments));
+            let mut own = members.map(|((weight, gradient), ((_, momentum), treatment))| {
+                let learning_rate = learning_rate * treatment.rate_factor;
+                let decay = if treatment.decays { config.weight_decay } else { 0.0 };
+                let (weight, gradient) =
+                    (with_rank::<1, 2>(weight), gradient / excess.clone() * (1.0 - beta));
+                *momentum = or_old(momentum.clone() * beta + gradient.clone(), momentum.clone());
+                let direction =
+                    orthogonalised(momentum.clone() * beta + gradient, self.config.rounds, self.dtype);
+                let rate =
+                    learning_rate * UPDATE_SIZE * (weight.dims()[0].max(weight.dims()[1]) as f64).sqrt();
+                let new = weight.clone() * (1.0 - learning_rate * decay) - direction * rate;
+                assign(with_rank(weight.clone()), with_rank(or_old(new, weight)), owns_weights)
+            });
             let mut others = others.into_iter();
             let merged = is_own.iter().filter_map(|&is_own| if is_own { own.next() } else { others.next() });
             (merged.collect(), norm)
@@ -158,15 +167,15 @@ impl Muon {
     }
 }
 
-fn is_projection(Trainable { name, leaf, .. }: &Trainable) -> bool {
-    names::is_projection(name, &leaf.shape())
+fn is_projection(weight: &Trainable) -> bool {
+    weight.treatment.takes_muon
 }
 
 /// The matrix with its singular values near 1.
 fn orthogonalised(matrix: Tensor<2>, rounds: usize, dtype: DType) -> Tensor<2> {
     let ([rows, columns], wide) = (matrix.dims(), matrix.dtype());
     let product = |left: Tensor<2>, right: Tensor<2>| -> Tensor<2> {
-        linear(left.cast(dtype).unsqueeze(), right).squeeze_dim::<2>(0).cast(wide)
+        linear_unchecked(left.cast(dtype).unsqueeze(), right).squeeze_dim::<2>(0).cast(wide)
     };
     let [a, b, c] = QUINTIC;
     let length = squares(&matrix).sqrt().reshape([1, 1]) + EPSILON;

@@ -5,18 +5,15 @@ use burn::{
     module::{Module, ParamId},
     tensor::{Gradients, Tensor},
 };
+use kernels::adamw::{AdamW, Member, Tensors};
 
 use super::{
     stored::{Array, Stored, take},
+    ties,
     update::Updater,
     weights::{self, AnyRank, Trainable},
 };
-use crate::{
-    Error,
-    blocks::limits::Limits,
-    kernels::train::{AdamW, Member, Tensors},
-    models::Architecture,
-};
+use crate::{Error, blocks::limits::Limits, models::Architecture};
 
 const NAME: &str = "ClippedAdamW";
 const PREPARED: &str = "the optimizer has been prepared";
@@ -37,7 +34,7 @@ pub struct ClippedAdamWConfig {
     /// What is added to that mean's root.
     #[config(default = 1e-8)]
     pub epsilon: f32,
-    /// The weight decay of every matrix but RWKV-7's low-rank ones. Vectors have none.
+    /// The weight decay of every parameter whose [`Role`](crate::blocks::Role) has one. By default, vectors have none.
     #[config(default = 0.1)]
     pub weight_decay: f64,
     /// The length to which all gradients together are cut down. `None` turns clipping off.
@@ -67,19 +64,20 @@ impl ClippedAdamWConfig {
         Ok(ClippedAdamW { config: self.clone(), memory: None })
     }
 
-    /// The parameter groups.
-    fn member(&self, Trainable { name, leaf, .. }: &Trainable) -> Member {
-        let decays = leaf.shape().num_dims() > 1 && !name.contains("_low_rank.");
+    fn member(&self, Trainable { leaf, treatment, .. }: &Trainable) -> Member {
         Member {
             length: leaf.shape().num_elements(),
-            rate_factor: if name.ends_with("decay_low_rank.up.bias") { 2.0 } else { 1.0 },
-            weight_decay: if decays { self.weight_decay as f32 } else { 0.0 },
+            rate_factor: treatment.rate_factor as f32,
+            weight_decay: if treatment.decays { self.weight_decay as f32 } else { 0.0 },
         }
     }
 }
 
-/// AdamW with clipping by the global norm, for any module. The bias of RWKV-7's decay learns at
-/// twice the rate, and frozen parameters stay as they are.
+/// AdamW with clipping by the global norm, for any module. Each parameter's
+/// [`Role`](crate::blocks::Role) sets its weight decay and its share of the rate, and frozen parameters stay
+/// as they are.
+///
+/// Clones of a parameter are tied: they get one update from the sum of their gradients, and stay equal.
 ///
 /// Weights and moments change in place, unless a clone shares them. On CUDA, every 32 parameters
 /// take two launches.
@@ -112,16 +110,27 @@ impl ClippedAdamW {
         mut gradients: Gradients,
     ) -> Result<Tensor<1>, Error> {
         let trainable = weights::trainable(module);
-        let found: Vec<_> = trainable.iter().map(|weight| weight.leaf.grad_remove(&mut gradients)).collect();
+        let (found, has_separate_leaves) = ties::take_gradients(NAME, &trainable, &mut gradients)?;
         if found.iter().all(Option::is_none) {
             let needed = "to come from a loss of this module, after its last update";
             return Err(Error::invalid(NAME, "gradients", "reach no trainable parameter", needed));
+        }
+        if self.memory.is_none() || has_separate_leaves {
+            ties::check(NAME, module, &trainable)?;
         }
         self.apply(learning_rate, module, trainable, found, false)
     }
 
     pub(super) fn check_rate(learning_rate: f64) -> Result<(), Error> {
         Limits(NAME).not_negative("learning_rate", learning_rate)
+    }
+
+    pub(super) fn check_rate_factors(trainable: &[Trainable]) -> Result<(), Error> {
+        let is_bad = |factor: f64| factor < 0.0 || !(factor as f32).is_finite();
+        trainable.iter().find(|weight| is_bad(weight.treatment.rate_factor)).map_or(Ok(()), |weight| {
+            let found = format!("gives `{}` a rate factor of {}", weight.name, weight.treatment.rate_factor);
+            Err(Error::invalid(NAME, "module", found, "one that is finite and not negative"))
+        })
     }
 
     /// A step with the gradient of each of the module's `trainable` weights, where it has one. If the
@@ -148,6 +157,7 @@ impl ClippedAdamW {
 
     /// Makes moments for these weights, or checks that those that exist are theirs.
     pub(super) fn prepare(&mut self, trainable: &[Trainable]) -> Result<(), Error> {
+        Self::check_rate_factors(trainable)?;
         let updater = Updater::for_weights(NAME, trainable)?;
         let fits = |memory: &Memory| {
             memory.updater == updater

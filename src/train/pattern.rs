@@ -1,10 +1,9 @@
 //! Patterns over weights' names.
 
-/// Whether the pattern's parts, which dots separate, are those of some stretch of the name.
+/// Whether the pattern's parts, which dots separate, are those of some span of the name.
 pub(super) fn matches(pattern: &str, name: &str) -> bool {
     let [wanted, parts] = [pattern, name].map(|text| Vec::from_iter(text.split('.')));
-    let is_match =
-        |stretch: &[&str]| wanted.iter().zip(stretch).all(|(wanted, part)| matches_part(wanted, part));
+    let is_match = |span: &[&str]| wanted.iter().zip(span).all(|(wanted, part)| matches_part(wanted, part));
     parts.windows(wanted.len()).any(is_match)
 }
 

@@ -1,37 +1,29 @@
-use std::{f64::consts::PI, fmt, str::FromStr};
+use std::f64::consts::PI;
 
 use burn::config::Config;
 
 use crate::{Error, blocks::limits::Limits};
 
 /// How the learning rate falls after the warm-up. It parses from, and prints as, `cosine` or `wsd`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, strum::Display, strum::EnumString,
+)]
+#[strum(parse_err_ty = Error, parse_err_fn = Decay::unknown)]
 #[non_exhaustive]
 pub enum Decay {
     /// Along half a cosine, over all the other steps.
     #[serde(rename = "cosine")]
+    #[strum(serialize = "cosine")]
     Cosine,
     /// Not until the last [`decay_steps`](Schedule::decay_steps), and then in a straight line.
     #[serde(rename = "wsd")]
+    #[strum(serialize = "wsd")]
     WarmStableDecay,
 }
 
-impl fmt::Display for Decay {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cosine => "cosine",
-            Self::WarmStableDecay => "wsd",
-        })
-    }
-}
-
-impl FromStr for Decay {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let known = [Self::Cosine, Self::WarmStableDecay];
-        (known.into_iter().find(|decay| decay.to_string() == text))
-            .ok_or_else(|| Error::invalid("Decay", "name", format!("is {text:?}"), "cosine or wsd"))
+impl Decay {
+    fn unknown(text: &str) -> Error {
+        Error::invalid("Decay", "name", format!("is {text:?}"), "cosine or wsd")
     }
 }
 

@@ -1,26 +1,25 @@
-use std::fmt;
+use std::{fmt, iter::zip};
 
 use burn::{
     config::Config,
-    tensor::{Device, Tensor},
+    tensor::{DType, Device, Tensor},
 };
 
 #[cfg(feature = "gpu")]
 use super::replay::{Replay, duplicate_weights};
 use super::{
-    Batch, ClippedAdamW, ClippedAdamWConfig, CrossEntropy, MuonConfig, Ranks,
-    average::{Average, count_targets},
-    batch::Lesson,
+    ClippedAdamW, ClippedAdamWConfig, CrossEntropy, Inputs, MuonConfig, Ranks, Task,
+    all_reduce::{AllReduce, Backend},
+    average::Average,
     carried::{Carried, kept},
-    exchange::{Exchange, Route},
-    gradients::{Objective, Outcome},
+    gradients::{Objective, Outcome, first_stages},
     muon::Muon,
     update::Updater,
     weights::{self, Trainable},
 };
 use crate::{
     Error,
-    models::{Architecture, LanguageModel, names},
+    models::{Architecture, LanguageModel, ModelState},
 };
 
 mod resume;
@@ -29,8 +28,9 @@ pub(crate) use resume::restore_adapters;
 
 const NAME: &str = "Trainer";
 
-/// Configures a [`Trainer`]. Neither `recompute` nor `replay` changes a bit of any result, unless rows of
-/// one token are recomputed: their first forward takes the single-step kernels, which round differently.
+/// Configures a [`Trainer`]. Neither `recompute` nor `replay` changes a bit of a language model's results, unless rows of
+/// one token are recomputed: their first forward takes the single-step kernels, which round differently. In another task,
+/// recomputation may add a tensor's gradients in another order.
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TrainerConfig {
@@ -41,13 +41,13 @@ pub struct TrainerConfig {
     /// See [`CrossEntropy::with_logit_penalty`].
     #[config(default = 0.0)]
     pub logit_penalty: f64,
-    /// Whether to keep only what enters each block, and run the block again for its backward. That
+    /// Whether to keep only what enters each [layer](Task::layer), and run the layer again for its backward. That
     /// takes a second forward, and far less memory.
     #[config(default = false)]
     pub recompute: bool,
     /// Whether a GPU replays the forward and the backward as one graph, from the third batch in a
-    /// row with one shape and the same documents. Turn it off if other threads use the same GPU
-    /// meanwhile: the driver can refuse their work during the recording.
+    /// row with one shape and the same key, if the task [allows it](Task::check_replayable).
+    /// Other threads' work on that GPU waits during a recording.
     #[config(default = true)]
     pub replay: bool,
 }
@@ -60,7 +60,7 @@ impl TrainerConfig {
 
     /// Checks every setting, and starts training the model, which must be on an autodiff device.
     /// Its clones are left alone.
-    pub fn init(&self, model: LanguageModel) -> Result<Trainer, Error> {
+    pub fn init<M: Task>(&self, model: M) -> Result<Trainer<M>, Error> {
         let loss = CrossEntropy::new().with_logit_penalty(self.logit_penalty);
         loss.validate()?;
         let trainable = weights::trainable(&model);
@@ -68,17 +68,31 @@ impl TrainerConfig {
             let needed = "some that is not frozen, on an autodiff device";
             return Err(Error::invalid(NAME, "model", "has no trainable parameter", needed));
         }
+        super::ties::check(NAME, &model, &trainable)?;
+        let replayable = model.check_replayable();
+        if let (Err(reason), true) = (&replayable, self.recompute) {
+            let found = format!("is set for a task that is not replayable ({reason})");
+            return Err(Error::invalid(NAME, "recompute", found, "one that repeats its forward exactly"));
+        }
+        if self.recompute && model.layers() == 0 {
+            let needed = "a task that implements `layers` and `layer`";
+            return Err(Error::invalid(NAME, "recompute", "is set, and the model has no layers", needed));
+        }
         let optimizer = self.optimizer.init()?;
-        let muon = self.muon.as_ref().map(|muon| muon.init(&model, &trainable)).transpose()?;
+        let muon = self.muon.as_ref().map(|muon| muon.init(model.precision(), &trainable)).transpose()?;
         #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU replays"))]
         let updater = Updater::for_weights(NAME, &trainable)?;
         #[cfg(feature = "gpu")]
-        let (model, replay) = match self.replay && updater.is_gpu() {
-            true => (
+        let (model, replay) = match (self.replay && updater.is_gpu(), replayable) {
+            (true, Ok(())) => (
                 trainable[0].leaf.device().memory_persistent_allocations(model, duplicate_weights),
                 Some(Replay::new()),
             ),
-            false => (model, None),
+            (true, Err(reason)) => {
+                kernels::common::warn_once(format!("training steps are not replayed as a graph: {reason}"));
+                (model, None)
+            }
+            (false, _) => (model, None),
         };
         let threads = (trainable[0].leaf.device().without_autodiff() == Device::flex())
             .then(|| rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build().ok());
@@ -86,18 +100,20 @@ impl TrainerConfig {
             threads: threads.flatten(),
             #[cfg(feature = "gpu")]
             replay,
+            first_stages: first_stages(&model, &trainable),
             model,
             optimizer,
             muon,
             loss,
             recompute: self.recompute,
             ranks: Ranks::default(),
-            route: Route::from_environment()?,
-            exchange: None,
+            backend: Backend::from_environment()?,
+            all_reduce: None,
             carried: Carried::default(),
             #[cfg(feature = "gpu")]
             end: None,
             batches: 0,
+            steps: 0,
         })
     }
 }
@@ -106,7 +122,7 @@ impl TrainerConfig {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Step {
-    /// The mean cross-entropy before the update, in nats: `[1]`.
+    /// The mean loss before the update: `[1]`. A language model's is the cross-entropy, in nats.
     pub loss: Tensor<1>,
     /// The length of all gradients together, before clipping: `[1]`. Unless it is finite, the update
     /// was skipped.
@@ -115,8 +131,8 @@ pub struct Step {
     pub replayed: bool,
 }
 
-/// A language model in training: each step is the forward, the loss, the backward and the update.
-pub struct Trainer {
+/// A [`Task`] in training: each step is the forward, the loss, the backward and the update.
+pub struct Trainer<M = LanguageModel> {
     /// A graph reads the weights at fixed addresses, so with one they are the trainer's alone.
     #[cfg(feature = "gpu")]
     replay: Option<Replay>,
@@ -124,29 +140,32 @@ pub struct Trainer {
     /// put this thread to sleep and wake another. In a shared one, a thread that holds Burn's graph could take
     /// up another's step meanwhile.
     threads: Option<rayon::ThreadPool>,
-    model: LanguageModel,
+    model: M,
+    /// For each trainable weight.
+    first_stages: Vec<usize>,
     optimizer: ClippedAdamW,
     muon: Option<Muon>,
     loss: CrossEntropy,
     recompute: bool,
     ranks: Ranks,
-    /// With one, even a process alone takes the way of several.
-    route: Option<Route>,
-    /// From the first step on, if there is a route or another rank.
-    exchange: Option<Exchange>,
+    /// Forces the all-reduce path in a single process, to test it.
+    backend: Option<Backend>,
+    /// From the first step on, if a backend is forced or there is another rank.
+    all_reduce: Option<AllReduce>,
     carried: Carried,
     /// The state in which the last batch ended, whose shapes a recording takes.
     #[cfg(feature = "gpu")]
-    end: Option<crate::models::ModelState>,
-    /// How many it has learnt from.
+    end: Option<ModelState>,
+    /// How many batches it has learnt from.
     batches: usize,
+    steps: usize,
 }
 
-impl Trainer {
+impl<M: Task> Trainer<M> {
     /// Learns from one batch. After an error, the weights, the optimizer and the state are as they were.
     ///
     /// A gradient that is not finite changes neither the weights nor the optimizer.
-    pub fn step(&mut self, learning_rate: f64, batch: Batch) -> Result<Step, Error> {
+    pub fn step(&mut self, learning_rate: f64, batch: M::Batch) -> Result<Step, Error> {
         self.step_over(learning_rate, [batch])
     }
 
@@ -156,10 +175,11 @@ impl Trainer {
     pub fn step_over(
         &mut self,
         learning_rate: f64,
-        batches: impl IntoIterator<Item = Batch>,
+        batches: impl IntoIterator<Item = M::Batch>,
     ) -> Result<Step, Error> {
         ClippedAdamW::check_rate(learning_rate)?;
-        let (batches, trainable) = (Vec::from_iter(batches), weights::trainable(&self.model));
+        let batches = batches.into_iter().map(|batch| self.model.inputs(batch));
+        let (batches, trainable) = (batches.collect::<Result<Vec<_>, _>>()?, weights::trainable(&self.model));
         if batches.is_empty() {
             return Err(Error::invalid(NAME, "batches", "is empty", "at least one"));
         }
@@ -172,36 +192,46 @@ impl Trainer {
             self.carried.secure();
         }
 
-        if self.exchange.is_none() && (self.ranks.count() > 1 || self.route.is_some()) {
-            self.exchange = Some(Exchange::join(self.ranks, self.route, &trainable)?);
+        if self.all_reduce.is_none() && (self.ranks.count() > 1 || self.backend.is_some()) {
+            self.all_reduce =
+                Some(AllReduce::join(self.ranks, self.backend, &trainable, &self.first_stages)?);
         }
 
-        let is_alone = batches.len() == 1 && self.exchange.is_none();
+        let is_alone = batches.len() == 1 && self.all_reduce.is_none();
         let (mut alone, mut average, mut ends, mut replayed) = (None, Average::default(), Vec::new(), false);
         for (index, (batch, start)) in batches.iter().zip(starts).enumerate() {
-            let lesson = batch.lesson(start);
             if self.batches == 1 {
                 // The first batch outgrew CubeCL's first pages, which it would hold beside the new ones.
-                lesson.inputs.device().memory_cleanup();
+                batch.device().memory_cleanup();
             }
-            let targets = (!is_alone).then(|| count_targets(&lesson));
-            if let Some((exchange, targets)) = self.exchange.as_mut().zip(targets.clone()) {
-                exchange.begin_batch(targets, index == 0, index + 1 == batches.len())?;
+            let count = (!is_alone).then(|| self.count(batch)).transpose()?;
+            if let Some((all_reduce, count)) = self.all_reduce.as_mut().zip(count.clone()) {
+                all_reduce.begin_batch(count, index == 0, index + 1 == batches.len())?;
             }
             let (loss, gradients, end);
-            (Outcome { loss, gradients, end }, replayed) = self.differentiate(lesson, &trainable)?;
+            (Outcome { loss, gradients, end }, replayed) = self.differentiate(batch, start, &trainable)?;
+            if self.model.check_replayable().is_err() {
+                // Burn keeps a batch norm's new statistics for each thread, until `valid` merges them.
+                drop(self.model.valid());
+            }
             self.batches += 1;
             ends.extend(kept(batch, &end, batches.len() > 1));
-            match targets {
-                _ if self.exchange.is_some() => {}
-                Some(targets) => average.add(targets, loss, gradients),
+            match count {
+                _ if self.all_reduce.is_some() => {}
+                Some(count) => average.add(count, loss, gradients),
                 None => alone = Some((loss, gradients)),
             }
         }
-        let (loss, gradients) = match &mut self.exchange {
-            Some(exchange) => exchange.finish(&trainable)?,
+        let (loss, gradients) = match &mut self.all_reduce {
+            Some(all_reduce) => all_reduce.finish(&trainable)?,
             None => alone.unwrap_or_else(|| average.finish()),
         };
+
+        if let Some((idle, _)) =
+            zip(&trainable, &gradients).find(|(_, gradient)| self.steps == 0 && gradient.is_none())
+        {
+            log::warn!("`{}` is trainable, but the first step's loss does not depend on it", idle.name);
+        }
 
         let Self { model, optimizer, .. } = self;
         let gradient_norm = match &mut self.muon {
@@ -209,6 +239,7 @@ impl Trainer {
             None => optimizer.apply(learning_rate, model, trainable, gradients, replayed)?,
         };
         self.carried = Carried { ends, gradient_norm: Some(gradient_norm.clone()) };
+        self.steps += 1;
         Ok(Step { loss, gradient_norm, replayed })
     }
 
@@ -218,7 +249,7 @@ impl Trainer {
     pub fn with_ranks(self, ranks: Ranks) -> Self {
         Self {
             ranks,
-            exchange: None,
+            all_reduce: None,
             // A graph fills the buckets that it was recorded with, if any.
             #[cfg(feature = "gpu")]
             replay: self.replay.map(|_| Replay::new()),
@@ -226,13 +257,8 @@ impl Trainer {
         }
     }
 
-    /// Why the ranks sum their gradients more slowly than they could.
-    pub(crate) fn exchange_warning(&self) -> Option<&str> {
-        self.exchange.as_ref()?.warning.as_deref()
-    }
-
     /// The model as it is now, which later steps leave alone.
-    pub fn model(&self) -> LanguageModel {
+    pub fn model(&self) -> M {
         #[cfg(feature = "gpu")]
         if self.replay.is_some() {
             return duplicate_weights(self.model.clone());
@@ -241,7 +267,7 @@ impl Trainer {
     }
 
     /// Ends the training, without the copy that [`model`](Self::model) may make.
-    pub fn into_model(self) -> LanguageModel {
+    pub fn into_model(self) -> M {
         self.model
     }
 
@@ -250,34 +276,46 @@ impl Trainer {
         weights::trainable(&self.model).iter().map(|weight| weight.leaf.shape().num_elements()).sum()
     }
 
-    /// The share of a step's products that frozen weights leave. A matrix has one for its forward, one for
-    /// its input's gradient and one for its own.
-    pub(crate) fn share_of_products(&self) -> f64 {
-        let (trainable, is_tied) = (weights::trainable(&self.model), self.model.config().tied_head);
-        let (first_stage, mut done, mut all) = (weights::first_stage(&trainable), 0, 0);
-        for names::Weight { name, id, shape } in names::list(&self.model) {
-            let is_table = name == "embedding.weight";
-            let size: usize = if is_table && !is_tied { 0 } else { shape.iter().product() };
-            let passes_gradient = is_table || names::stage(&name) >= first_stage;
-            let learns = trainable.iter().any(|weight| weight.id == id);
-            (done, all) =
-                (done + size * (1 + usize::from(passes_gradient) + usize::from(learns)), all + 3 * size);
-        }
-        done as f64 / all as f64
+    /// Those since it was made, which leaves out any before a resume.
+    pub(crate) fn steps(&self) -> usize {
+        self.steps
     }
 
-    /// Says too whether a graph was replayed.
-    fn differentiate(&mut self, lesson: Lesson, trainable: &[Trainable]) -> Result<(Outcome, bool), Error> {
-        let objective =
-            Objective { model: &self.model, trainable, loss: self.loss, recompute: self.recompute };
+    fn count(&self, inputs: &Inputs) -> Result<Tensor<1>, Error> {
+        let count = self.model.count(inputs)?.without_autodiff();
+        match count.dims() {
+            [1] => Ok(count.cast(DType::F32)),
+            dims => Err(Error::invalid("Task", "count", format!("has shape {dims:?}"), "[1]")),
+        }
+    }
+
+    /// Runs the forward and the backward. The flag is true if a recorded graph ran them.
+    fn differentiate(
+        &mut self,
+        inputs: &Inputs,
+        start: Option<ModelState>,
+        trainable: &[Trainable],
+    ) -> Result<(Outcome, bool), Error> {
+        let objective = Objective {
+            model: &self.model,
+            trainable,
+            first_stages: &self.first_stages,
+            cross_entropy: self.loss,
+            recompute: self.recompute,
+        };
         #[cfg(feature = "gpu")]
         if let Some(replay) = &mut self.replay {
-            let outcome =
-                replay.differentiate(&objective, lesson, self.end.as_ref(), self.exchange.as_mut())?;
+            let outcome = replay.differentiate(
+                &objective,
+                inputs,
+                start,
+                self.end.as_ref(),
+                self.all_reduce.as_mut(),
+            )?;
             self.end = Some(outcome.end.clone());
             return Ok((outcome, replay.is_active()));
         }
-        let mut differentiate = || objective.differentiate(&lesson, self.exchange.as_mut());
+        let mut differentiate = || objective.differentiate(inputs, start.as_ref(), self.all_reduce.as_mut());
         let outcome = match &self.threads {
             Some(threads) => threads.install(differentiate),
             None => differentiate(),
@@ -286,9 +324,12 @@ impl Trainer {
     }
 }
 
-impl fmt::Debug for Trainer {
+impl<M: Task> fmt::Debug for Trainer<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Trainer");
-        fields.field("model", self.model.config()).field("optimizer", &self.optimizer).finish_non_exhaustive()
+        fields
+            .field("model", &std::any::type_name::<M>())
+            .field("optimizer", &self.optimizer)
+            .finish_non_exhaustive()
     }
 }

@@ -10,11 +10,14 @@ use serde_json::{Value, json};
 use super::pattern::matches;
 use crate::{
     Error,
-    blocks::{init::Init, limits::Limits, lora::Adapter},
-    models::{
-        LanguageModel,
+    blocks::{
+        init::Init,
+        limits::Limits,
+        lora::Adapter,
         names::{self, Weight},
     },
+    checkpoints::{self, adapter::peft_refuses},
+    models::LanguageModel,
 };
 
 const NAME: &str = "Tuning";
@@ -44,6 +47,8 @@ pub struct Tuning {
     pub(crate) method: Method,
     only: Vec<String>,
     frozen: Vec<String>,
+    in_full: Vec<String>,
+    has_peft_targets: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -64,7 +69,7 @@ impl Tuning {
         Self::default()
     }
 
-    /// [LoRA](https://arxiv.org/abs/2106.09685): each projection of the blocks, `[inputs, outputs]`, gains
+    /// [LoRA](https://arxiv.org/abs/2106.09685): each [projection](crate::blocks::Role), `[inputs, outputs]`, gains
     /// `alpha / rank` times the product of an `[inputs, rank]` and a `[rank, outputs]`, which starts at zero.
     ///
     /// [`Module::materialize`] merges them into the weights, and so do saving and exporting.
@@ -86,6 +91,18 @@ impl Tuning {
     /// Leaves out those that match one of these.
     pub fn with_frozen(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { frozen: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Under LoRA, also trains the weights that match one of these in full, such as `embedding`, `head` or `*norm`.
+    /// New special tokens need the first two.
+    pub fn with_trained_in_full(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { in_full: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Whether LoRA leaves out what PEFT refuses, so that the [`Adapter`](crate::checkpoints::Adapter) can be exported.
+    /// That is Mamba2's output projection, in Mamba2, Nemotron-H and Falcon-H1 models. The default is `false`.
+    pub fn with_peft_targets(self, has_peft_targets: bool) -> Self {
+        Self { has_peft_targets, ..self }
     }
 
     /// Prepares a model for training, without changing what it computes. The seed draws LoRA's start
@@ -115,9 +132,18 @@ impl Tuning {
             }
             Method::Weights | Method::StartStates => {}
         }
-        let chosen = self.choose(names::list(&model))?;
+        let in_full = self.choose_in_full(&model)?;
+        let chosen = self.choose(&model, &in_full)?;
         let init = Init::seeded(seed, &device);
-        Ok(model.apply_reparameterization(Preparation { method: self.method, chosen, init }))
+        Ok(model.apply_reparameterization(Preparation { method: self.method, chosen, in_full, init }))
+    }
+
+    /// What LoRA has learnt in a model that this has [prepared](Self::apply), such as a trainer's.
+    pub fn adapter_of(&self, model: &LanguageModel) -> Result<checkpoints::Adapter, Error> {
+        let Method::Lora { rank, alpha } = self.method else {
+            return Err(Error::unsupported(NAME, "only LoRA has an adapter"));
+        };
+        checkpoints::Adapter::of(model, alpha / rank as f64)
     }
 
     /// As a run stores it. The patterns are joined, so that a resume can show how they differ.
@@ -125,14 +151,52 @@ impl Tuning {
         let mut settings = json!(self.method);
         settings["only"] = json!(self.only.join(" "));
         settings["frozen"] = json!(self.frozen.join(" "));
+        if !self.in_full.is_empty() {
+            settings["in_full"] = json!(self.in_full.join(" "));
+        }
+        if self.has_peft_targets {
+            settings["peft_targets"] = json!(true);
+        }
         settings
     }
 
-    fn choose(&self, mut weights: Vec<Weight>) -> Result<HashSet<ParamId>, Error> {
-        weights.retain(|Weight { name, shape, .. }| match self.method {
+    fn choose_in_full(&self, model: &LanguageModel) -> Result<HashSet<ParamId>, Error> {
+        let (weights, mut chosen) = (names::list(model), HashSet::new());
+        for pattern in &self.in_full {
+            let refuse =
+                |needed: &str| Err(Error::invalid(NAME, "in_full", format!("has {pattern:?}"), needed));
+            let mut ids = weights
+                .iter()
+                .filter(|weight| matches(pattern, &weight.name))
+                .map(|weight| weight.id)
+                .peekable();
+            match (self.method, ids.peek()) {
+                (Method::Lora { .. }, Some(_)) => chosen.extend(ids),
+                (Method::Lora { .. }, None)
+                    if model.config().tied_head && matches(pattern, "head.weight") =>
+                {
+                    return refuse("`embedding`, which is this model's head too");
+                }
+                (Method::Lora { .. }, None) => {
+                    return refuse("patterns that match some weight, such as `embedding`, `head` or `*norm`");
+                }
+                _ => return refuse("to be empty without LoRA"),
+            }
+        }
+        Ok(chosen)
+    }
+
+    fn choose(&self, model: &LanguageModel, in_full: &HashSet<ParamId>) -> Result<HashSet<ParamId>, Error> {
+        let (mut weights, peft_refuses) =
+            (names::list(model), self.has_peft_targets.then(|| peft_refuses(model.config())));
+        weights.retain(|Weight { id, name, shape, treatment }| match self.method {
             Method::Weights => true,
-            Method::Lora { .. } => names::is_projection(name, shape),
-            Method::StartStates => name.ends_with(".start_state"),
+            Method::Lora { .. } => {
+                treatment.takes_lora
+                    && !in_full.contains(id)
+                    && !peft_refuses.as_ref().is_some_and(|refuses| refuses(name, shape))
+            }
+            Method::StartStates => model.is_tuned_state(*id),
         });
         for (argument, patterns) in [("only", &self.only), ("frozen", &self.frozen)] {
             let is_idle = |pattern: &&String| !weights.iter().any(|weight| matches(pattern, &weight.name));
@@ -151,7 +215,22 @@ impl Tuning {
             let found = format!("leaves none of the {}", self.candidates());
             return Err(Error::invalid(NAME, "frozen", found, "to leave something to learn"));
         }
-        Ok(weights.into_iter().map(|weight| weight.id).collect())
+        let chosen = HashSet::from_iter(weights.iter().map(|weight| weight.id));
+        if let Method::Lora { .. } = self.method {
+            // Each place of a tied weight would get an adapter of its own.
+            let mut seen = HashSet::new();
+            let is_repeat = |weight: &Weight| chosen.contains(&weight.id) && !seen.insert(weight.id);
+            if let Some(Weight { name, .. }) = names::list(model).into_iter().find(is_repeat) {
+                let found = format!("ties `{name}` to another weight");
+                return Err(Error::invalid(
+                    NAME,
+                    "model",
+                    found,
+                    "both left out, since LoRA would untie them",
+                ));
+            }
+        }
+        Ok(chosen)
     }
 
     fn candidates(&self) -> &'static str {
@@ -170,7 +249,7 @@ impl fmt::Display for Tuning {
             write!(f, "LoRA of rank {rank} on ")?;
         }
         write!(f, "the {}", self.candidates())?;
-        let lists = [("only", &self.only), ("but for", &self.frozen)];
+        let lists = [("only", &self.only), ("but for", &self.frozen), ("and all of", &self.in_full)];
         let mut lists = lists.into_iter().filter(|(_, patterns)| !patterns.is_empty());
         lists.try_for_each(|(words, patterns)| write!(f, ", {words} {}", patterns.join(" ")))
     }
@@ -179,6 +258,7 @@ impl fmt::Display for Tuning {
 struct Preparation {
     method: Method,
     chosen: HashSet<ParamId>,
+    in_full: HashSet<ParamId>,
     init: Init,
 }
 
@@ -191,6 +271,7 @@ impl Reparameterizer for Preparation {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Adapter>) {
         match self.method {
+            _ if self.in_full.contains(&param.id) => (param.set_require_grad(true), None),
             _ if !self.chosen.contains(&param.id) => (param.set_require_grad(false), None),
             Method::Lora { rank, alpha } => {
                 let adapter = Adapter::new(&mut self.init, param.shape().dims(), rank, alpha / rank as f64);

@@ -6,19 +6,13 @@ use burn::{
     backend::DispatchDevice,
     tensor::{DType, Device, Tensor},
 };
+use kernels::adamw::{AdamW, Member, Tensors};
 
 use super::{
     total::squares,
     weights::{AnyRank, Trainable},
 };
-use crate::{
-    Error,
-    kernels::{
-        self,
-        train::{AdamW, Member, Tensors},
-    },
-    ops::backend::untracked,
-};
+use crate::{Error, ops::backend::untracked};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Updater {
@@ -63,9 +57,7 @@ impl Updater {
     pub fn buckets(&self, members: &[Member]) -> Vec<Range<usize>> {
         let [most_members, most_values] = match self.device.as_dispatch() {
             #[cfg(feature = "gpu")]
-            DispatchDevice::Cube(device) if self.all_f32 => {
-                kernels::portable::train::adamw::bucket_limits(device)
-            }
+            DispatchDevice::Cube(device) if self.all_f32 => kernels::adamw::portable::bucket_limits(device),
             _ => [1, 0],
         };
         let (mut buckets, mut values) = (Vec::<Range<usize>>::new(), 0);
@@ -98,19 +90,21 @@ impl Updater {
             DispatchDevice::Flex(_) if self.all_f32 => {
                 untracked::on_cpu(listed(tensors, gradients), |list| {
                     on_list(adam, list, |tensors, gradients| {
-                        kernels::cpu::train::adamw::update(adam, tensors, gradients)
+                        kernels::adamw::cpu::update(adam, tensors, gradients)
                     })
                 })
             }
             #[cfg(feature = "gpu")]
             DispatchDevice::Cube(_) if self.all_f32 => {
                 let shapes = tensors.clone().into_list().into_iter().map(|tensor| tensor.shape());
-                let specs =
-                    shapes.chain([[1].into()]).map(|shape| kernels::Spec::new(shape, DType::F32)).collect();
+                let specs = shapes
+                    .chain([[1].into()])
+                    .map(|shape| kernels::common::Spec::new(shape, DType::F32))
+                    .collect();
                 let adam = adam.clone();
                 untracked::on_gpu("adamw", listed(tensors, gradients), specs, move |list| {
                     on_list(&adam, list, |tensors, gradients| {
-                        kernels::portable::train::adamw::update(&adam, tensors, gradients, owns_weights)
+                        kernels::adamw::portable::update(&adam, tensors, gradients, owns_weights)
                     })
                 })
             }

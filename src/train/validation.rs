@@ -6,17 +6,13 @@ use burn::{
 };
 
 use super::{
-    Batch, CrossEntropy,
-    batch::Lesson,
+    Batch, CrossEntropy, Task,
     carried::{Carried, kept},
+    gradients::forward,
     stored::Array,
     total::squares,
 };
-use crate::{
-    Error,
-    data::Rows,
-    models::{BlockConfig, LanguageModel},
-};
+use crate::{Error, data::Rows, models::LanguageModel};
 
 const NAME: &str = "validate";
 
@@ -44,7 +40,7 @@ impl fmt::Display for Validation {
     }
 }
 
-/// Judges the model on one step's rows after another, with a carried state where they continue.
+/// Evaluates the model on one step's rows after another, with a carried state where they continue.
 ///
 /// A model with attention starts each window of a text afresh, or its cache would grow with the text. It still
 /// reads a prompt and its answer whole. [`EvaluationConfig`](super::EvaluationConfig) reads whole texts too.
@@ -52,14 +48,13 @@ impl fmt::Display for Validation {
 /// A model that has diverged gives an error.
 pub fn validate(model: &LanguageModel, steps: impl IntoIterator<Item = Rows>) -> Result<Validation, Error> {
     let model = model.valid();
-    let (device, mut judge) = (&model.devices()[0], Judge::new(NAME, &model));
-    let has_attention =
-        model.config().blocks.iter().any(|block| matches!(block, BlockConfig::GatedAttention(_)));
+    let (device, mut evaluator) = (&model.devices()[0], Evaluator::new(NAME, &model));
+    let has_attention = model.config().blocks.iter().any(|block| block.get().attention_channels() > 0);
     for rows in steps {
         let (batch, restarts) = (Batch::from_rows(&rows, device), has_attention && !rows.holds_records());
-        judge.add(&rows, &if restarts { batch.stateless() } else { batch })?;
+        evaluator.add(&rows, &if restarts { batch.stateless() } else { batch })?;
     }
-    let validation = judge.verdict("steps")?;
+    let validation = evaluator.finish("steps")?;
     let diverged = |found: String| Err(Error::invalid(NAME, "model", found, "a lower learning rate"));
     if !validation.loss.is_finite() {
         return diverged(format!("has diverged: its validation loss is {}", validation.loss));
@@ -74,7 +69,7 @@ pub fn validate(model: &LanguageModel, steps: impl IntoIterator<Item = Rows>) ->
 }
 
 /// Adds up the losses of a model without autodiff, and carries its state from batch to batch.
-pub(super) struct Judge<'a> {
+pub(super) struct Evaluator<'a> {
     context: &'static str,
     model: &'a LanguageModel,
     carried: Carried,
@@ -83,21 +78,18 @@ pub(super) struct Judge<'a> {
     bytes: u64,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> Evaluator<'a> {
     pub fn new(context: &'static str, model: &'a LanguageModel) -> Self {
         Self { context, model, carried: Carried::default(), nats: 0.0, tokens: 0, bytes: 0 }
     }
 
     /// `batch` has the tokens of `rows`.
     pub fn add(&mut self, rows: &Rows, batch: &Batch) -> Result<(), Error> {
-        let (model, start) = (self.model, self.carried.start(self.context, slice::from_ref(batch), 0)?);
-        let Lesson { inputs, targets, documents, start } = batch.lesson(start);
-        let pass = model.begin(rows.dims(), &inputs.device(), documents.as_ref())?;
-        model.plan_stack(&pass, documents.as_ref())?;
-        let (flow, end) = model.stack(&pass, inputs, documents.as_ref(), model.start_states(start)?)?;
-        let (x, head) = model.head_operands(&pass, flow);
-        let loss = Array::download(CrossEntropy::new().mean_of_checked_head(x, head, targets)?)?.values[0];
-        self.carried.ends = Vec::from_iter(kept(batch, &end, false));
+        let inputs = batch.to_inputs();
+        let start = self.carried.start(self.context, slice::from_ref(&inputs), 0)?;
+        let (activations, end) = forward(self.model, &inputs, start.as_ref())?;
+        let loss = Array::download(self.model.loss(&inputs, activations, CrossEntropy::new())?)?.values[0];
+        self.carried.ends = Vec::from_iter(kept(&inputs, &end, false));
         self.nats += f64::from(loss) * rows.counted_targets() as f64;
         self.tokens += rows.counted_targets() as u64;
         self.bytes += rows.bytes();
@@ -105,7 +97,7 @@ impl<'a> Judge<'a> {
     }
 
     /// An error calls the batches' source `argument`.
-    pub fn verdict(self, argument: &'static str) -> Result<Validation, Error> {
+    pub fn finish(self, argument: &'static str) -> Result<Validation, Error> {
         let Self { nats, tokens, bytes, .. } = self;
         if tokens == 0 {
             return Err(Error::invalid(self.context, argument, "gave no target", "at least one"));

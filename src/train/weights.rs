@@ -1,15 +1,20 @@
 //! A module's trainable weights, as a list.
 
+use std::collections::HashMap;
+
 use burn::{
     backend::{Dispatch, ops::FloatTensorOps},
     module::{Module, Param, ParamId},
-    tensor::{Device, Shape, Tensor},
+    tensor::{Device, Gradients, Shape, Tensor},
 };
 
-use crate::models::names::{NamedMapper, map_named, stage};
+use crate::blocks::{
+    names::{NamedMapper, map_named},
+    role::Treatment,
+};
 
-/// The [`stage`] of the final norm and the head.
-pub(super) const HEAD_STAGE: usize = usize::MAX;
+/// The stage of a [task](super::Task)'s loss, whatever its number of layers.
+pub(super) const LOSS_STAGE: usize = usize::MAX;
 
 /// A tensor whose type says nothing of its rank, for operations that do not ask.
 pub(super) type AnyRank = Tensor<1>;
@@ -37,11 +42,23 @@ pub(super) struct Trainable {
     pub name: String,
     pub id: ParamId,
     pub leaf: AnyRank,
+    pub treatment: Treatment,
+    /// The later places of a tied parameter. Loading a record or forking gives each its own leaf.
+    pub ties: Vec<Trainable>,
 }
 
 impl Trainable {
     pub fn zeros(&self) -> AnyRank {
         self.leaf.clone().inner().zeros_like()
+    }
+
+    /// The sum over all of the parameter's places.
+    pub fn take_gradient(&self, gradients: &mut Gradients) -> Option<AnyRank> {
+        self.places().filter_map(|place| place.leaf.grad_remove(gradients)).reduce(add)
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.ties)
     }
 }
 
@@ -51,18 +68,45 @@ pub(super) fn or_zeros(gradients: Vec<Option<AnyRank>>, trainable: &[Trainable])
     pairs.map(|(gradient, weight)| gradient.unwrap_or_else(|| weight.zeros())).collect()
 }
 
+/// In the order of the fields. Parameters with one id are one weight, in the place of the first.
 pub(super) fn trainable<M: Module>(module: &M) -> Vec<Trainable> {
-    let mut list = Vec::new();
-    map_trainable(module.clone(), |name, id, leaf| {
-        list.push(Trainable { name: name.into(), id, leaf: leaf.clone() });
-        leaf
-    });
-    list
+    let mut list = List { weights: Vec::new(), indices: HashMap::new(), treatment: Treatment::PLAIN };
+    map_named(module.clone(), &mut list);
+    list.weights
 }
 
-/// The first [`stage`] of a language model that learns. No gradient needs to flow further back.
-pub(super) fn first_stage(trainable: &[Trainable]) -> usize {
-    trainable.iter().map(|weight| stage(&weight.name)).min().unwrap_or(HEAD_STAGE)
+struct List {
+    weights: Vec<Trainable>,
+    indices: HashMap<ParamId, usize>,
+    treatment: Treatment,
+}
+
+impl NamedMapper for List {
+    fn note_treatment(&mut self, treatment: Treatment) {
+        self.treatment = treatment;
+    }
+
+    fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if !learns(&param) {
+            return param;
+        }
+        let (id, leaf, treatment) = (param.id, with_rank(param.base()), self.treatment);
+        let weight = Trainable { name: name.into(), id, leaf, treatment, ties: Vec::new() };
+        let index = *self.indices.entry(id).or_insert(self.weights.len());
+        match self.weights.get_mut(index) {
+            Some(first) => {
+                first.treatment.takes_muon &= treatment.takes_muon;
+                first.ties.push(weight);
+            }
+            None => self.weights.push(weight),
+        }
+        param
+    }
+}
+
+/// An empty parameter counts as frozen.
+fn learns<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    param.is_require_grad() && param.shape().num_elements() > 0
 }
 
 /// Replaces the module's `trainable` weights by what `change` makes of them. Meanwhile the module
@@ -92,22 +136,27 @@ pub(super) fn with_autodiff<const D: usize>(tensor: Tensor<D>, device: &Device) 
     checkpointing.fold(tensor.autodiff(), Tensor::with_gradient_checkpointing_strategy)
 }
 
-/// An empty parameter counts as frozen.
+/// Changes each of the [`trainable`] weights once, and puts the result in all of its places.
 pub(super) fn map_trainable<M: Module>(
     module: M,
     change: impl FnMut(&str, ParamId, AnyRank) -> AnyRank,
 ) -> M {
-    map_named(module, &mut Change(change))
+    map_named(module, &mut Change { change, changed: HashMap::new() })
 }
 
-struct Change<F>(F);
+struct Change<F> {
+    change: F,
+    changed: HashMap<ParamId, AnyRank>,
+}
 
 impl<F: FnMut(&str, ParamId, AnyRank) -> AnyRank> NamedMapper for Change<F> {
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        if !param.is_require_grad() || param.shape().num_elements() == 0 {
+        if !learns(&param) {
             return param;
         }
-        let id = param.id;
-        param.map(|weight| with_rank(self.0(name, id, with_rank(weight))))
+        let (id, Self { change, changed }) = (param.id, self);
+        param.map(|weight| {
+            with_rank(changed.entry(id).or_insert_with(|| change(name, id, with_rank(weight))).clone())
+        })
     }
 }

@@ -10,12 +10,12 @@ pub(super) const VARIABLE: &str = "BURN_RECURRENT_SUM";
 
 /// What the user insists on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::train) enum Route {
+pub(in crate::train) enum Backend {
     Mpi,
     Nccl,
 }
 
-impl Route {
+impl Backend {
     pub fn from_environment() -> Result<Option<Self>, Error> {
         match env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
             None => Ok(None),

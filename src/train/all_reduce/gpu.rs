@@ -4,23 +4,20 @@ use std::{iter::zip, sync::Arc};
 
 use burn::tensor::{DType, Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
+use kernels::{
+    common::{Spec, gpu::copy::duplicate},
+    gradients::buckets::{self, CONTROL_LENGTH, Mode},
+};
 
 use super::{
+    backend::on_all,
     failed,
     layout::{Layout, Place},
     link::{Buffers, Carrier},
-    relay::{Link, Relay},
-    route::on_all,
+    scheduler::{Link, Scheduler},
 };
 use crate::{
     Error,
-    kernels::{
-        Spec,
-        portable::train::{
-            buckets::{self, CONTROL_LENGTH, Mode},
-            copy::duplicate,
-        },
-    },
     ops::backend::untracked::{launched, on_gpu},
     train::{
         stored::{Array, unreadable},
@@ -32,7 +29,7 @@ pub(super) struct OnGpu {
     link: Box<dyn Link + Send + Sync>,
     /// Whether the link can look at the tickets without waiting for the backward.
     overlaps: bool,
-    relay: Relay,
+    scheduler: Scheduler,
     buffers: Arc<Buffers>,
     /// Every launch here takes it, which also keeps Burn's queue from changing their order.
     control: Tensor<1>,
@@ -60,7 +57,7 @@ impl OnGpu {
         Ok(Self {
             link: carrier.link(&buffers).map_err(failed)?,
             overlaps: carrier.overlaps(),
-            relay: Relay::new(layout.lengths.len()),
+            scheduler: Scheduler::new(layout.lengths.len()),
             buffers,
             control: zeros(CONTROL_LENGTH),
             batch: None,
@@ -89,7 +86,8 @@ impl OnGpu {
 
     pub fn begin_batch(&mut self, weight: Tensor<1>, is_first: bool, is_last: bool) -> Result<(), Error> {
         let mode = if is_first { Mode::Overwrite } else { Mode::Add };
-        self.batch = Some(Batch { weight, mode, round: self.relay.next_round().map_err(failed)?, is_last });
+        self.batch =
+            Some(Batch { weight, mode, round: self.scheduler.next_round().map_err(failed)?, is_last });
         self.steer(false);
         Ok(())
     }
@@ -130,7 +128,7 @@ impl OnGpu {
         // Without a graph, the host may be hardly ahead of the device, and would come to the tickets late.
         let is_summed = self.batch.as_ref().is_some_and(|batch| batch.is_last) && !self.is_paused;
         if has_filled && is_summed && self.overlaps {
-            self.relay.advance(&mut *self.link).map_err(failed)?;
+            self.scheduler.advance(&mut *self.link).map_err(failed)?;
         }
         Ok(())
     }
@@ -138,7 +136,7 @@ impl OnGpu {
     /// Each place's sum over the ranks, divided by the first's. They hold until the next batch.
     pub fn means(&mut self, layout: &Layout) -> Result<Vec<AnyRank>, Error> {
         self.launch_all()?;
-        let early = self.relay.finish(&mut *self.link).map_err(failed)?;
+        let early = self.scheduler.finish(&mut *self.link).map_err(failed)?;
         log::debug!("{early} of {} sums began before the backward ended", layout.lengths.len());
 
         let places = layout.places.clone();

@@ -15,7 +15,7 @@ const FEWEST_BUCKETS: usize = 8;
 pub(super) struct Place {
     /// The term's index among those that the layout was made for.
     pub term: usize,
-    /// The term is final once the backward has passed this [`stage`](crate::models::names::stage).
+    /// The term is final once the backward has passed this [stage](crate::train::Task::first_stage).
     pub stage: usize,
     pub shape: Shape,
     pub bucket: usize,

@@ -7,7 +7,7 @@ use cubecl::bytes::Bytes;
 
 #[cfg(feature = "cuda")]
 use super::nccl::{Communicator, OverNccl};
-use super::relay::Link;
+use super::scheduler::Link;
 use crate::train::Ranks;
 
 pub(super) struct Buffers {

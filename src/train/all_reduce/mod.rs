@@ -1,9 +1,10 @@
 //! The mean of a step's gradients over the ranks.
 //!
 //! As each stage of the backward ends, its gradients go into flat f32 buckets, weighted by the batch's
-//! targets. In a step's last batch, each bucket is summed over the ranks: by NCCL as soon as it is full,
+//! count. In a step's last batch, each bucket is summed over the ranks: by NCCL as soon as it is full,
 //! or else by MPI after the backward.
 
+mod backend;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod host;
@@ -13,37 +14,35 @@ mod link;
 #[cfg(feature = "cuda")]
 mod nccl;
 #[cfg(feature = "gpu")]
-mod relay;
-mod route;
+mod scheduler;
 
 use std::iter::zip;
 
 use burn::tensor::{DType, Device, Tensor};
+use kernels::common::warn_once;
 
-pub(super) use self::route::Route;
-#[cfg(feature = "gpu")]
-use self::{gpu::OnGpu, link::Carrier};
+pub(super) use self::backend::Backend;
 use self::{
+    backend::{VARIABLE, cuda_index, on_all},
     host::OnHost,
     layout::Layout,
-    route::{VARIABLE, cuda_index, on_all},
 };
+#[cfg(feature = "gpu")]
+use self::{gpu::OnGpu, link::Carrier};
 use super::{
     Ranks,
-    weights::{AnyRank, HEAD_STAGE, Trainable},
+    weights::{AnyRank, LOSS_STAGE, Trainable},
 };
-use crate::{Error, kernels::warn_once, models::names::stage};
+use crate::Error;
 
 /// The count of targets and the loss come before the weights' gradients.
 const FIGURES: usize = 2;
 
-pub(super) struct Exchange {
+pub(super) struct AllReduce {
     ranks: Ranks,
     device: Device,
     layout: Layout,
     buckets: Buckets,
-    /// Why a CUDA device does without NCCL, unless the user chose that.
-    pub warning: Option<String>,
 }
 
 enum Buckets {
@@ -52,16 +51,21 @@ enum Buckets {
     Gpu(Box<OnGpu>),
 }
 
-impl Exchange {
+impl AllReduce {
     /// Every rank must call it.
-    pub fn join(ranks: Ranks, route: Option<Route>, trainable: &[Trainable]) -> Result<Self, Error> {
+    pub fn join(
+        ranks: Ranks,
+        backend: Option<Backend>,
+        trainable: &[Trainable],
+        first_stages: &[usize],
+    ) -> Result<Self, Error> {
         let device = trainable[0].leaf.device().without_autodiff();
-        let weights = trainable.iter().map(|weight| (stage(&weight.name), weight.leaf.shape()));
+        let weights = zip(first_stages, trainable).map(|(&stage, weight)| (stage, weight.leaf.shape()));
         let layout =
-            Layout::new(vec![(HEAD_STAGE, [1].into()); FIGURES].into_iter().chain(weights).collect());
+            Layout::new(vec![(LOSS_STAGE, [1].into()); FIGURES].into_iter().chain(weights).collect());
 
-        let index = match route {
-            Some(Route::Mpi) => Err(format!("{VARIABLE} is mpi")),
+        let index = match backend {
+            Some(Backend::Mpi) => Err(format!("{VARIABLE} is mpi")),
             _ => cuda_index(&device).ok_or_else(|| "the model is not on a CUDA device".to_owned()),
         };
         let is_expected = index.is_ok();
@@ -69,18 +73,19 @@ impl Exchange {
             Ok(index) => Buckets::with_nccl(&layout, ranks, index, &device)?,
             Err(reason) => Err(reason),
         };
-        let (buckets, warning) = match attempt {
-            Ok(buckets) => (buckets, None),
-            Err(reason) if route == Some(Route::Nccl) => {
+        let buckets = match attempt {
+            Ok(buckets) => buckets,
+            Err(reason) if backend == Some(Backend::Nccl) => {
                 return Err(Error::unsupported("Trainer", format!("{VARIABLE} is nccl, but {reason}")));
             }
             Err(reason) => {
-                let warning = format!("MPI sums the gradients, which is slower than NCCL: {reason}");
-                (Buckets::with_mpi(&layout, ranks, &device)?, is_expected.then_some(warning))
+                if is_expected && ranks.index() == 0 {
+                    warn_once(format!("MPI sums the gradients, which is slower than NCCL: {reason}"));
+                }
+                Buckets::with_mpi(&layout, ranks, &device)?
             }
         };
-        warning.iter().cloned().for_each(warn_once);
-        Ok(Self { ranks, device, layout, buckets, warning })
+        Ok(Self { ranks, device, layout, buckets })
     }
 
     /// `targets` counts those of the batch whose backward comes next: `[1]`.
@@ -96,7 +101,7 @@ impl Exchange {
 
     /// Runs `work`, in which a backward launches what it always does, but counts for nothing.
     #[cfg(feature = "gpu")]
-    pub fn rehearse<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
+    pub fn dry_run<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         if let Buckets::Gpu(buckets) = &mut self.buckets {
             buckets.pause()?;
         }
@@ -107,7 +112,7 @@ impl Exchange {
         Ok(result)
     }
 
-    /// Takes the gradients that are final once the backward has passed `stage`, and with the head's the loss.
+    /// Takes the gradients that are final once the backward has passed `stage`, and with the last stage's the loss.
     pub fn take(
         &mut self,
         stage: usize,

@@ -24,7 +24,7 @@ pub trait Link {
 
 /// Every rank starts the same sums in the same order: each bucket once, from the first.
 #[derive(Clone, Debug)]
-pub struct Relay {
+pub struct Scheduler {
     buckets: usize,
     /// Counts batches, so that a ticket from an earlier one is not taken for this one's. Never zero.
     round: u32,
@@ -33,7 +33,7 @@ pub struct Relay {
     early: usize,
 }
 
-impl Relay {
+impl Scheduler {
     pub fn new(buckets: usize) -> Self {
         Self { buckets, round: 1, started: 0, early: 0 }
     }

@@ -4,7 +4,7 @@ mod stored;
 
 use burn::tensor::{Bool, Tensor};
 
-use super::{Batch, batch::Carry, stored::Array};
+use super::{Inputs, inputs::Carry, stored::Array};
 use crate::{Documents, Error, models::ModelState};
 
 #[derive(Clone, Debug, Default)]
@@ -20,7 +20,7 @@ impl Carried {
     pub fn start(
         &self,
         context: &'static str,
-        batches: &[Batch],
+        batches: &[Inputs],
         index: usize,
     ) -> Result<Option<ModelState>, Error> {
         let batch = &batches[index];
@@ -81,7 +81,7 @@ impl Carried {
 }
 
 /// What the batch leaves of its `end` state. It `outlives` a replay of the graph only as a copy.
-pub(super) fn kept(batch: &Batch, end: &ModelState, outlives: bool) -> Option<ModelState> {
+pub(super) fn kept(batch: &Inputs, end: &ModelState, outlives: bool) -> Option<ModelState> {
     let end = match (&batch.carry, &batch.documents) {
         (Carry::Nothing, _) => return None,
         (Carry::Rows(flags), Some(documents)) => {
@@ -122,10 +122,10 @@ fn homes(documents: &Documents) -> Vec<usize> {
 }
 
 /// The rows of the state that the batch takes and leaves, if it has one.
-fn sequences(batch: &Batch) -> Option<usize> {
+fn sequences(batch: &Inputs) -> Option<usize> {
     match (&batch.carry, &batch.documents) {
         (Carry::Nothing, _) => None,
         (Carry::Sequences(_), Some(documents)) => Some(documents.count()),
-        _ => Some(batch.dims()[0]),
+        _ => Some(batch.rows()),
     }
 }

@@ -7,17 +7,16 @@ use burn::tensor::{Device, Tensor};
 use super::Carried;
 use crate::{
     Error,
-    blocks::State,
+    blocks::{State, state::Values},
     models::ModelState,
     ops::KeyValueCache,
     train::{
         Ranks,
         stored::{Array, Stored, refuse_extra, take},
+        weights::AnyRank,
     },
 };
 
-const MATRIX_PARTS: [&str; 2] = ["recurrent", "history"];
-const CACHE_PARTS: [&str; 3] = ["keys", "values", "lengths"];
 /// Lengths are stored as f32, which counts this far.
 const LONGEST_CACHE: usize = 1 << f32::MANTISSA_DIGITS;
 
@@ -27,17 +26,19 @@ impl Carried {
         let ends = self.ends.iter().map(|end| self.cleaned(end.clone())).collect::<Result<Vec<_>, _>>()?;
         let mut stored = Stored::new();
         for index in 0..ends.first().map_or(0, |end| end.blocks().len()) {
-            let states = || ends.iter().map(|end| &end.blocks()[index]);
-            let parts = [
-                joined(states().filter_map(State::recurrent))?,
-                joined(states().filter_map(State::history))?,
-            ];
-            stored.extend(
-                zip(names(index, MATRIX_PARTS), parts).filter_map(|(name, part)| Some((name, part?))),
-            );
-            let caches = Vec::from_iter(states().filter_map(State::cache).cloned());
-            if !caches.is_empty() {
-                stored.extend(zip(names(index, CACHE_PARTS), padded(&KeyValueCache::join(caches), ranks)?));
+            let states = Vec::from_iter(ends.iter().map(|end| &end.blocks()[index]));
+            for (name, part) in &states[0].named {
+                let parts = states.iter().filter_map(|state| state.named.get(name)).map(|part| &part.values);
+                let name = format!("blocks.{index}.{name}");
+                if let Values::Cache(_) = part.values {
+                    let cache = KeyValueCache::join(
+                        parts.filter_map(Values::get::<KeyValueCache>).cloned().collect(),
+                    );
+                    stored.extend(zip(cache_names(name.trim_end_matches("cache")), padded(&cache, ranks)?));
+                } else {
+                    let tensors = parts.filter_map(Values::to_dispatch).map(AnyRank::from_dispatch);
+                    stored.extend(joined(tensors)?.map(|array| (name, array)));
+                }
             }
         }
         Ok(stored)
@@ -45,32 +46,53 @@ impl Carried {
 
     /// The model checks the shapes when it gets the state.
     pub fn restore(mut stored: Stored, blocks: usize, device: &Device) -> Result<Self, String> {
-        fn part<const D: usize>(stored: &mut Stored, name: &str, device: &Device) -> Option<Tensor<D>> {
-            stored.get(name).filter(|array| array.shape.len() == D)?;
-            stored.remove(name).map(|array| array.upload(device))
-        }
-
         if stored.is_empty() {
             return Ok(Self::default());
         }
-        let block = |index| {
-            let [recurrent, history] = names(index, MATRIX_PARTS);
-            Ok(State::default()
-                .with_recurrent(part(&mut stored, &recurrent, device))
-                .with_history(part(&mut stored, &history, device))
-                .with_cache(take_cache(&mut stored, index, device)?))
-        };
+        let block = |index| take_state(&mut stored, &format!("blocks.{index}."), device);
         let ends = vec![ModelState::new((0..blocks).map(block).collect::<Result<_, String>>()?)];
         refuse_extra(&stored).map(|()| Self { ends, gradient_norm: None })
     }
 }
 
-fn names<const N: usize>(block: usize, parts: [&str; N]) -> [String; N] {
-    parts.map(|part| format!("blocks.{block}.{part}"))
+/// The state whose arrays' names start with `prefix`.
+fn take_state(stored: &mut Stored, prefix: &str, device: &Device) -> Result<State, String> {
+    let names = |stored: &Stored| {
+        Vec::from_iter(stored.keys().filter_map(|name| name.strip_prefix(prefix)).map(String::from))
+    };
+    let mut state = State::default();
+    for name in names(stored) {
+        // Only a cache's lengths have one axis.
+        let is_vector = stored.get(&format!("{prefix}{name}")).is_some_and(|array| array.shape.len() == 1);
+        if let Some(inner) = name.strip_suffix("lengths").filter(|_| is_vector) {
+            let cache = take_cache(stored, &format!("{prefix}{inner}"), device)?;
+            state = state.with_values(&format!("{inner}cache"), cache.map(Values::Cache));
+        }
+    }
+    for name in names(stored) {
+        let array = stored.remove(&format!("{prefix}{name}")).expect("the name was just listed");
+        let values = match array.shape.len() {
+            2 => Values::Rank2(array.upload(device)),
+            3 => Values::Rank3(array.upload(device)),
+            4 => Values::Rank4(array.upload(device)),
+            _ => {
+                return Err(format!(
+                    "`{prefix}{name}` has shape {:?}, but needs two to four axes",
+                    array.shape
+                ));
+            }
+        };
+        state = state.with_values(&name, Some(values));
+    }
+    Ok(state)
 }
 
-fn joined<'a, const D: usize>(parts: impl Iterator<Item = &'a Tensor<D>>) -> Result<Option<Array>, Error> {
-    let arrays = parts.cloned().map(Array::download).collect::<Result<Vec<_>, _>>()?;
+fn cache_names(prefix: &str) -> [String; 3] {
+    ["keys", "values", "lengths"].map(|part| format!("{prefix}{part}"))
+}
+
+fn joined(parts: impl Iterator<Item = AnyRank>) -> Result<Option<Array>, Error> {
+    let arrays = parts.map(Array::download).collect::<Result<Vec<_>, _>>()?;
     Ok(arrays.into_iter().reduce(|mut whole, part| {
         whole.shape[0] += part.shape[0];
         whole.values.extend(part.values);
@@ -102,8 +124,8 @@ fn padded(cache: &KeyValueCache, ranks: Ranks) -> Result<[Array; 3], Error> {
 }
 
 /// The inverse of [`padded`].
-fn take_cache(stored: &mut Stored, block: usize, device: &Device) -> Result<Option<KeyValueCache>, String> {
-    let [keys, values, lengths] = names(block, CACHE_PARTS);
+fn take_cache(stored: &mut Stored, prefix: &str, device: &Device) -> Result<Option<KeyValueCache>, String> {
+    let [keys, values, lengths] = cache_names(prefix);
     let Some(&[rows, longest, heads, size]) = stored.get(&keys).map(|array| &array.shape[..]) else {
         return Ok(None);
     };

@@ -3,19 +3,22 @@
 use super::Trainer;
 use crate::{
     Error,
-    models::LanguageModel,
     train::{
+        Task,
         carried::Carried,
         stored::{Array, Stored, refuse_extra, take},
-        weights::{self, Trainable, leaf, with_rank},
+        weights::{self, Trainable, leaf, reshaped},
     },
 };
 
 /// Takes what [`Trainer::store_adapters`] gave. The error is the reason alone.
-pub(crate) fn restore_adapters(model: LanguageModel, mut stored: Stored) -> Result<LanguageModel, String> {
+pub(crate) fn restore_adapters<M: Task>(model: M, mut stored: Stored) -> Result<M, String> {
     let mut fault = None;
     let model = weights::map_trainable(model, |name, _, old| match take(&mut stored, name, &old.shape()) {
-        Ok(array) => with_rank(leaf(array.upload::<2>(&old.device().without_autodiff()), &old.device())),
+        Ok(Array { shape, values }) => {
+            let flat = Array { shape: vec![values.len()], values }.upload(&old.device().without_autodiff());
+            leaf(reshaped(flat, shape.into()), &old.device())
+        }
         Err(reason) => {
             fault.get_or_insert(reason);
             old
@@ -24,18 +27,20 @@ pub(crate) fn restore_adapters(model: LanguageModel, mut stored: Stored) -> Resu
     fault.map_or_else(|| refuse_extra(&stored), Err).map(|()| model)
 }
 
-impl Trainer {
+impl<M: Task> Trainer<M> {
     /// The weights without a copy, for reading before the next step.
-    pub(crate) fn borrow_model(&self) -> &LanguageModel {
+    pub(crate) fn borrow_model(&self) -> &M {
         &self.model
     }
 
-    /// LoRA's matrices, which must be all that learns.
+    /// All that learns under LoRA: its matrices, and any weights that are trained in full.
     pub(crate) fn store_adapters(&self) -> Result<Stored, Error> {
-        let trainable = weights::trainable(&self.model).into_iter();
-        trainable
-            .map(|weight| Ok((weight.name, Array::download(with_rank::<1, 2>(weight.leaf.inner()))?)))
-            .collect()
+        let stored = |weight: Trainable| {
+            let shape = weight.leaf.shape();
+            let flat = Array::download(reshaped(weight.leaf.inner(), [shape.num_elements()].into()))?;
+            Ok((weight.name, Array { shape: shape.to_vec(), ..flat }))
+        };
+        weights::trainable(&self.model).into_iter().map(stored).collect()
     }
 
     /// There must have been a step or a restore.
@@ -77,7 +82,7 @@ impl Trainer {
             array.shape[0] = share.len();
         }
         let device = self.adam_weights()[0].leaf.device().without_autodiff();
-        self.carried = Carried::restore(stored, self.model.config().blocks.len(), &device)?;
+        self.carried = Carried::restore(stored, self.model.layers(), &device)?;
         Ok(())
     }
 

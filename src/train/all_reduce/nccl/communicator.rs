@@ -12,9 +12,9 @@ use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, result, sy
 
 use super::{
     super::{
+        backend::{VARIABLE, on_all},
         failed,
-        relay::PAUSE,
-        route::{VARIABLE, on_all},
+        scheduler::PAUSE,
     },
     library::{FLOAT_32, Handle, Nccl, SUM, UniqueId},
 };

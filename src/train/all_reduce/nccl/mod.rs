@@ -10,7 +10,7 @@ use cubecl::cuda::CudaRuntime;
 use cubecl_runtime::runtime::Runtime;
 
 pub(super) use self::communicator::Communicator;
-use super::{link::Buffers, relay::Link};
+use super::{link::Buffers, scheduler::Link};
 
 pub(super) struct OverNccl {
     communicator: Arc<Communicator>,
@@ -38,7 +38,7 @@ impl Link for OverNccl {
         let Pinned { address, length, .. } = self.buckets[bucket];
         self.is_summing = true;
         // SAFETY: the bucket is pinned until the wait, or else for good. Its ticket shows that the backward has
-        // done with it, and the relay waits before anything else is launched on it.
+        // done with it, and the scheduler waits before anything else is launched on it.
         unsafe { self.communicator.start_sum(address, length) }
     }
 
