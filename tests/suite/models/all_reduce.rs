@@ -67,9 +67,10 @@ fn train_every_way(name: &str, device: &Device) -> Results {
     let model = |is_tied| random(shape.clone().with_tied_head(is_tied));
 
     let tied = train(config(), &model(true), device);
-    let (eager, route) = (train(config().with_replay(false), &model(true), device), std::env::var(VARIABLE));
+    let (eager, backend) =
+        (train(config().with_replay(false), &model(true), device), std::env::var(VARIABLE));
     let changed = Vec::from_iter(tied.keys().filter(|&key| eager[key] != tied[key]));
-    assert!(eager == tied, "without replay on {name}, by {route:?}: {changed:?}");
+    assert!(eager == tied, "without replay on {name}, by {backend:?}: {changed:?}");
     assert!(
         train(config().with_recompute(true), &model(true), device) == tied,
         "with recomputation on {name}"
@@ -87,10 +88,10 @@ fn train_every_way(name: &str, device: &Device) -> Results {
     cases.into_iter().flat_map(label).collect()
 }
 
-/// What `work` gives in a fresh process with the variable at `route`.
-fn by(route: &str, test: &str, work: fn() -> Results) -> Option<Results> {
+/// What `work` gives in a fresh process with the variable at `backend`.
+fn by(backend: &str, test: &str, work: fn() -> Results) -> Option<Results> {
     let answer =
-        in_fresh_process_with(test, &[(VARIABLE, route)], || serde_json::to_string(&work()).unwrap())?;
+        in_fresh_process_with(test, &[(VARIABLE, backend)], || serde_json::to_string(&work()).unwrap())?;
     Some(serde_json::from_str(&answer).unwrap())
 }
 
@@ -114,9 +115,9 @@ fn buckets_train_as_a_process_alone_does() {
 }
 
 #[test]
-fn an_unknown_route_is_refused() {
+fn an_unknown_backend_is_refused() {
     in_fresh_process_with(
-        concat!(module_path!(), "::an_unknown_route_is_refused"),
+        concat!(module_path!(), "::an_unknown_backend_is_refused"),
         &[(VARIABLE, "gloo")],
         || {
             let model = hybrid(11, 8).init_with_seed(0, &Device::flex().autodiff());

@@ -1,9 +1,9 @@
 //! When sums start, against a device that fills its buckets slowly. Only NCCL's link sees that for real.
 
-#[path = "../../../src/train/exchange/relay.rs"]
+#[path = "../../../src/train/all_reduce/scheduler.rs"]
 mod product;
 
-use self::product::{Link, Relay};
+use self::product::{Link, Scheduler};
 
 const BUCKETS: usize = 4;
 
@@ -17,8 +17,8 @@ struct Slow {
 }
 
 impl Slow {
-    fn begin(&mut self, relay: &mut Relay) {
-        (self.round, self.full, self.events) = (relay.next_round().unwrap(), 0, Vec::new());
+    fn begin(&mut self, scheduler: &mut Scheduler) {
+        (self.round, self.full, self.events) = (scheduler.next_round().unwrap(), 0, Vec::new());
     }
 }
 
@@ -46,10 +46,10 @@ impl Link for Slow {
 
 #[test]
 fn each_sum_starts_once_its_bucket_is_full_and_never_on_an_old_ticket() {
-    let (mut relay, mut device) = (Relay::new(BUCKETS), Slow::default());
+    let (mut scheduler, mut device) = (Scheduler::new(BUCKETS), Slow::default());
     for _ in 0..3 {
-        device.begin(&mut relay);
-        assert_eq!(relay.finish(&mut device), Ok(3));
+        device.begin(&mut scheduler);
+        assert_eq!(scheduler.finish(&mut device), Ok(3));
         assert_eq!(
             device.events.join(", "),
             "fill 0, fill 1, sum 0, fill 2, sum 1, fill 3, sum 2, sum 3, wait"
@@ -59,11 +59,11 @@ fn each_sum_starts_once_its_bucket_is_full_and_never_on_an_old_ticket() {
 
 #[test]
 fn a_step_that_fails_midway_keeps_the_last_bucket_and_ends_the_training() {
-    let (mut relay, mut device) = (Relay::new(BUCKETS), Slow::default());
+    let (mut scheduler, mut device) = (Scheduler::new(BUCKETS), Slow::default());
     // A batch that is refused before its backward has started nothing.
-    device.begin(&mut relay);
-    device.begin(&mut relay);
-    (0..10).for_each(|_| relay.advance(&mut device).unwrap());
+    device.begin(&mut scheduler);
+    device.begin(&mut scheduler);
+    (0..10).for_each(|_| scheduler.advance(&mut device).unwrap());
     assert_eq!(device.events.join(", "), "fill 0, fill 1, sum 0, fill 2, sum 1, fill 3, sum 2");
-    assert!(relay.next_round().unwrap_err().contains("out of step"));
+    assert!(scheduler.next_round().unwrap_err().contains("out of step"));
 }

@@ -187,3 +187,32 @@ fn bad_arguments_are_named() {
         refused(CrossEntropy::new().mean(logits(), tokens(2, 0..6, other)), &["`targets` is on"]);
     }
 }
+
+/// With a head this large, Hopper adds each chunk's share of its gradient in the product's store.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn a_large_head_in_chunks_equals_one_product() {
+    for (_, device) in devices().into_iter().filter(|(name, _)| *name == "cuda") {
+        let (tracked, [time, width, vocabulary]) = (device.clone().autodiff(), [8400, 264, 50_304]);
+        let mut random = Random::new(0);
+        let x = random.normal(&[1, time, width]).to_tensor::<3>(&tracked, DType::BF16).require_grad();
+        let weight = random.normal(&[width, vocabulary]).map(|x| x / 16.0);
+        let weight = weight.to_tensor::<2>(&tracked, DType::F32).require_grad();
+        let targets = || tokens(1, (0..time).map(|place| (place * 37 % vocabulary) as i32), &device);
+        let [want, got] = [false, true].map(|is_chunked| {
+            let (loss, own_x, own_weight) = (CrossEntropy::new(), x.clone(), weight.clone());
+            let mean = match is_chunked {
+                true => loss.mean_of_head(own_x, own_weight, targets()),
+                false => loss.mean(burn_recurrent::ops::linear(own_x, own_weight).unwrap(), targets()),
+            };
+            let gradients = mean.unwrap().backward();
+            [
+                Array::from_tensor(x.grad(&gradients).unwrap()),
+                Array::from_tensor(weight.grad(&gradients).unwrap()),
+            ]
+        });
+        for (got, want) in got.iter().zip(&want) {
+            Tolerance::Rms(0.01).check(got, want).unwrap();
+        }
+    }
+}

@@ -1,17 +1,23 @@
 //! The language model, its checkpoints and its training.
 
 mod accumulation;
+mod all_reduce;
+mod bucket_scheduler;
 mod checkpoints;
 mod embedding;
-mod exchange;
+mod float_stack;
 mod loss;
 mod muon;
 mod norms;
 mod optimizer;
-mod relay;
+mod packed_replay;
+mod roles;
+mod saved_optimizer;
 mod schedule;
 pub mod stack;
 mod start_states;
+pub mod task;
+mod threads;
 mod trainer;
 pub mod training;
 mod tuning;

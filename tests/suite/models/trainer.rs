@@ -66,7 +66,7 @@ fn a_step_is_the_forward_the_loss_and_the_update() {
 }
 
 /// Each step's batch, and whether a GPU should replay it.
-fn lessons(device: &Device) -> Vec<(Batch, bool)> {
+fn batches(device: &Device) -> Vec<(Batch, bool)> {
     let padded = Documents::from_padded_lengths(&[TIME, 5], TIME).unwrap();
     let batch = |index| window(index, device);
     vec![
@@ -86,7 +86,7 @@ fn lessons(device: &Device) -> Vec<(Batch, bool)> {
 fn train(config: TrainerConfig, model: &LanguageModel, device: &Device) -> impl PartialEq + use<> {
     let can_replay = config.replay && *device != Device::flex();
     let (mut trainer, mut steps, mut midway) = (config.init(model.clone()).unwrap(), Vec::new(), None);
-    for (index, (batch, replays)) in lessons(device).into_iter().enumerate() {
+    for (index, (batch, replays)) in batches(device).into_iter().enumerate() {
         if index == 5 {
             midway = Some(trainer.model());
             refused(trainer.step(f64::NAN, batch.clone()), &["`learning_rate` is NaN"]);
@@ -125,8 +125,8 @@ fn replay_and_recomputation_change_no_bit_and_no_clone() {
 }
 
 #[test]
-fn packed_documents_replay_on_cuda_between_other_forwards() {
-    let test = concat!(module_path!(), "::packed_documents_replay_on_cuda_between_other_forwards");
+fn packed_documents_replay_between_other_forwards() {
+    let test = concat!(module_path!(), "::packed_documents_replay_between_other_forwards");
     in_fresh_process(test, || {
         let documents = Documents::from_padded_lengths(&[TIME, 5], TIME).unwrap();
         for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
@@ -137,11 +137,7 @@ fn packed_documents_replay_on_cuda_between_other_forwards() {
                 let mut trainer = config().with_replay(replay).init(model.clone()).unwrap();
                 for index in 0..5 {
                     let step = trainer.step(1e-2, window(index, &device).with_documents(&documents)).unwrap();
-                    assert_eq!(
-                        step.replayed,
-                        replay && name == "cuda" && index >= 2,
-                        "step {index} on {name}"
-                    );
+                    assert_eq!(step.replayed, replay && index >= 2, "step {index} on {name}");
                     // This takes whatever memory the graph has wrongly let go of.
                     trainer.model().valid().forward(tokens(2, [1; 2 * TIME], &device), None).0.into_data();
                 }
@@ -156,7 +152,6 @@ fn packed_documents_replay_on_cuda_between_other_forwards() {
 #[test]
 fn a_rare_other_batch_does_not_put_off_replays() {
     in_fresh_process(concat!(module_path!(), "::a_rare_other_batch_does_not_put_off_replays"), || {
-        let documents = Documents::from_padded_lengths(&[TIME, 5], TIME).unwrap();
         for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
             let mlp = LanguageModelConfig::new(
                 Architecture::GatedDelta,
@@ -166,7 +161,8 @@ fn a_rare_other_batch_does_not_put_off_replays() {
             );
             let mut trainer = config().init(mlp.init_with_seed(0, &device.clone().autodiff())).unwrap();
             for index in 0..60 {
-                let batch = window(index, &device).with_documents((index % 20 == 19).then_some(&documents));
+                let short = || Batch::new(tokens(1, [1, 2], &device), tokens(1, [2, 3], &device));
+                let batch = if index % 20 == 19 { short() } else { window(index, &device) };
                 let replayed = trainer.step(1e-2, batch).unwrap().replayed;
                 assert_eq!(replayed, (2..19).contains(&(index % 20)), "step {index} on {name}");
             }

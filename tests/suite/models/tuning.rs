@@ -239,7 +239,7 @@ fn every_device_tunes_as_the_cpu_does_with_and_without_replay_and_recomputation(
                     for recompute in [false, true] {
                         let is_same = train(config().with_recompute(recompute), precision, &device) == eager;
                         let case = format!("{tuning} in {precision:?}, with recompute = {recompute}");
-                        report.attempt(case, name, || is_same.then_some(()).ok_or("the bits differ".into()));
+                        report.verify(case, name, || is_same.then_some(()).ok_or("the bits differ".into()));
                     }
                 }
             }
