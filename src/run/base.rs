@@ -9,16 +9,17 @@ use burn::{
 use serde_json::json;
 use twox_hash::XxHash3_128;
 
-use super::{RunConfig, RunError, manifest, saves};
+use super::{RunConfig, RunError, config::Described, saves};
 use crate::{
     Error,
-    blocks::init::Init,
-    checkpoints::{PARTIAL, differences::differences, invalid, io_error},
-    durable::sync_folder,
-    models::{
-        LanguageModel,
+    blocks::{
+        init::Init,
         names::{NamedMapper, map_named},
     },
+    checkpoints::{CheckpointError, differences::differences, invalid, io_error, manifest},
+    durable::{StagedFolder, sync_folder},
+    models::LanguageModel,
+    train::Task,
 };
 
 /// The folder, inside a run's own, with a copy of the model that it [started from](RunConfig::start_from).
@@ -39,25 +40,29 @@ impl RunConfig {
     }
 }
 
-/// Saves the copy. An earlier one is that of a run which never finished a step, unless someone has changed it.
-pub(super) fn keep(run: &Path, config: &RunConfig, base: &LanguageModel) -> Result<(), RunError> {
+/// Saves the copy, in a folder that has none.
+pub(super) fn keep(run: &Path, config: &Described, base: &impl Task) -> Result<(), RunError> {
     let whole = run.join(BASE_FOLDER);
-    let is_taken = whole.symlink_metadata().is_ok();
-    if is_taken && manifest::verify(&whole, &[]).is_err() {
-        return Err(invalid(&whole)(
-            "is not a run's own copy of a model: move it, or name another folder".into(),
-        )
-        .into());
-    }
-    let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(run).map_err(io_error(run))?;
+    let partial = StagedFolder::new(run).map_err(io_error(run))?;
     let folder = partial.path().join("new");
     saves::save_model(&folder, config, base)?;
     manifest::seal(&folder)?;
-    let vacated = if is_taken { fs::rename(&whole, partial.path().join("old")) } else { Ok(()) };
-    Ok(vacated
-        .and_then(|()| fs::rename(&folder, &whole))
-        .and_then(|()| sync_folder(run))
-        .map_err(io_error(&whole))?)
+    Ok(fs::rename(&folder, &whole).and_then(|()| sync_folder(run)).map_err(io_error(&whole))?)
+}
+
+/// Removes the copy of a run that never finished a step, unless someone has changed it.
+pub(super) fn remove(run: &Path) -> Result<(), CheckpointError> {
+    let whole = run.join(BASE_FOLDER);
+    if whole.symlink_metadata().is_err() {
+        return Ok(());
+    }
+    if manifest::verify(&whole, &[]).is_err() {
+        let reason = "is not a run's own copy of a model: move it, or name another folder";
+        return Err(invalid(&whole)(reason.into()));
+    }
+    // Renamed first, so that a kill leaves no half of it under its own name.
+    let partial = StagedFolder::new(run).map_err(io_error(run))?;
+    fs::rename(&whole, partial.path().join("old")).map_err(io_error(&whole))
 }
 
 struct Hasher(XxHash3_128);

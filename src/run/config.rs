@@ -1,9 +1,10 @@
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{RunError, folder};
+use super::{RunError, TaskConfig, folder};
 use crate::{
+    Error,
     blocks::limits::Limits,
     data::Corpus,
     models::LanguageModelConfig,
@@ -15,8 +16,8 @@ use crate::{
 /// A resumed run must have the same model, start weights, tuning, optimizer, schedule, `dims`, seed, corpora
 /// and facts. All else may change, the precision included.
 #[derive(Clone, Debug)]
-pub struct RunConfig {
-    pub(super) model: LanguageModelConfig,
+pub struct RunConfig<C = LanguageModelConfig> {
+    pub(super) model: C,
     /// The fingerprint of the model that the run starts from, unless that is the seed's.
     pub(super) base: Option<String>,
     pub(super) tuning: Tuning,
@@ -39,14 +40,13 @@ pub struct RunConfig {
     pub(super) quiet: bool,
 }
 
-impl RunConfig {
-    /// `dims` are the `[rows, context]` of a whole step, over all its batches and ranks.
-    pub fn new(
-        model: LanguageModelConfig,
-        trainer: TrainerConfig,
-        schedule: Schedule,
-        dims: [usize; 2],
-    ) -> Self {
+/// A configuration whose model is JSON, so that what follows a start needs no type of the task.
+pub(super) type Described = RunConfig<Value>;
+
+impl<C: TaskConfig> RunConfig<C> {
+    /// `dims` are the `[rows, context]` of a whole step, over all its batches and ranks. Without sequences,
+    /// `context` is 1.
+    pub fn new(model: C, trainer: TrainerConfig, schedule: Schedule, dims: [usize; 2]) -> Self {
         Self {
             model,
             base: None,
@@ -71,7 +71,7 @@ impl RunConfig {
         }
     }
 
-    /// The seed of the start weights, and of LoRA's. The default is 0.
+    /// The seed of the start weights, of LoRA's, and of any dropout. The default is 0.
     pub fn with_seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -130,7 +130,8 @@ impl RunConfig {
         Self { max_skips, ..self }
     }
 
-    /// Lets a resumed run take another schedule: to go on for longer, or more gently.
+    /// Lets a resumed run take another schedule: to go on for longer, or more gently. The rate moves
+    /// to it by degrees, from where the old schedule left it.
     pub fn with_new_schedule(self, new_schedule: bool) -> Self {
         Self { new_schedule, ..self }
     }
@@ -145,8 +146,9 @@ impl RunConfig {
         Self { ranks, ..self }
     }
 
-    /// Makes SIGINT and SIGTERM save and end the run after its current step. A second SIGINT ends the
-    /// process at once, and so does either when no such run is going.
+    /// Makes SIGINT, SIGTERM and SIGHUP save and end the run after its current step. A second SIGINT ends the
+    /// process at once, and so does any of them when no such run is going. A SIGHUP that the process was
+    /// ignoring, as under `nohup`, stays ignored.
     pub fn with_signals(self, signals: bool) -> Self {
         Self { signals, ..self }
     }
@@ -154,6 +156,62 @@ impl RunConfig {
     /// Prints nothing. Warnings go to the `log` crate either way.
     pub fn with_quiet(self, quiet: bool) -> Self {
         Self { quiet, ..self }
+    }
+
+    /// The settings must be valid.
+    pub(super) fn described(&self) -> Result<Described, Error> {
+        let model = serde_json::to_value(self.model.resolved()).map_err(|error| {
+            Error::invalid(
+                "RunConfig",
+                "model",
+                format!("cannot be stored ({error})"),
+                "to serialise as JSON",
+            )
+        })?;
+        let Self {
+            model: _,
+            base,
+            tuning,
+            trainer,
+            schedule,
+            dims,
+            seed,
+            corpora,
+            facts,
+            files,
+            model_files,
+            save_every,
+            keep,
+            stop_after,
+            max_skips,
+            new_schedule,
+            peak_tflops,
+            ranks,
+            signals,
+            quiet,
+        } = self.clone();
+        Ok(RunConfig {
+            model,
+            base,
+            tuning,
+            trainer,
+            schedule,
+            dims,
+            seed,
+            corpora,
+            facts,
+            files,
+            model_files,
+            save_every,
+            keep,
+            stop_after,
+            max_skips,
+            new_schedule,
+            peak_tflops,
+            ranks,
+            signals,
+            quiet,
+        })
     }
 
     /// Checks every setting but the trainer's.
@@ -172,7 +230,7 @@ impl RunConfig {
             limits.require(name, count, count > 0, || "to be at least 1".into())?;
         }
         for name in self.files.keys().chain(self.model_files.keys()) {
-            let is_free = Path::new(name).file_name() == Some(name.as_ref()) && !folder::is_reserved(name);
+            let is_free = folder::is_plain(name) && !folder::is_reserved(name);
             limits.require("file", name, is_free, || "a plain name that the run does not use".into())?;
         }
         Ok(self.peak_tflops.map_or(Ok(()), |tflops| limits.positive("peak_tflops", tflops))?)

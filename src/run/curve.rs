@@ -35,7 +35,8 @@ fn chart(
     training: &[(f64, f64)],
     held_out: &[(f64, f64)],
 ) -> Result<(), DrawingAreaErrorKind<std::io::Error>> {
-    let shown = || training[(STEEP_SHARE * training.len() as f64) as usize..].iter().chain(held_out);
+    let after_start = || held_out.iter().filter(|point| point.0 > 0.0);
+    let shown = || training[(STEEP_SHARE * training.len() as f64) as usize..].iter().chain(after_start());
     let [least, most] =
         [f64::min, f64::max].map(|pick| shown().map(|point| point.1).reduce(pick).unwrap_or(0.0));
     let margin = 0.05 * (most - least).max(0.01 * most).max(0.01);
@@ -46,16 +47,15 @@ fn chart(
         .y_label_area_size(60)
         .build_cartesian_2d(0.0..steps, least - margin..most + margin)?;
     let mut mesh = chart.configure_mesh();
-    mesh.x_desc("step")
-        .y_desc("loss, in nats for each token")
-        .label_style(("sans-serif", 16))
-        .max_light_lines(0);
+    mesh.x_desc("step").y_desc("loss").label_style(("sans-serif", 16)).max_light_lines(0);
     mesh.x_labels(10.min(steps as usize + 1)).x_label_formatter(&|step| format!("{step:.0}")).draw()?;
 
     let inside = training.iter().copied().skip_while(|point| point.1 > most + margin);
+    let held_out =
+        held_out.iter().copied().filter(|point| (least - margin..=most + margin).contains(&point.1));
     let lines = [
         ("training", TRAINING, LineSeries::new(inside, TRAINING)),
-        ("held out", HELD_OUT, LineSeries::new(held_out.iter().copied(), HELD_OUT.filled()).point_size(4)),
+        ("held out", HELD_OUT, LineSeries::new(held_out, HELD_OUT.filled()).point_size(4)),
     ];
     for (name, colour, line) in lines {
         let key = move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));

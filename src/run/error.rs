@@ -1,6 +1,10 @@
 use std::path::PathBuf;
 
-use crate::{Error, checkpoints::CheckpointError, data::DataError};
+use crate::{Error, checkpoints::CheckpointError, data::DataError, durable::FileError};
+
+const OTHER_TOKENS: &str = ". The files have changed, or this release reads them otherwise, or a loop of your own \
+                            splits them without `Corpus::split_as`. The checkpoints are whole, so a new run can \
+                            start from their weights";
 
 /// Why a run could not start or go on. Its last checkpoint is whole in every case.
 #[derive(Debug, thiserror::Error)]
@@ -16,13 +20,20 @@ pub enum RunError {
     #[error(transparent)]
     Tokenizer(#[from] DataError),
     /// The run in the folder has another model, other data or other settings.
-    #[error("{}: holds a run that differs from this one: {}", folder.display(), listed(differences))]
+    #[error(
+        "{}: holds a run that differs from this one: {}{}",
+        folder.display(),
+        listed(differences),
+        if *has_other_tokens { OTHER_TOKENS } else { "" }
+    )]
     #[non_exhaustive]
     Differs {
         /// The run's folder.
         folder: PathBuf,
         /// A phrase for each difference.
         differences: Vec<String>,
+        /// Whether the tokens are among them, in a run that has a checkpoint.
+        has_other_tokens: bool,
     },
     /// A checkpoint could not be saved.
     #[error("step {step} was not saved, and {}: {cause}", resumes(*last_saved))]
@@ -59,6 +70,12 @@ pub enum RunError {
         /// What showed it.
         cause: String,
     },
+}
+
+impl From<FileError> for RunError {
+    fn from(error: FileError) -> Self {
+        Self::Folder(error.into())
+    }
 }
 
 /// One change to a model can show in each of its blocks.

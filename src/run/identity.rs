@@ -5,31 +5,31 @@ use std::{collections::BTreeMap, fs, path::Path};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::RunConfig;
+use super::{RunConfig, config::Described};
 use crate::{
-    checkpoints::{CheckpointError, differences::differences, invalid, io_error, write_whole},
+    checkpoints::{CheckpointError, differences::differences, invalid, io_error, steps::RUN_FILE},
     data::Summary,
+    durable::write_whole,
     train::Tuning,
 };
 
-pub(super) const RUN_FILE: &str = "run.json";
 const FORMAT: &str = "burn-recurrent-run";
 /// Of the run's folder and of every file in its checkpoints.
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Identity {
     format: String,
     format_version: u64,
-    corpora: BTreeMap<String, Summary>,
-    settings: Value,
+    pub corpora: BTreeMap<String, Summary>,
+    pub settings: Value,
 }
 
 impl Identity {
-    pub fn of(config: &RunConfig) -> Self {
+    pub fn of(config: &Described) -> Self {
         let RunConfig { model, trainer, schedule, dims: [rows, context], seed, facts, .. } = config;
         let mut settings = json!({
-            "model": model.resolved(),
+            "model": model,
             "optimizer": trainer.optimizer,
             "muon": trainer.muon,
             "logit_penalty": trainer.logit_penalty,
@@ -52,15 +52,36 @@ impl Identity {
     pub fn read(folder: &Path) -> Result<Self, CheckpointError> {
         let path = folder.join(RUN_FILE);
         let found: Value = read_json(&path)?;
-        for (key, known) in [("format", json!(FORMAT)), ("format_version", json!(FORMAT_VERSION))] {
-            if found[key] != known {
-                return Err(invalid(&path)(format!(
-                    "`{key}` is {}, but this release reads only {known}",
-                    found[key]
-                )));
-            }
+        let refuse = |key: &str, known: String| {
+            Err(invalid(&path)(format!("`{key}` is {}, but this release reads only {known}", found[key])))
+        };
+        if found["format"] != FORMAT {
+            return refuse("format", format!("{FORMAT:?}"));
         }
-        serde_json::from_value(found).map_err(|error| invalid(&path)(error.to_string()))
+        if !matches!(found["format_version"].as_u64(), Some(1..=FORMAT_VERSION)) {
+            return refuse("format_version", format!("1 to {FORMAT_VERSION}"));
+        }
+        let mut identity = Self::deserialize(&found).map_err(|error| invalid(&path)(error.to_string()))?;
+        if !identity.settings.is_object() {
+            return Err(invalid(&path)("is damaged: `settings` is no object".into()));
+        }
+        if identity.format_version == 1 {
+            identity.migrate_from_1();
+        }
+        Ok(identity)
+    }
+
+    /// Format 1 did not store the places of a part. A training part was always the start of its corpus.
+    fn migrate_from_1(&mut self) {
+        for corpus in self.corpora.values_mut().filter(|corpus| corpus.name.ends_with(" (training part)")) {
+            corpus.places = Some(vec![[0, corpus.tokens]]);
+        }
+    }
+
+    /// An error names the file in `folder`.
+    pub fn setting<T: DeserializeOwned>(&self, folder: &Path, key: &str) -> Result<T, CheckpointError> {
+        T::deserialize(&self.settings[key])
+            .map_err(|error| invalid(&folder.join(RUN_FILE))(format!("is damaged at `{key}`: {error}")))
     }
 
     pub fn write(&self, folder: &Path) -> Result<(), CheckpointError> {
@@ -74,14 +95,20 @@ impl Identity {
     }
 
     pub fn has_schedule_of(&self, other: &Self) -> bool {
-        self.settings["schedule"] == other.settings["schedule"]
+        differences(&self.settings["schedule"], &other.settings["schedule"]).is_empty()
     }
 
     pub fn has_precision_of(&self, other: &Self) -> bool {
         self.settings["model"]["precision"] == other.settings["model"]["precision"]
     }
 
-    /// The precision is none, since all that is saved is f32.
+    /// Whether a corpus that both name has other tokens.
+    pub fn has_other_tokens_than(&self, other: &Self) -> bool {
+        let differs = |(role, own): (&String, &Summary)| other.corpora.get(role)?.difference(own);
+        self.corpora.iter().find_map(differs).is_some()
+    }
+
+    /// A change of precision does not count, since all that is saved is f32.
     pub fn differences(mut self, mut saved: Self, but_schedule: bool) -> Vec<String> {
         [&mut self, &mut saved]
             .into_iter()
@@ -91,6 +118,8 @@ impl Identity {
         }
         let changed = self.corpora.iter().filter_map(|(role, now)| match saved.corpora.get(role) {
             Some(before) => Some(format!("`{role}`: {}", now.difference(before)?)),
+            // Format 1 did not name the sample that validations read.
+            None if saved.format_version == 1 && now.name.ends_with(" (sampled part)") => None,
             None => Some(format!("`{role}` was unset and is now {now}")),
         });
         let dropped = saved.corpora.iter().filter(|(role, _)| !self.corpora.contains_key(*role));
@@ -103,6 +132,9 @@ fn drop_precision(config: &mut Value) {
     if let Some(Value::Array(blocks)) = config.get_mut("blocks") {
         blocks.iter_mut().for_each(drop_precision);
     }
+    for mixer in ["mamba", "attention"] {
+        config.get_mut(mixer).map(drop_precision);
+    }
     config.get_mut("precision").map(Value::take);
 }
 
@@ -113,5 +145,5 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Checkpoin
 
 pub(super) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), CheckpointError> {
     let text = serde_json::to_string_pretty(value).expect("every key is a string") + "\n";
-    write_whole(path, text.as_bytes())
+    Ok(write_whole(path, text.as_bytes())?)
 }

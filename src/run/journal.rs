@@ -2,12 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::{Map, Value};
+
 use super::{
     curve::{self, CURVE_FILE},
     events::{EVENTS_FOLDER, Events},
-    metrics::{Line, METRICS_FILE, Metrics},
+    metrics::{Line, METRICS_FILE, Metrics, StartLine},
 };
-use crate::checkpoints::{CheckpointError, io_error, write_whole};
+use crate::{
+    checkpoints::{CheckpointError, io_error},
+    durable::write_whole,
+};
 
 pub(super) struct Journal {
     folder: PathBuf,
@@ -22,12 +27,21 @@ impl Journal {
         Ok(Self {
             folder: folder.into(),
             metrics: Metrics::open(&metrics, step).map_err(io_error(&metrics))?,
-            events: Events::create(&events, step + 1).map_err(io_error(&events))?,
+            events: Events::create(&events, if step == 0 { 0 } else { step + 1 })
+                .map_err(io_error(&events))?,
         })
     }
 
+    /// Without that of step 0.
     pub fn lines(&self) -> usize {
-        self.metrics.points.len()
+        self.metrics.points.iter().filter(|point| point.step > 0).count()
+    }
+
+    /// Reports an evaluation of the start weights.
+    pub fn write_start(&mut self, more: Map<String, Value>) -> Result<(), CheckpointError> {
+        let line = StartLine { step: 0, more };
+        self.metrics.write(&line).map_err(io_error(&self.folder.join(METRICS_FILE)))?;
+        self.write_event(0, &[], &line.more)
     }
 
     pub fn write(&mut self, line: &Line) -> Result<(), CheckpointError> {
@@ -38,8 +52,17 @@ impl Journal {
             ("learning_rate", line.learning_rate),
             ("tokens_per_s", line.tokens_per_s),
         ];
-        let more = line.more.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?)));
-        let written = self.events.scalars(line.step, scalars.into_iter().chain(more));
+        self.write_event(line.step, &scalars, &line.more)
+    }
+
+    fn write_event(
+        &mut self,
+        step: usize,
+        scalars: &[(&str, f64)],
+        more: &Map<String, Value>,
+    ) -> Result<(), CheckpointError> {
+        let more = more.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?)));
+        let written = self.events.scalars(step, scalars.iter().copied().chain(more));
         written.map_err(io_error(&self.folder.join(EVENTS_FOLDER)))
     }
 
@@ -49,6 +72,6 @@ impl Journal {
     }
 
     pub fn draw(&self) -> Result<(), CheckpointError> {
-        write_whole(&self.folder.join(CURVE_FILE), curve::draw(&self.metrics.points).as_bytes())
+        Ok(write_whole(&self.folder.join(CURVE_FILE), curve::draw(&self.metrics.points).as_bytes())?)
     }
 }

@@ -49,6 +49,9 @@ pub fn with_memory_advice<T, E: Debug + From<RunError>>(
 }
 
 fn is_about_memory(message: &str) -> bool {
-    let letters = message.to_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), "");
+    // A path such as `runs/out-of-memory` is the user's word, not the driver's.
+    let is_path = |word: &&str| word.trim_end_matches('.').contains(['/', '-', '.']);
+    let words = String::from_iter(message.split_whitespace().filter(|word| !is_path(word)));
+    let letters = words.to_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), "");
     SYMPTOMS.iter().any(|symptom| letters.contains(symptom))
 }

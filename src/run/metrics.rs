@@ -1,4 +1,5 @@
-//! `metrics.jsonl`, which has one line for each step, however often the run was resumed.
+//! `metrics.jsonl`, which has one line for each step, however often the run was resumed. An evaluation of
+//! the start weights comes first, as step 0.
 
 use std::{
     fs::File,
@@ -26,6 +27,33 @@ pub(super) struct Line {
     pub more: Map<String, Value>,
 }
 
+/// Gives `eval_` to each field of an evaluation that would take the place of one of a line's own.
+pub(super) fn renamed_apart(mut fields: Map<String, Value>) -> Map<String, Value> {
+    for name in ["step", "loss", "gradient_norm", "learning_rate", "tokens_per_s", "skipped"] {
+        let Some(value) = fields.remove(name) else { continue };
+        let mut name = format!("eval_{name}");
+        while fields.contains_key(&name) {
+            name.insert_str(0, "eval_");
+        }
+        fields.insert(name, value);
+    }
+    fields
+}
+
+/// The line of an evaluation before the first step.
+#[derive(Debug, Serialize)]
+pub(super) struct StartLine {
+    pub step: usize,
+    #[serde(flatten)]
+    pub more: Map<String, Value>,
+}
+
+/// Whether the file can be read, and has no line but that of step 0.
+pub(super) fn has_no_step(path: &Path) -> bool {
+    let is_start = |line: String| serde_json::from_str::<Point>(&line).is_ok_and(|point| point.step == 0);
+    File::open(path).is_ok_and(|file| BufReader::new(file).lines().all(|line| line.is_ok_and(is_start)))
+}
+
 /// What the loss curve needs of a line.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub(super) struct Point {
@@ -48,7 +76,7 @@ impl Metrics {
         while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             read += line.len() as u64;
             match serde_json::from_slice::<Point>(&line) {
-                Ok(point) if point.step > step => break,
+                Ok(point) if point.step > step || step == 0 => break,
                 Ok(point) => {
                     points.push(point);
                     kept = read;
@@ -62,7 +90,7 @@ impl Metrics {
         Ok(Self { file, points })
     }
 
-    pub fn write(&mut self, line: &Line) -> io::Result<()> {
+    pub fn write(&mut self, line: &impl Serialize) -> io::Result<()> {
         let text = serde_json::to_string(line)? + "\n";
         self.points.extend(serde_json::from_str::<Point>(&text));
         self.file.write_all(text.as_bytes())

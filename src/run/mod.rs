@@ -27,28 +27,34 @@
 //! assert_eq!(run.ending(), Some(Ending::Finished));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! A module of your own takes the language model's place through [`TaskConfig`].
 
 mod base;
 mod config;
-mod course;
 mod curve;
 mod error;
 mod events;
 mod folder;
 mod identity;
 mod journal;
-mod manifest;
 mod memory;
 mod metrics;
 mod opening;
 mod preset;
 mod progress;
+mod saved;
 mod saves;
 mod signals;
+mod steps;
+mod task_config;
+mod transition;
 
 pub use base::BASE_FOLDER;
 pub use config::RunConfig;
-pub use course::{Ending, Run};
 pub use error::RunError;
 pub use memory::with_memory_advice;
 pub use preset::{Preset, Recipe};
+pub use saved::SavedRun;
+pub use steps::{Ending, Run};
+pub use task_config::TaskConfig;

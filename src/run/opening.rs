@@ -1,24 +1,36 @@
 //! Starts and resumes a run.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use burn::{module::Module, tensor::Device};
 
 use super::{
-    BASE_FOLDER, Run, RunConfig, RunError, base,
+    BASE_FOLDER, Run, RunConfig, RunError, TaskConfig, base,
     folder::Claim,
     identity::Identity,
     saves::{self, Position},
+    transition::Transition,
 };
-use crate::{Error, blocks::limits::Limits, models::LanguageModel, train::Trainer};
+use crate::{
+    Error,
+    blocks::limits::Limits,
+    checkpoints::{
+        Adapter,
+        adapter::BASE_ADAPTER_FILE,
+        io_error,
+        steps::{self, Newest},
+    },
+    models::LanguageModel,
+    train::Trainer,
+};
 
-type Opened = Result<(Run, Trainer), RunError>;
+type Opened<M> = Result<(Run, Trainer<M>), RunError>;
 
 impl RunConfig {
-    /// Starts from the seed's weights, in a folder that holds no other run. The device needs autodiff.
-    pub fn start(&self, folder: impl AsRef<Path>, device: &Device) -> Result<(Run, Trainer), RunError> {
-        self.validate()?;
-        self.open_fresh(folder.as_ref(), None, device)
+    /// Records that the model to [start from](Self::start_from) has this adapter merged in. The run's own
+    /// [`Adapter`] then includes it, and so belongs to the model without either.
+    pub fn with_base_adapter(self, adapter: &Adapter) -> Self {
+        self.with_model_file(BASE_ADAPTER_FILE, adapter.to_bytes())
     }
 
     /// Starts from a model, whose configuration must be the run's, on its own device. The folder keeps a
@@ -32,13 +44,6 @@ impl RunConfig {
         self.based_on(&base)?.open_fresh(folder.as_ref(), Some(base), &device)
     }
 
-    /// Goes on from the folder's last whole checkpoint, or from the start if it has saved none. On the
-    /// same kind of device, with the same ranks and batches, every later bit is that of an unbroken run.
-    pub fn resume(&self, folder: impl AsRef<Path>, device: &Device) -> Result<(Run, Trainer), RunError> {
-        self.validate()?;
-        self.open_existing(folder.as_ref(), None, device)
-    }
-
     /// [Resumes](Self::resume) a run that [started from](Self::start_from) this model.
     pub fn resume_from(
         &self,
@@ -46,60 +51,113 @@ impl RunConfig {
         base: LanguageModel,
     ) -> Result<(Run, Trainer), RunError> {
         let device = base.devices().remove(0);
-        self.based_on(&base)?.open_existing(folder.as_ref(), Some(base), &device)
+        let (mut config, adapter) =
+            (self.based_on(&base)?, folder.as_ref().join(BASE_FOLDER).join(BASE_ADAPTER_FILE));
+        if adapter.exists() {
+            config =
+                config.with_model_file(BASE_ADAPTER_FILE, fs::read(&adapter).map_err(io_error(&adapter))?);
+        }
+        config.open_existing(folder.as_ref(), Some(base), &device)
+    }
+}
+
+impl<C: TaskConfig> RunConfig<C> {
+    /// Starts from the seed's weights, in a folder that holds no other run. The device needs autodiff.
+    pub fn start(
+        &self,
+        folder: impl AsRef<Path>,
+        device: &Device,
+    ) -> Result<(Run, Trainer<C::Task>), RunError> {
+        self.validate()?;
+        self.open_fresh(folder.as_ref(), None, device)
     }
 
-    fn open_fresh(&self, folder: &Path, base: Option<LanguageModel>, device: &Device) -> Opened {
-        self.check_ranks_agree()?;
+    /// Goes on from the folder's last whole checkpoint, or from the start if it has saved none. On the
+    /// same kind of device, with the same ranks and batches, every later bit is that of an unbroken run.
+    pub fn resume(
+        &self,
+        folder: impl AsRef<Path>,
+        device: &Device,
+    ) -> Result<(Run, Trainer<C::Task>), RunError> {
+        self.validate()?;
+        self.open_existing(folder.as_ref(), None, device)
+    }
+
+    /// The model of the run's newest whole checkpoint. What no checkpoint holds, such as a tensor that is no
+    /// parameter, comes from the run's seed again.
+    pub fn load(&self, folder: impl AsRef<Path>, device: &Device) -> Result<C::Task, RunError> {
+        self.validate()?;
+        Ok(self.model.load(&steps::newest_weights(folder.as_ref())?, self.seed, device)?)
+    }
+
+    fn open_fresh(&self, folder: &Path, base: Option<C::Task>, device: &Device) -> Opened<C::Task> {
+        let described = self.described()?;
+        self.check_ranks_agree(&Identity::of(&described))?;
         let own_files = self.files.keys().chain(self.model_files.keys());
         let claim = self.is_writer().then(|| Claim::fresh(folder, own_files)).transpose()?;
         let trainer = self.trainer_of(self.start_model(base.clone(), device))?;
-        if let (Some(base), Some(_)) = (base, &claim) {
-            base::keep(folder, self, &base)?;
+        if let Some(claim) = &claim {
+            claim.clear(folder)?;
+            base.iter().try_for_each(|base| base::keep(folder, &described, base))?;
         }
         Ok((Run::open(self, folder, claim, Position::default(), &trainer)?, trainer))
     }
 
-    fn open_existing(&self, folder: &Path, base: Option<LanguageModel>, device: &Device) -> Opened {
-        self.check_ranks_agree()?;
+    fn open_existing(&self, folder: &Path, base: Option<C::Task>, device: &Device) -> Opened<C::Task> {
+        let described = self.described()?;
+        self.check_ranks_agree(&Identity::of(&described))?;
         let claim = self.is_writer().then(|| Claim::existing(folder)).transpose()?;
-        let (mut found, mut warnings) = (saves::Found::default(), Vec::new());
+        let (mut found, mut warnings) = (Newest::default(), Vec::new());
         if claim.is_some() {
             found = saves::find(folder)?;
-            let saved = Identity::read(&found.folder(folder))?;
-            let identity = Identity::of(self);
+            let saved = Identity::read(&saves::described_in(folder, found.step))?;
+            let identity = Identity::of(&described);
             if !identity.has_precision_of(&saved) {
                 warnings.push("the precision has changed, so later steps round otherwise".into());
             }
             // An earlier resume may have taken this schedule, and not lived to save it.
             let is_accepted =
                 self.new_schedule || Identity::read(folder).is_ok_and(|last| last.has_schedule_of(&identity));
+            let has_other_tokens = found.step > 0 && identity.has_other_tokens_than(&saved);
             let differences = identity.differences(saved, is_accepted);
             if !differences.is_empty() {
-                return Err(RunError::Differs { folder: folder.into(), differences });
+                return Err(RunError::Differs { folder: folder.into(), differences, has_other_tokens });
             }
             if let Some(base) = base.as_ref().filter(|_| !folder.join(BASE_FOLDER).exists()) {
-                base::keep(folder, self, base)?;
+                base::keep(folder, &described, base)?;
             }
         }
         let start_model = move || self.start_model(base, device);
         let (trainer, position) = match self.ranks.max(found.step) {
             0 => (self.trainer_of(start_model())?, Position::default()),
-            step => saves::load(folder, step, self, start_model, device)?,
+            step => {
+                let (trainer, position) = saves::load(folder, step, self, start_model, device)?;
+                (trainer, self.with_transition(&steps::path(folder, step), position)?)
+            }
         };
         let steps = self.schedule.steps;
         Limits("RunConfig").require("steps", steps, steps >= position.step, || {
             format!("to be at least the {} that the run has taken", position.step)
         })?;
-        warnings.extend(found.set_aside_damaged(folder)?);
+        warnings.extend(saves::set_aside_damaged(folder, found)?);
         let run = Run::open(self, folder, claim, position, &trainer)?;
         warnings.iter().for_each(|warning| run.warn(warning));
         Ok((run, trainer))
     }
 
+    /// The checkpoint's position, with a way from its rate to this schedule's if that is a new one.
+    fn with_transition(&self, checkpoint: &Path, position: Position) -> Result<Position, RunError> {
+        let saved = Identity::read(checkpoint)?;
+        if saved.has_schedule_of(&Identity::of(&self.described()?)) {
+            return Ok(position);
+        }
+        let rate = position.learning_rate(&saved.setting(checkpoint, "schedule")?, position.step);
+        Ok(Position { transition: Transition::new(position.step, rate, &self.schedule), ..position })
+    }
+
     /// A rank whose GPU did not open, say, would take another precision, and other data would go unnoticed.
-    fn check_ranks_agree(&self) -> Result<(), Error> {
-        let own = Identity::of(self).checksum();
+    fn check_ranks_agree(&self, identity: &Identity) -> Result<(), Error> {
+        let own = identity.checksum();
         if self.ranks.max(own as usize) == !(self.ranks.max(!own as usize) as u32) as usize {
             return Ok(());
         }
@@ -111,15 +169,15 @@ impl RunConfig {
         self.ranks.index() == 0
     }
 
-    fn start_model(&self, base: Option<LanguageModel>, device: &Device) -> LanguageModel {
+    fn start_model(&self, base: Option<C::Task>, device: &Device) -> C::Task {
         base.unwrap_or_else(|| self.model.init_with_seed(self.seed, device))
     }
 
-    fn trainer_of(&self, model: LanguageModel) -> Result<Trainer, Error> {
-        self.trainer_of_tuned(self.tuning.apply(model, self.seed)?)
+    fn trainer_of(&self, model: C::Task) -> Result<Trainer<C::Task>, Error> {
+        self.trainer_of_tuned(C::tune(model, &self.tuning, self.seed)?)
     }
 
-    pub(super) fn trainer_of_tuned(&self, model: LanguageModel) -> Result<Trainer, Error> {
+    pub(super) fn trainer_of_tuned(&self, model: C::Task) -> Result<Trainer<C::Task>, Error> {
         Ok(self.trainer.init(model)?.with_ranks(self.ranks))
     }
 }

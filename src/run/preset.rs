@@ -1,10 +1,9 @@
-use std::{fmt, str::FromStr};
-
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray, VariantNames};
 
 use crate::{
     Error,
-    models::{Architecture, BlockConfig, LanguageModelConfig},
+    models::{Architecture, LanguageModelConfig},
     train::{Method, Schedule, TrainerConfig, Tuning},
 };
 
@@ -14,7 +13,21 @@ const LARGE_DIMS: [usize; 2] = [256, 2048];
 /// A size of model and run. It parses from, and prints as, `tiny`, `small`, `125m`, `350m`, `760m` or `1.5b`.
 ///
 /// The four larger ones have GPT-3's widths and depths, and read 20 tokens for each parameter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantArray,
+    VariantNames,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive, parse_err_ty = Error, parse_err_fn = unknown)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]
 pub enum Preset {
@@ -23,12 +36,16 @@ pub enum Preset {
     /// Under two minutes on an H100.
     Small,
     /// 12 layers of width 768.
+    #[strum(serialize = "125m")]
     Million125,
     /// 24 layers of width 1,024.
+    #[strum(serialize = "350m")]
     Million350,
     /// 24 layers of width 1,536.
+    #[strum(serialize = "760m")]
     Million760,
     /// 24 layers of width 2,048.
+    #[strum(serialize = "1.5b")]
     Million1500,
 }
 
@@ -72,8 +89,7 @@ pub struct Recipe {
 
 impl Preset {
     /// From the smallest to the largest.
-    pub const ALL: &[Self] =
-        &[Self::Tiny, Self::Small, Self::Million125, Self::Million350, Self::Million760, Self::Million1500];
+    pub const ALL: &[Self] = <Self as VariantArray>::VARIANTS;
 
     /// The larger presets follow the rates and schedules that the architecture's authors train with.
     pub fn recipe(self, architecture: Architecture) -> Recipe {
@@ -144,13 +160,10 @@ impl Recipe {
     /// The usual settings for fine-tuning a model: a low rate, and no weight decay. The steps should
     /// follow from the size of the data.
     pub fn fine_tuning(model: &LanguageModelConfig, tuning: &Tuning) -> Self {
-        let is_layer = |block: &&BlockConfig| {
-            !matches!(block, BlockConfig::Rwkv7ChannelMix(_) | BlockConfig::GatedMlp(_))
-        };
         Self {
             architecture: model.architecture,
             width: model.width,
-            layers: model.blocks.iter().filter(is_layer).count(),
+            layers: model.blocks.iter().filter(|block| !block.is_feed_forward()).count(),
             head_size: None,
             batch_size: 4,
             rows_per_step: None,
@@ -195,34 +208,9 @@ impl Recipe {
     }
 }
 
-impl fmt::Display for Preset {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tiny => "tiny",
-            Self::Small => "small",
-            Self::Million125 => "125m",
-            Self::Million350 => "350m",
-            Self::Million760 => "760m",
-            Self::Million1500 => "1.5b",
-        })
-    }
-}
-
-impl FromStr for Preset {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        Self::ALL.iter().copied().find(|preset| preset.to_string().eq_ignore_ascii_case(text)).ok_or_else(
-            || {
-                Error::invalid(
-                    "Preset",
-                    "name",
-                    format!("is {text:?}"),
-                    "tiny, small, 125m, 350m, 760m or 1.5b",
-                )
-            },
-        )
-    }
+fn unknown(text: &str) -> Error {
+    let names = <Preset as VariantNames>::VARIANTS.join(", ");
+    Error::invalid("Preset", "name", format!("is {text:?}"), format!("one of {names}"))
 }
 
 impl From<Preset> for String {

@@ -8,8 +8,12 @@ use std::{
 use burn::module::Module;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{RunConfig, metrics::Line};
-use crate::{Error, blocks::Precision, device, train::Trainer};
+use super::{RunConfig, TaskConfig, metrics::Line};
+use crate::{
+    blocks::Precision,
+    device, terminal,
+    train::{Task, Trainer},
+};
 
 /// Without a terminal for the bar, a line is printed this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -30,8 +34,7 @@ pub(super) struct Progress {
     is_quiet: bool,
     steps: usize,
     tokens_per_step: f64,
-    /// Of the products: up to six for each weight that a token is multiplied by, and attention's.
-    flop_per_token: f64,
+    flop_per_token: Option<f64>,
     /// Of all ranks together.
     peak_flops: Option<f64>,
     step_seconds: f64,
@@ -41,38 +44,36 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn new(config: &RunConfig, step: usize, trainer: &Trainer) -> Result<Self, Error> {
+    pub fn new<C: TaskConfig>(config: &RunConfig<C>, step: usize, trainer: &Trainer<C::Task>) -> Self {
         let RunConfig { model, schedule, dims: [rows, context], ranks, .. } = config;
-        let (name, is_quiet) =
-            (device::name(&trainer.borrow_model().devices()[0]), config.quiet || ranks.index() > 0);
+        let module = trainer.borrow_model();
+        let (name, is_quiet) = (device::name(&module.devices()[0]), config.quiet || ranks.index() > 0);
         let known =
-            PEAK_TFLOPS.iter().find(|(card, _)| name.contains(card) && model.precision == Precision::Bf16);
+            PEAK_TFLOPS.iter().find(|(card, _)| name.contains(card) && module.precision() == Precision::Bf16);
         let peak_tflops = config.peak_tflops.or(known.map(|&(_, tflops)| tflops));
-        let looked_up = if model.tied_head { 0 } else { model.vocabulary * model.width };
 
         let style =
             ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("the template is valid");
         let has_bar = !is_quiet && io::stdout().is_terminal();
         let bar = if has_bar { ProgressBar::new(schedule.steps as u64) } else { ProgressBar::hidden() };
-        Ok(Self {
+        Self {
             bar: bar.with_style(style).with_position(step as u64),
             is_quiet,
             steps: schedule.steps,
             tokens_per_step: (rows * context) as f64,
-            flop_per_token: 6.0 * trainer.share_of_products() * (model.parameters()? - looked_up) as f64
-                + model.attention_flops(*context),
+            flop_per_token: model.flop_per_token(module, *context),
             peak_flops: peak_tflops.map(|tflops| 1e12 * tflops * ranks.count() as f64),
             step_seconds: 0.0,
             steps_seen: 0,
             started: Instant::now(),
             last_line: Instant::now(),
-        })
+        }
     }
 
     /// The results are in the folder, so a reader that has gone must not end the run.
     pub fn say(&self, line: &str) {
         if !self.is_quiet {
-            self.bar.suspend(|| writeln!(io::stdout(), "{line}").ok());
+            self.bar.suspend(|| writeln!(io::stdout(), "{}", terminal::escape(line)).ok());
         }
     }
 
@@ -84,13 +85,14 @@ impl Progress {
         self.steps_seen += 1;
 
         let tokens_per_s = self.tokens_per_step / self.step_seconds;
-        let utilisation = match (tokens_per_s * self.flop_per_token, self.peak_flops) {
-            (flops, Some(peak)) => format!("{:.1}% utilisation", 100.0 * flops / peak),
-            (flops @ 1e12.., None) => format!("{:.1} TFLOP/s", flops / 1e12),
-            (flops, None) => format!("{:.1} GFLOP/s", flops / 1e9),
+        let utilisation = match (self.flop_per_token.map(|flop| tokens_per_s * flop), self.peak_flops) {
+            (Some(flops), Some(peak)) => format!("{:.1}% utilisation  ", 100.0 * flops / peak),
+            (Some(flops @ 1e12..), None) => format!("{:.1} TFLOP/s  ", flops / 1e12),
+            (Some(flops), None) => format!("{:.1} GFLOP/s  ", flops / 1e9),
+            (None, _) => String::new(),
         };
         let left = clock(self.step_seconds * (self.steps - line.step) as f64);
-        let status = format!("loss {:.3}  {tokens_per_s:.0} tokens/s  {utilisation}  {left} left", line.loss);
+        let status = format!("loss {:.3}  {tokens_per_s:.0} tokens/s  {utilisation}{left} left", line.loss);
         self.bar.set_message(status.clone());
         self.bar.set_position(line.step as u64);
         if self.steps_seen == 1

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File},
-    io::ErrorKind,
     path::{Path, PathBuf},
 };
 
@@ -11,26 +10,23 @@ use safetensors::{Dtype, SafeTensorError, tensor::TensorView};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    RunConfig, RunError,
-    identity::{Identity, RUN_FILE, read_json, write_json},
-    manifest,
+    RunConfig, RunError, TaskConfig,
+    config::Described,
+    identity::{Identity, read_json, write_json},
+    transition::Transition,
 };
 use crate::{
     checkpoints::{
-        self, CONFIG_FILE, CheckpointError, PARTIAL, START_STATES_FILE, WEIGHTS_FILE, invalid, io_error,
-        write_whole,
+        self, CONFIG_FILE, CheckpointError, WEIGHTS_FILE, invalid, io_error, manifest,
+        steps::{self, ADAPTERS_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
     },
-    durable::sync_folder,
-    models::LanguageModel,
-    train::{Array, Method, Stored, Trainer, restore_adapters},
+    durable::{StagedFolder, sync_folder, write_whole},
+    train::{Array, Method, Schedule, Stored, Task, Trainer, restore_adapters},
 };
 
-pub(super) const SAVES_FOLDER: &str = "checkpoints";
 const POSITION_FILE: &str = "position.json";
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 const CARRIED_FILE: &str = "carried.safetensors";
-/// LoRA's matrices. The checkpoint's own weights have them merged in, which cannot be undone exactly.
-const ADAPTERS_FILE: &str = "adapters.safetensors";
 const FILES: [&str; 6] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, WEIGHTS_FILE, OPTIMIZER_FILE, CARRIED_FILE];
 
 /// Whether a checkpoint may use this name.
@@ -43,20 +39,32 @@ pub(super) fn has_file(name: &str) -> bool {
 pub(super) struct Position {
     pub step: usize,
     pub skips_in_a_row: usize,
+    /// Once the run has taken a new schedule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transition: Option<Transition>,
+}
+
+impl Position {
+    pub fn learning_rate(&self, schedule: &Schedule, step: usize) -> f64 {
+        match &self.transition {
+            Some(transition) => transition.learning_rate(schedule, step),
+            None => schedule.learning_rate(step),
+        }
+    }
 }
 
 /// Saves a checkpoint, and only then removes those that are no longer kept.
 pub(super) fn save(
     run: &Path,
-    config: &RunConfig,
+    config: &Described,
     position: Position,
-    trainer: &Trainer,
+    trainer: &Trainer<impl Task>,
     carried: &Stored,
 ) -> Result<(), RunError> {
-    let saves = run.join(SAVES_FOLDER);
+    let saves = run.join(STEPS_FOLDER);
     fs::create_dir_all(&saves).and_then(|()| sync_folder(run)).map_err(io_error(&saves))?;
     // Dropped after an error, which gives a full disk its space back.
-    let partial = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(&saves).map_err(io_error(&saves))?;
+    let partial = StagedFolder::new(&saves).map_err(io_error(&saves))?;
     let folder = partial.path().join("step");
     save_model(&folder, config, trainer.borrow_model())?;
     if let Method::Lora { .. } = config.tuning.method {
@@ -73,7 +81,7 @@ pub(super) fn save(
     // Weights that give no finite gradient must not push the good checkpoints out.
     let keep = if position.skips_in_a_row == 0 { config.keep } else { usize::MAX };
     // Renamed first, so that a kill leaves no half of one under its own name.
-    for step in steps(run)?.into_iter().skip(keep) {
+    for step in steps::list(run)?.into_iter().skip(keep) {
         fs::rename(path(run, step), partial.path().join(step.to_string()))
             .map_err(io_error(&path(run, step)))?;
     }
@@ -81,8 +89,11 @@ pub(super) fn save(
 }
 
 /// The weights, and all that is needed to use them.
-pub(super) fn save_model(folder: &Path, config: &RunConfig, model: &LanguageModel) -> Result<(), RunError> {
-    checkpoints::save(model, folder)?;
+pub(super) fn save_model(folder: &Path, config: &Described, model: &impl Task) -> Result<(), RunError> {
+    model.save(folder)?;
+    if !folder.join(CONFIG_FILE).exists() {
+        write_json(&folder.join(CONFIG_FILE), &config.model)?;
+    }
     config
         .model_files
         .iter()
@@ -90,33 +101,33 @@ pub(super) fn save_model(folder: &Path, config: &RunConfig, model: &LanguageMode
     Ok(config.corpora.first().map_or(Ok(()), |(_, corpus)| corpus.tokenizer().save(folder))?)
 }
 
-/// Copies a checkpoint's model to the run's own folder, for [`checkpoints::load`].
+/// Copies a checkpoint's model to the run's own folder.
 pub(super) fn export(run: &Path, step: usize) -> Result<(), CheckpointError> {
-    let states = Some(START_STATES_FILE).filter(|name| path(run, step).join(name).exists());
-    states.into_iter().chain([CONFIG_FILE, WEIGHTS_FILE]).try_for_each(|name| {
+    let is_saved = |name: &&str| FILES.contains(name) || path(run, step).join(name).exists();
+    MODEL_FILES.into_iter().filter(is_saved).try_for_each(|name| {
         let source = path(run, step).join(name);
-        write_whole(&run.join(name), File::open(&source).map_err(io_error(&source))?)
+        Ok(write_whole(&run.join(name), File::open(&source).map_err(io_error(&source))?)?)
     })
 }
 
 /// `start_model` gives the model that the run began with.
-pub(super) fn load(
+pub(super) fn load<C: TaskConfig>(
     run: &Path,
     step: usize,
-    config: &RunConfig,
-    start_model: impl FnOnce() -> LanguageModel,
+    config: &RunConfig<C>,
+    start_model: impl FnOnce() -> C::Task,
     device: &Device,
-) -> Result<(Trainer, Position), RunError> {
+) -> Result<(Trainer<C::Task>, Position), RunError> {
     let folder = path(run, step);
     let [position, optimizer, carried, adapters] =
         [POSITION_FILE, OPTIMIZER_FILE, CARRIED_FILE, ADAPTERS_FILE].map(|name| folder.join(name));
     let model = if let Method::Lora { .. } = config.tuning.method {
-        let model = config.tuning.apply(start_model(), config.seed)?;
+        let model = C::tune(start_model(), &config.tuning, config.seed)?;
         restore_adapters(model, read_arrays(&adapters)?).map_err(invalid(&adapters))?
     } else {
         // It may hold a whole model.
         drop(start_model);
-        config.tuning.apply(checkpoints::load_weights(&folder, &config.model, device)?, config.seed)?
+        C::tune(config.model.load(&folder, config.seed, device)?, &config.tuning, config.seed)?
     };
     let mut trainer = config.trainer_of_tuned(model)?;
     trainer.restore_optimizer(read_arrays(&optimizer)?).map_err(invalid(&optimizer))?;
@@ -129,73 +140,32 @@ pub(super) fn load(
     }
 }
 
-/// The newest whole checkpoint, where step 0 stands for none, and the damaged ones after it.
-#[derive(Default)]
-pub(super) struct Found {
-    pub step: usize,
-    damaged: Vec<(usize, CheckpointError)>,
+/// What a resume goes on from.
+pub(super) fn find(run: &Path) -> Result<Newest, CheckpointError> {
+    let newest = Newest::find(run, &FILES)?;
+    newest.refuse_ruin(run)?;
+    if newest.step == 0 && run.join(WEIGHTS_FILE).exists() {
+        let reason =
+            format!("holds no checkpoint, and starting again would replace the run's {WEIGHTS_FILE}");
+        return Err(invalid(&run.join(STEPS_FOLDER))(reason));
+    }
+    Ok(newest)
 }
 
-pub(super) fn find(run: &Path) -> Result<Found, CheckpointError> {
-    let mut damaged = Vec::new();
-    for step in steps(run)? {
-        match manifest::verify(&path(run, step), &FILES) {
-            Ok(()) => return Ok(Found { step, damaged }),
-            // A file that cannot be read just now may still be whole.
-            Err(CheckpointError::Io { path, error }) if error.kind() != ErrorKind::NotFound => {
-                return Err(io_error(&path)(error));
-            }
-            Err(error) => damaged.push((step, error)),
-        }
-    }
-    if damaged.is_empty() {
-        if run.join(WEIGHTS_FILE).exists() {
-            let reason =
-                format!("holds no checkpoint, and starting again would replace the run's {WEIGHTS_FILE}");
-            return Err(invalid(&run.join(SAVES_FOLDER))(reason));
-        }
-        return Ok(Found::default());
-    }
-    let reasons: Vec<_> = damaged.iter().map(|(_, error)| error.to_string()).collect();
-    Err(invalid(&run.join(SAVES_FOLDER))(format!("holds no whole checkpoint: {}", reasons.join("; "))))
+/// The folder whose `run.json` describes what a resume from this step goes on with.
+pub(super) fn described_in(run: &Path, step: usize) -> PathBuf {
+    if step == 0 { run.into() } else { path(run, step) }
 }
 
-impl Found {
-    /// The folder whose `run.json` describes what would be resumed.
-    pub fn folder(&self, run: &Path) -> PathBuf {
-        if self.step == 0 { run.into() } else { path(run, self.step) }
-    }
-
-    /// Renames the damaged ones, so that their steps can be saved again. Returns a warning for each.
-    pub fn set_aside_damaged(self, run: &Path) -> Result<Vec<String>, CheckpointError> {
-        let set_aside = |(step, error): (usize, CheckpointError)| {
-            let mut names = (1..).map(|number| path(run, step).with_extension(format!("damaged-{number}")));
-            let aside = names.find(|name| !name.exists()).expect("some name is free");
-            fs::rename(path(run, step), &aside).map_err(io_error(&aside))?;
-            Ok(format!("{error}. That checkpoint is now {}, and step {} is used", aside.display(), self.step))
-        };
-        self.damaged.into_iter().map(set_aside).collect()
-    }
-}
-
-fn path(run: &Path, step: usize) -> PathBuf {
-    run.join(SAVES_FOLDER).join(format!("step-{step:08}"))
-}
-
-/// Of the checkpoints, newest first.
-fn steps(run: &Path) -> Result<Vec<usize>, CheckpointError> {
-    let saves = run.join(SAVES_FOLDER);
-    let entries = match fs::read_dir(&saves) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>).map_err(io_error(&saves))?,
+/// Renames the damaged checkpoints, so that their steps can be saved again. Returns a warning for each.
+pub(super) fn set_aside_damaged(run: &Path, newest: Newest) -> Result<Vec<String>, CheckpointError> {
+    let set_aside = |(step, error): (usize, CheckpointError)| {
+        let mut names = (1..).map(|number| path(run, step).with_extension(format!("damaged-{number}")));
+        let aside = names.find(|name| !name.exists()).expect("some name is free");
+        fs::rename(path(run, step), &aside).map_err(io_error(&aside))?;
+        Ok(format!("{error}. That checkpoint is now {}, and step {} is used", aside.display(), newest.step))
     };
-    let step = |entry: &fs::DirEntry| {
-        let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
-        (step > 0 && entry.path() == path(run, step)).then_some(step)
-    };
-    let mut steps: Vec<_> = entries.iter().filter_map(step).collect();
-    steps.sort_by(|a, b| b.cmp(a));
-    Ok(steps)
+    newest.damaged.into_iter().map(set_aside).collect()
 }
 
 fn write_arrays(path: &Path, stored: &Stored) -> Result<(), CheckpointError> {

@@ -1,4 +1,4 @@
-//! Turns SIGINT and SIGTERM into a request that a run answers between two steps.
+//! Turns SIGINT, SIGTERM and SIGHUP into a request that a run answers between two steps.
 
 use std::{
     io,
@@ -20,7 +20,7 @@ static HANDLERS: LazyLock<io::Result<Handlers>> = LazyLock::new(Handlers::instal
 
 struct Handlers {
     received: Arc<AtomicUsize>,
-    /// Whether SIGINT and SIGTERM end the process at once.
+    /// Whether SIGINT ends the process at once, and whether the others do.
     are_fatal: [Arc<AtomicBool>; 2],
     listeners: Mutex<usize>,
 }
@@ -29,11 +29,12 @@ impl Handlers {
     fn install() -> io::Result<Self> {
         let (received, are_fatal) =
             (Arc::<AtomicUsize>::default(), [(); 2].map(|()| Arc::new(AtomicBool::new(true))));
-        for (signal, is_fatal) in [SIGINT, SIGTERM].into_iter().zip(&are_fatal) {
+        for signal in [SIGINT, SIGTERM].into_iter().chain(hangup()) {
+            let is_fatal = &are_fatal[usize::from(signal != SIGINT)];
             flag::register_conditional_default(signal, is_fatal.clone())?;
             flag::register_usize(signal, received.clone(), signal as usize)?;
         }
-        // Someone who presses Ctrl-C twice means it, but a launcher may well repeat a SIGTERM.
+        // Someone who presses Ctrl-C twice means it, but a launcher may well repeat the others.
         flag::register(SIGINT, are_fatal[0].clone())?;
         Ok(Self { received, are_fatal, listeners: Mutex::new(0) })
     }
@@ -46,6 +47,23 @@ impl Handlers {
         *listeners = listeners.saturating_add_signed(change);
         self.are_fatal.iter().for_each(|is_fatal| is_fatal.store(*listeners == 0, SeqCst));
     }
+}
+
+/// SIGHUP, unless the process was told to ignore it, as by `nohup`.
+#[cfg(unix)]
+fn hangup() -> Option<i32> {
+    // SAFETY: all zeros are a valid `sigaction`. Given no new action, the call only writes the current one to it.
+    let is_ignored = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    };
+    (!is_ignored).then_some(libc::SIGHUP)
+}
+
+#[cfg(not(unix))]
+fn hangup() -> Option<i32> {
+    None
 }
 
 pub(super) struct Listener(&'static Handlers);

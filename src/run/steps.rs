@@ -1,17 +1,19 @@
 use std::{
-    fmt,
+    fmt, mem,
     path::{Path, PathBuf},
     time::Instant,
 };
 
 use serde::Serialize;
 use serde_json::Value;
+use twox_hash::XxHash3_128;
 
 use super::{
-    RunConfig, RunError,
+    RunConfig, RunError, TaskConfig,
+    config::Described,
     folder::Claim,
     journal::Journal,
-    metrics::{Line, METRICS_FILE},
+    metrics::{Line, METRICS_FILE, renamed_apart},
     progress::Progress,
     saves::{self, Position},
     signals::Listener,
@@ -19,7 +21,7 @@ use super::{
 use crate::{
     Error,
     checkpoints::WEIGHTS_FILE,
-    train::{Figures, Reading, Step, Trainer},
+    train::{Figures, Reading, Step, Task, Trainer},
 };
 
 /// Why a run has no next step. It has been saved in every case.
@@ -39,7 +41,7 @@ pub enum Ending {
 /// A step's figures are read once the next has been queued, so the device does not wait for the host.
 /// Only an evaluation and a checkpoint wait for their own step.
 pub struct Run {
-    config: RunConfig,
+    config: Described,
     folder: PathBuf,
     /// Only the first rank has these.
     files: Option<(Journal, Claim)>,
@@ -49,33 +51,37 @@ pub struct Run {
     last_saved: usize,
     /// The last step, until its line is written, and when the host began it and had queued it.
     unread: Option<(Reading, [Instant; 2])>,
-    has_shown_exchange_warning: bool,
+    /// How many steps the trainer had taken when the one that is now due was first given out.
+    steps_when_due: Option<usize>,
+    has_evaluated_start: bool,
     began: Instant,
     last_finished: Instant,
     ending: Option<Ending>,
 }
 
 impl Run {
-    pub(super) fn open(
-        config: &RunConfig,
+    pub(super) fn open<C: TaskConfig>(
+        config: &RunConfig<C>,
         folder: &Path,
         claim: Option<Claim>,
         position: Position,
-        trainer: &Trainer,
+        trainer: &Trainer<C::Task>,
     ) -> Result<Self, RunError> {
         let listener = config.signals.then(Listener::new).transpose()?;
-        claim.iter().try_for_each(|claim| claim.prepare(folder, config))?;
+        let described = config.described()?;
+        claim.iter().try_for_each(|claim| claim.prepare(folder, &described))?;
         let journal = claim.as_ref().map(|_| Journal::open(folder, position.step)).transpose()?;
         let run = Self {
-            config: config.clone(),
+            config: described,
             folder: folder.into(),
             files: journal.zip(claim),
-            progress: Progress::new(config, position.step, trainer)?,
+            progress: Progress::new(config, position.step, trainer),
             listener,
             position,
             last_saved: position.step,
             unread: None,
-            has_shown_exchange_warning: false,
+            steps_when_due: None,
+            has_evaluated_start: false,
             began: Instant::now(),
             last_finished: Instant::now(),
             ending: None,
@@ -97,13 +103,16 @@ impl Run {
 
     /// Saves a checkpoint if one is due. Returns the step to take, counted from 1, or `None` once the run
     /// has an [`ending`](Self::ending): its folder then holds the model too.
-    pub fn next_step(&mut self, trainer: &Trainer) -> Result<Option<usize>, RunError> {
+    ///
+    /// Unless the task [draws no random numbers](Task::check_replayable), this seeds the device from the run's
+    /// seed, the step and the rank, so that dropout resumes exactly.
+    pub fn next_step(&mut self, trainer: &Trainer<impl Task>) -> Result<Option<usize>, RunError> {
         if self.ending.is_some() {
             return Ok(None);
         }
-        if let Some(warning) = trainer.exchange_warning().filter(|_| !self.has_shown_exchange_warning) {
-            self.say(&format!("warning  {warning}"));
-            self.has_shown_exchange_warning = true;
+        if *self.steps_when_due.get_or_insert(trainer.steps()) != trainer.steps() {
+            let found = "has taken a step that the run does not know of";
+            return Err(Error::invalid("Run::next_step", "trainer", found, "a `record` of each step").into());
         }
         let (step, config) = (self.position.step, &self.config);
         let ending = match config.ranks.max(self.listener.as_ref().map_or(0, Listener::received)) {
@@ -116,10 +125,20 @@ impl Run {
             // Weights that give no finite gradient are saved only for an exact resume.
             if ending.is_some() || self.position.skips_in_a_row == 0 {
                 self.save(trainer)?;
+                // The copy from an earlier ending must not be taken for the newest weights.
+                if ending.is_none() && self.files.is_some() && self.folder.join(WEIGHTS_FILE).exists() {
+                    saves::export(&self.folder, step)?;
+                }
             }
         }
         if let Some(ending) = ending {
             self.end(ending)?;
+        }
+        let model = trainer.borrow_model();
+        if ending.is_none() && model.check_replayable().is_err() {
+            let place =
+                [self.config.seed, step as u64, self.config.ranks.index() as u64].map(u64::to_le_bytes);
+            model.devices()[0].seed(XxHash3_128::oneshot(place.as_flattened()) as u64);
         }
         self.began = Instant::now();
         Ok(ending.is_none().then_some(step + 1))
@@ -127,7 +146,7 @@ impl Run {
 
     /// The schedule's rate for the step to take.
     pub fn learning_rate(&self) -> f64 {
-        self.config.schedule.learning_rate(self.position.step + 1)
+        self.position.learning_rate(&self.config.schedule, self.position.step + 1)
     }
 
     /// Counts the step that the trainer has just taken, and reports the one before it.
@@ -144,12 +163,14 @@ impl Run {
         let (reading, queued) = (Reading::start(step), Instant::now());
         self.settle()?;
         self.position.step += 1;
+        self.steps_when_due = None;
         self.unread = Some((reading, [self.began, queued]));
         Ok(())
     }
 
     /// Adds the fields of an evaluation, such as a [`Validation`](crate::train::Validation), to the
-    /// line of the step that has just been recorded. Only the first rank does the `work`.
+    /// line of the step that has just been recorded. Before the first step, they get a line of their own,
+    /// as step 0. Only the first rank does the `work`. A field with the name of one of the line's own, such as `loss`, becomes `eval_loss`.
     pub fn evaluate<T: Serialize + fmt::Display, E: Into<RunError>>(
         &mut self,
         work: impl FnOnce() -> Result<T, E>,
@@ -157,18 +178,33 @@ impl Run {
         let misuse = |argument, found, needed| {
             RunError::from(Error::invalid("Run::evaluate", argument, found, needed))
         };
-        let mut line = self.read()?.ok_or_else(|| misuse("self", "has no new step", "a `record` first"))?;
+        let line = self.read()?;
+        if line.is_none() && (self.position.step > 0 || mem::replace(&mut self.has_evaluated_start, true)) {
+            return Err(misuse("self", "has no new step", "a `record` first"));
+        }
         let result = (self.files.is_some() && !self.has_diverged()).then(work).transpose().map_err(E::into);
-        let remark = result.and_then(|result| {
+        let result = result.and_then(|result| {
             let Some(result) = result else { return Ok(None) };
             let Ok(Value::Object(fields)) = serde_json::to_value(&result) else {
                 return Err(misuse("work", "gives no named fields", "a struct or a map"));
             };
-            line.more = fields;
-            Ok(Some(result.to_string()))
+            Ok(Some((renamed_apart(fields), result.to_string())))
         });
-        self.report(&line, remark.as_ref().ok().cloned().flatten())?;
-        remark.map(drop)
+        let (fields, remark) = result.as_ref().ok().cloned().flatten().unzip();
+        match (line, fields.unwrap_or_default(), remark) {
+            (Some(line), more, remark) => self.report(&Line { more, ..line }, remark)?,
+            (None, more, Some(remark)) => {
+                self.say(&format!("step 0/{}  {remark}", self.config.schedule.steps));
+                self.files.iter_mut().try_for_each(|(journal, _)| journal.write_start(more.clone()))?;
+            }
+            (None, _, None) => {}
+        }
+        result.map(drop)
+    }
+
+    /// The run's folder, as it was named.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// The steps taken so far, including those before a resume.
@@ -181,7 +217,7 @@ impl Run {
         self.ending
     }
 
-    /// Prints a line above the bar, on the first rank.
+    /// Prints a line above the bar, on the first rank. Control characters are [spelt out](crate::terminal).
     pub fn say(&self, line: &str) {
         self.progress.say(line);
     }
@@ -203,13 +239,14 @@ impl Run {
         // hardly any time is left after that.
         let seconds = (finished - began.max(self.last_finished)).max(queued - began).as_secs_f64().max(1e-9);
         self.last_finished = finished;
-        let (Position { step, skips_in_a_row }, [rows, context]) = (&mut self.position, self.config.dims);
+        let learning_rate = self.position.learning_rate(&self.config.schedule, self.position.step);
+        let (Position { step, skips_in_a_row, .. }, [rows, context]) = (&mut self.position, self.config.dims);
         *skips_in_a_row = if loss.is_finite() && gradient_norm.is_finite() { 0 } else { *skips_in_a_row + 1 };
         Ok(Some(Line {
             step: *step,
             loss,
             gradient_norm,
-            learning_rate: self.config.schedule.learning_rate(*step),
+            learning_rate,
             tokens_per_s: (rows * context) as f64 / seconds,
             skipped: !gradient_norm.is_finite(),
             more: Default::default(),
@@ -239,7 +276,7 @@ impl Run {
         self.position.skips_in_a_row >= self.config.max_skips
     }
 
-    fn save(&mut self, trainer: &Trainer) -> Result<(), RunError> {
+    fn save(&mut self, trainer: &Trainer<impl Task>) -> Result<(), RunError> {
         let (carried, step) = (trainer.store_carried()?, self.position.step);
         if let Some((journal, _)) = &self.files {
             let saved = journal.sync().map_err(RunError::from);

@@ -131,6 +131,10 @@ fn a_gpu_that_is_full_gets_advice_and_other_failures_do_not() {
             }
             assert_eq!(advised(&|| Ok(7)).unwrap(), 7);
             refused(advised(&|| anyhow::bail!("the disk is full")), &["the disk is full"]);
+            for path in ["out-of-memory", "runs/OutOfMemory", "out_of_memory.jsonl"] {
+                let error = advised(&|| anyhow::bail!("{path}: no such model")).unwrap_err();
+                assert_eq!(error.to_string(), format!("{path}: no such model"));
+            }
             assert!(std::panic::catch_unwind(|| advised(&|| panic!("a bug"))).is_err());
             String::new()
         },

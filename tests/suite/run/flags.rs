@@ -82,6 +82,16 @@ fn bad_flags_are_named() {
     refused(settings(&["--preset", "125m", "--batch-size", "24"]), &["24 rows at once", "the preset's 256"]);
     refused(settings(&["--accumulate", "18446744073709551615"]), &["--accumulate"]);
     refused(settings(&["--sample-bytes", "18446744073709551615"]), &["--sample-bytes", "at most"]);
+    refused(settings(&["--steps", "18446744073709551615"]), &["--steps", "at most"]);
+    refused(settings(&["--epochs", "1e300"]), &["--epochs", "at most"]);
+    refused(settings(&["--width", "18446744073709551615"]), &["`width`"]);
+    refused(settings(&["--head-size", "1000000"]), &["1000000"]);
+    if cfg!(unix) {
+        refused(settings(&["--width", "1000000"]), &["the model needs at least", "--width"]);
+        refused(settings(&["--width", "4194304", "--layers", "1024"]), &["the model needs at least"]);
+        let deep = ["--batch-size", "131072", "--width", "256", "--layers", "1000"];
+        refused(settings(&deep), &["a step needs at least", "--batch-size"]);
+    }
     refused(settings(&["--steps", "0"]), &["--steps"]);
     refused(settings(&["--decay-steps", "5"]), &["`decay_steps`", "wsd"]);
     refused(settings(&["--resume"]), &["--out"]);

@@ -1,6 +1,12 @@
 //! Kills, signals and a full disk, at any moment of a `pretrain` process.
 
-use std::{fs, os::unix::process::ExitStatusExt, process::Command, thread, time::Duration};
+use std::{
+    fs,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::{Child, Command},
+    thread,
+    time::Duration,
+};
 
 use super::{
     assert_same, files, metrics, names,
@@ -14,6 +20,32 @@ fn send(signal: &str, process: u32) {
     );
 }
 
+/// Starts the command with this action for SIGHUP, whatever the tests' own is.
+fn with_hangup(action: libc::sighandler_t, mut command: Command) -> Child {
+    // SAFETY: `signal` may be called between a fork and an exec.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(libc::SIGHUP, action);
+            Ok(())
+        });
+    }
+    command.spawn().unwrap()
+}
+
+#[test]
+fn a_sighup_that_was_ignored_stays_ignored() {
+    let desk = Desk::new();
+    let job = desk.command(&[], "--config job.toml --steps 1000000 --val-every 1000000 --out run");
+    let mut child = with_hangup(libc::SIG_IGN, job);
+    desk.wait_for_step(&mut child, "run", 2);
+    send("HUP", child.id());
+    let steps = fs::read_to_string(desk.path("run/metrics.jsonl")).unwrap().lines().count();
+    desk.wait_for_step(&mut child, "run", steps + 5);
+    assert!(child.try_wait().unwrap().is_none());
+    send("TERM", child.id());
+    assert_eq!(child.wait_with_output().unwrap().status.code(), Some(143));
+}
+
 #[test]
 fn a_kill_at_any_moment_loses_nothing() {
     const KILLS: usize = 24;
@@ -21,8 +53,10 @@ fn a_kill_at_any_moment_loses_nothing() {
         Desk::new(),
         "--config job.toml --steps 1000000 --warm-up 5 --val-every 7 --optimizer muon --accumulate 2",
     );
-    let lines =
-        || fs::read_to_string(desk.path("broken/metrics.jsonl")).map_or(0, |text| text.lines().count());
+    let lines = || {
+        fs::read_to_string(desk.path("broken/metrics.jsonl"))
+            .map_or(0, |text| text.matches("\"loss\"").count())
+    };
     let saves = desk.path("broken/checkpoints");
     let is_saving = || saves.exists() && names(&saves).iter().any(|name| name.starts_with(".partial"));
     let mut inside_saves = 0;
@@ -60,11 +94,11 @@ fn a_kill_at_any_moment_loses_nothing() {
 }
 
 #[test]
-fn sigint_and_sigterm_save_and_exit() {
+fn sigint_sigterm_and_sighup_save_and_exit() {
     let (desk, job) = (Desk::new(), "--config job.toml --steps 1000000 --val-every 1000000 --warm-up 5");
     let mut steps = 0;
-    for (signal, status, flags) in [("INT", 130, job), ("TERM", 143, "--resume")] {
-        let mut child = desk.command(&[], &format!("{flags} --out broken")).spawn().unwrap();
+    for (signal, status, flags) in [("INT", 130, job), ("TERM", 143, "--resume"), ("HUP", 129, "--resume")] {
+        let mut child = with_hangup(libc::SIG_DFL, desk.command(&[], &format!("{flags} --out broken")));
         desk.wait_for_step(&mut child, "broken", steps + 3);
         let rival = desk.command(&[], "--resume --out broken --stop-after 1").output().unwrap();
         send(signal, child.id());

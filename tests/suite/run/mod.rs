@@ -1,8 +1,14 @@
 //! Training runs: in a loop of the tests' own, and through the `pretrain` example.
 
 mod attention;
+mod chat;
+#[cfg(target_os = "linux")]
+mod console;
 mod damage;
+mod data_flags;
 mod flags;
+mod folder;
+mod formats;
 #[cfg(unix)]
 mod interruptions;
 mod process;
@@ -10,6 +16,10 @@ mod process;
 mod ranks;
 mod reports;
 mod resume;
+mod schedules;
+mod sources;
+mod start_and_stop;
+mod task;
 mod tuning;
 
 #[path = "../../../examples/pretrain/main.rs"]
@@ -92,14 +102,24 @@ fn poison(rows: usize, device: &Device) -> Batch {
     Batch::new(inputs, targets).continuing_rows(&vec![true; rows])
 }
 
-/// The lines of `metrics.jsonl`, without their timing.
+/// The lines of `metrics.jsonl` from step 1 on, without their timing.
 fn metrics(folder: &Path) -> Vec<Value> {
-    let line = |text: &str| {
-        let mut line: Value = serde_json::from_str(text).unwrap();
+    let untimed = |mut line: Value| {
         assert!(line.as_object_mut().unwrap().remove("tokens_per_s").unwrap().as_f64().unwrap() > 0.0);
         line
     };
-    fs::read_to_string(folder.join("metrics.jsonl")).unwrap().lines().map(line).collect()
+    all_metrics(folder).into_iter().filter(|line| line["step"] != 0).map(untimed).collect()
+}
+
+fn all_metrics(folder: &Path) -> Vec<Value> {
+    let text = fs::read_to_string(folder.join("metrics.jsonl")).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The figures of this name, each with its step.
+fn series(folder: &Path, name: &str) -> Vec<(u64, f64)> {
+    let point = |line: &Value| line["step"].as_u64().zip(line[name].as_f64());
+    all_metrics(folder).iter().filter_map(point).collect()
 }
 
 fn names(folder: &Path) -> Vec<String> {

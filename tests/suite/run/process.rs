@@ -9,7 +9,6 @@ use std::{
 };
 
 use burn_recurrent::checkpoints;
-use clap::Parser;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -71,7 +70,7 @@ impl Desk {
     /// Returns once the run in `out` has reported this step, or has ended.
     pub fn wait_for_step(&self, child: &mut Child, out: &str, step: usize) {
         let (path, start) = (self.path(out).join("metrics.jsonl"), Instant::now());
-        while fs::read_to_string(&path).map_or(0, |text| text.lines().count()) < step
+        while fs::read_to_string(&path).map_or(0, |text| text.matches("\"loss\"").count()) < step
             && child.try_wait().unwrap().is_none()
         {
             if start.elapsed() > Duration::from_secs(120) {
@@ -112,11 +111,8 @@ fn a_narrow_terminal_gets_a_progress_bar_with_every_figure() {
 #[test]
 fn a_run_prints_plain_lines_and_leaves_a_model() {
     if let Ok(flags) = env::var(ARGUMENTS) {
-        let command =
-            example::flags::Command::parse_from(["pretrain"].into_iter().chain(flags.split_whitespace()));
-        process::exit(
-            example::pretrain(command).inspect_err(|error| eprintln!("Error: {error:?}")).unwrap_or(1).into(),
-        );
+        let arguments = ["pretrain"].into_iter().chain(flags.split_whitespace());
+        process::exit(example::console::run(arguments, example::pretrain).into());
     }
 
     let desk = Desk::new();

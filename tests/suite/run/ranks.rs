@@ -10,12 +10,13 @@ use super::{
 use crate::support::devices;
 
 /// Every rank is on this machine, and they talk through shared memory.
+pub const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --mca pml ob1 \
+                          --mca btl self,vader --mca mpi_yield_when_idle 1 -n";
+
 fn mpirun(desk: &Desk, ranks: usize, prefix: &[&str], flags: &str) -> Command {
-    let options = "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --mca pml ob1 \
-                   --mca btl self,vader --mca mpi_yield_when_idle 1 -n";
     let count = ranks.to_string();
     let launcher =
-        Vec::from_iter(options.split_whitespace().chain([count.as_str()]).chain(prefix.iter().copied()));
+        Vec::from_iter(MPIRUN.split_whitespace().chain([count.as_str()]).chain(prefix.iter().copied()));
     desk.command(&launcher, flags)
 }
 

@@ -182,7 +182,7 @@ fn a_run_of_the_first_format_resumes() {
     assert_close(folder.path(), sample, 1e-4);
 
     let folder = tempdir().unwrap();
-    let later = fs::read_to_string(sample.join("run.json")).unwrap().replace("version\": 1", "version\": 2");
+    let later = fs::read_to_string(sample.join("run.json")).unwrap().replace("version\": 1", "version\": 3");
     fs::write(folder.path().join("run.json"), later).unwrap();
-    refused(config.resume(&folder, &cpu()), &["run.json", "`format_version` is 2"]);
+    refused(config.resume(&folder, &cpu()), &["run.json", "`format_version` is 3"]);
 }

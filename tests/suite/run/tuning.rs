@@ -6,7 +6,7 @@ use std::{
 };
 
 use burn_recurrent::{
-    checkpoints::{self, Export},
+    checkpoints::{self, Adapter, Export},
     data::{ChatTemplate, Message, Tokenizer},
     generation::SpecialTokens,
     models::{Architecture, LanguageModel},
@@ -28,6 +28,7 @@ use super::{
 };
 use crate::{
     blocks::harness::{refused, weights},
+    generation::examples::generated,
     support::{Report, Tolerance},
 };
 
@@ -68,7 +69,7 @@ fn each_way_learns_its_own_weights_and_resumes_exactly_without_the_source() {
             },
         ),
         (
-            "--data answers.jsonl --lora 2 --train-only key --recompute",
+            "--data answers.jsonl --lora 2 --train-only key --recompute --replay false",
             "blocks.3.block.key.weight.lora.up",
             |name| name.ends_with("key.weight"),
         ),
@@ -250,10 +251,17 @@ fn the_defaults_suit_the_data_and_no_flag_may_contradict_the_model() {
     for (flags, phrases) in [
         ("--config job.toml --lora 2", &["need --init-from"][..]),
         ("--config job.toml --data chats.jsonl", &["name a chat template"]),
-        ("--init-from source --tokenizer bytes --out source", &["holds an earlier run"]),
-        ("--init-from source --tokenizer bytes --freeze hed", &["\"hed\""]),
+        (
+            "--init-from source --data squares.jsonl --context 8 --tokenizer bytes --out source",
+            &["holds an earlier run"],
+        ),
+        ("--init-from source --data squares.jsonl --tokenizer bytes --freeze hed", &["\"hed\""]),
+        ("--init-from source --tokenizer bytes", &["--init-from needs --data"]),
     ] {
-        refused(failed(desk.command(&[], &format!("{flags} --device cpu")).output().unwrap()), phrases);
+        refused(
+            failed(desk.command(&[], &format!("{flags} --device cpu --cache cache")).output().unwrap()),
+            phrases,
+        );
     }
 }
 
@@ -326,4 +334,52 @@ fn a_lora_run_of_the_first_format_resumes() {
     assert_eq!(run.steps_taken(), 2);
     train(Ok((run, trainer)), 1).unwrap();
     assert_close(folder.path(), sample, 1e-4);
+}
+
+#[test]
+fn a_run_goes_on_from_an_adapter_and_its_own_includes_that() {
+    let desk = desk();
+    desk.run("--config job.toml --arch gated-delta --steps 2 --out delta");
+    let job =
+        format!("{} --data answers.jsonl --steps 6 --learning-rate 0.03", JOB.replace("source", "delta"));
+    desk.run(&format!("{job} --lora 2 --train-in-full embedding --out first"));
+    Adapter::of_run(desk.path("first")).unwrap().write(desk.path("adapter")).unwrap();
+    let job = format!("{job} --adapter adapter --lora 3 --train-in-full head");
+    desk.run(&format!("{job} --out whole"));
+    desk.run(&format!("{job} --out broken --stop-after 2"));
+    fs::remove_dir_all(desk.path("adapter")).unwrap();
+    desk.run("--resume --out broken");
+    assert_same(&desk.path("broken"), &desk.path("whole"));
+
+    let load = |name| checkpoints::load(desk.path(name), &cpu()).unwrap();
+    let mut report = Report::default();
+    for run in ["first", "broken"] {
+        let merged = Adapter::of_run(desk.path(run)).unwrap().merge_into(load("delta")).unwrap();
+        report.compare(run, "cpu", &weights(&merged), &weights(&load(run)), |_| Tolerance::F32);
+    }
+    refused(Adapter::of_run(desk.path("source")), &["the run did not use LoRA"]);
+}
+
+#[test]
+fn an_adapter_brings_its_template_and_start_token() {
+    let desk = desk();
+    desk.run("--config job.toml --arch gated-delta --steps 2 --out delta");
+    let job = JOB.replace("source", "delta");
+    desk.run(&format!(
+        "{job} --data chats.jsonl --chat-template source --lora 4 --steps 30 --learning-rate 0.03 --out run"
+    ));
+    let [base, run, adapter] = ["delta", "run", "adapter"].map(|name| desk.path(name));
+    Adapter::of_run(&run).unwrap().with_tokenizer_of(&run).write(&adapter).unwrap();
+
+    let with =
+        |flags: &[&str]| generated(&base, &[flags, &["--adapter", adapter.to_str().unwrap()]].concat());
+    for flags in [&["--prompt", "7?", "--chat"][..], &["--prompt", "u:"]] {
+        let flags = [flags, &["--temperature", "0", "--max-tokens", "12"]].concat();
+        assert_eq!(with(&flags).unwrap(), generated(&run, &flags).unwrap());
+    }
+    desk.run(&format!("{job} --adapter adapter --data chats.jsonl --lora 2 --steps 2 --out more"));
+    assert_eq!(fs::read_to_string(desk.path("more/chat_template.jinja")).unwrap(), TEMPLATE);
+
+    refused(generated(&adapter, &["--prompt", "a"]), &["is a PEFT adapter", "--adapter"]);
+    refused(generated(&run, &["--prompt", "a", "--adapter", run.to_str().unwrap()]), &["is a run"]);
 }
