@@ -6,7 +6,6 @@ const DIVIDER: &str = "---\n";
 
 pub struct Printer<W> {
     out: W,
-    is_terminal: bool,
     sequences: Vec<Sequence>,
     /// The first that has not been printed to its end.
     current: usize,
@@ -18,8 +17,8 @@ struct Sequence {
 }
 
 impl<W: Write> Printer<W> {
-    pub fn new(out: W, is_terminal: bool) -> Self {
-        Self { out, is_terminal, sequences: Vec::new(), current: 0 }
+    pub fn new(out: W) -> Self {
+        Self { out, sequences: Vec::new(), current: 0 }
     }
 
     pub fn add_sequence(&mut self, start: &str) {
@@ -30,9 +29,7 @@ impl<W: Write> Printer<W> {
     pub fn write(&mut self, sequence: usize, text: &str) -> io::Result<()> {
         self.sequences[sequence].unprinted += text;
         while let Some(Sequence { unprinted, has_ended }) = self.sequences.get_mut(self.current) {
-            // A model's control characters must not command the terminal.
-            let is_command = |c: char| self.is_terminal && c.is_control() && !['\n', '\t'].contains(&c);
-            self.out.write_all(take(unprinted).replace(is_command, "\u{fffd}").as_bytes())?;
+            self.out.write_all(take(unprinted).as_bytes())?;
             if !*has_ended {
                 break;
             }

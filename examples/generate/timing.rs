@@ -20,6 +20,7 @@ const WARM_UP_TOKENS: usize = 4;
 pub fn report(command: &Command, out: &mut impl Write) -> Result<()> {
     ensure!(command.max_tokens > 1, "--time needs --max-tokens to be at least 2");
     let (model, batch) = (command.model.load()?, command.samples.get());
+    super::sizes::ensure_fit(command, &model)?;
     for length in &command.time {
         measure(&model, batch, length.get().min(WARM_UP_PROMPT), WARM_UP_TOKENS)?;
         writeln!(out, "{}", measure(&model, batch, length.get(), command.max_tokens)?)?;

@@ -1,4 +1,7 @@
-use std::{collections::VecDeque, iter::FusedIterator};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    iter::FusedIterator,
+};
 
 use rand::{SeedableRng, rngs::StdRng};
 use rayon::prelude::*;
@@ -61,6 +64,8 @@ pub struct Generator {
 struct Sequence {
     index: usize,
     random: StdRng,
+    /// Its tokens so far, with its prompt's. Only a repetition penalty needs them.
+    seen: Option<BTreeSet<u32>>,
     /// Its row of the state, and the token that the state has yet to read.
     row: usize,
     last_token: u32,
@@ -92,6 +97,8 @@ impl Generator {
         let sequence = |(index, prompt): (usize, &Prompt)| Sequence {
             index,
             random: StdRng::seed_from_u64(prompt.seed),
+            seen: (config.repetition_penalty != 1.0)
+                .then(|| prompt.earlier_tokens.iter().chain(&prompt.tokens).copied().collect()),
             row: index,
             last_token: 0,
         };
@@ -121,6 +128,13 @@ impl Generator {
         Ok(sequences)
     }
 
+    /// Ends a sequence, which gives no more tokens. The others go on as they would have.
+    pub fn stop(&mut self, sequence: usize) {
+        self.live.retain(|live| live.index != sequence);
+        self.drawn.retain(|token| token.sequence != sequence);
+        self.state.take_if(|_| self.live.is_empty());
+    }
+
     fn advance(&mut self, state: ModelState) -> Result<(), Error> {
         let (rows, tokens): (Vec<_>, Vec<_>) =
             self.live.iter().map(|live| (live.row, live.last_token)).unzip();
@@ -136,9 +150,15 @@ impl Generator {
         self.draw(self.passes.step(&tokens, live_state()?)?)
     }
 
-    fn draw(&mut self, Front { logits, state }: Front) -> Result<(), Error> {
-        let rows = logits.par_chunks_exact(logits.len() / self.live.len()).zip(&mut self.live);
-        let ids: Vec<_> = rows.map(|(logits, live)| self.sampler.draw(logits, &mut live.random)).collect();
+    fn draw(&mut self, Front { mut logits, state }: Front) -> Result<(), Error> {
+        let vocabulary = logits.len() / self.live.len();
+        let draw = |(logits, live): (&mut [f32], &mut Sequence)| {
+            if let Some(seen) = &live.seen {
+                self.sampler.penalise(logits, seen);
+            }
+            self.sampler.draw(logits, &mut live.random)
+        };
+        let ids: Vec<_> = logits.par_chunks_exact_mut(vocabulary).zip(&mut self.live).map(draw).collect();
         self.tokens_left -= 1;
 
         let mut round = VecDeque::new();
@@ -152,6 +172,9 @@ impl Generator {
                 false => (self.tokens_left == 0).then_some(Finish::MaxTokens),
             };
             (live.row, live.last_token) = (row, id);
+            if let Some(seen) = &mut live.seen {
+                seen.insert(id);
+            }
             round.push_back(Token { sequence: live.index, id, finish });
         }
         self.live.retain(|live| round[live.row].finish.is_none());
@@ -176,7 +199,7 @@ impl Iterator for Generator {
 
 impl FusedIterator for Generator {}
 
-fn check(prompts: &[Prompt], vocabulary: usize) -> Result<(), Error> {
+pub(super) fn check(prompts: &[Prompt], vocabulary: usize) -> Result<(), Error> {
     let invalid = |found: String, needed: &str| Err(Error::invalid(NAME, "prompts", found, needed));
     if prompts.is_empty() {
         return invalid("is empty".into(), "at least one");

@@ -24,13 +24,17 @@
 mod config;
 mod generator;
 mod passes;
+mod prefix_cache;
 #[cfg(feature = "gpu")]
 mod replay;
+mod reply;
 mod sampling;
 mod special_tokens;
 
 pub use config::{GenerationConfig, Prompt};
 pub use generator::{Finish, Generator, Token};
+pub use prefix_cache::PrefixCache;
+pub use reply::Reply;
 pub use special_tokens::SpecialTokens;
 
 const NAME: &str = "Generator";

@@ -101,8 +101,8 @@ impl Passes {
         let pass = self.model.begin([batch, 1], &self.device, None)?;
         pass.check_products([[width, self.model.config().vocabulary]])?;
         let flow = Flow { stream: last(stream), addend: addend.map(last), v_first: None };
-        let (x, head) = self.model.head_operands(&pass, flow);
-        Ok(pass.product(x, head))
+        let (x, head) = self.model.head_operands(&pass, flow)?;
+        pass.product(x, head)
     }
 
     /// A step is hundreds of short parallel loops. From outside rayon's pool, each would put this thread

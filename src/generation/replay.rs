@@ -6,6 +6,7 @@ use burn::{
     backend::{DispatchDevice, TensorMetadata, fusion::custom::StreamId},
     tensor::{DType, Tensor},
 };
+use kernels::common::warn_once;
 
 use super::{
     NAME,
@@ -13,7 +14,6 @@ use super::{
 };
 use crate::{
     Error,
-    kernels::warn_once,
     models::{LanguageModel, ModelState},
     ops::backend::graph::{Graph, check_streams, duplicate, home_stream, overwrite},
 };
@@ -57,7 +57,8 @@ impl Replay {
         }
         // A cache is longer at each round.
         if repeats == PATIENCE && rounds_left >= PATIENCE && !state.has_cache() {
-            self.recording = Recording::new(passes, tokens, &state)
+            self.recording = (passes.model.check_blocks_replayable())
+                .and_then(|()| Recording::new(passes, tokens, &state))
                 .inspect_err(|reason| warn_once(format!("new tokens are not replayed as a graph: {reason}")))
                 .ok();
         }

@@ -1,5 +1,7 @@
 //! Draws a token from a row of logits.
 
+use std::collections::BTreeSet;
+
 use rand::{RngExt, rngs::StdRng};
 
 use super::GenerationConfig;
@@ -29,6 +31,15 @@ impl Sampler {
         }
         let allowed = Vec::from_iter((0..rows as u32).filter(|&token| is_allowed[token as usize]));
         (!allowed.is_empty()).then(|| Self { config: config.clone(), allowed })
+    }
+
+    /// Applies the repetition penalty for the tokens that a sequence has.
+    pub fn penalise(&self, logits: &mut [f32], seen: &BTreeSet<u32>) {
+        let penalty = self.config.repetition_penalty as f32;
+        for &token in seen {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
+        }
     }
 
     /// Fails with the first allowed logit that is not finite.

@@ -44,9 +44,9 @@ fn assert_loses(model: &LanguageModel, config: EvaluationConfig, nats: f64) {
 
 #[test]
 fn the_loss_is_the_oracles_whatever_the_batch() {
-    let judge = with_random_weights(&hybrid(256, 8), &Device::flex(), DType::F32);
+    let reference_model = with_random_weights(&hybrid(256, 8), &Device::flex(), DType::F32);
     for context in [None, Some(7)] {
-        let want = nats(context, |inputs| oracle(&judge, inputs));
+        let want = nats(context, |inputs| oracle(&reference_model, inputs));
         for (name, device) in devices() {
             let model = with_random_weights(&hybrid(256, 8), &device.autodiff(), DType::F32);
             for &batch in if name == "cpu" { &[1, 5, 7, 13, 26, 60, 1024][..] } else { &[13] } {

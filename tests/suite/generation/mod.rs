@@ -2,8 +2,9 @@
 
 mod decoder;
 mod evaluation;
-mod examples;
+pub mod examples;
 mod generator;
+mod replies;
 mod sampling;
 mod special_tokens;
 mod steps;

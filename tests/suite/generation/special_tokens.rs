@@ -30,11 +30,14 @@ fn open(
 #[test]
 fn a_text_starts_as_the_model_was_trained() {
     let (bytes, llama) = (Tokenizer::bytes(), Tokenizer::open(sample("llama-like.json")).unwrap());
+    let world = Tokenizer::open(sample("world.txt")).unwrap();
     let published = [("config.json", r#"{"bos_token_id": 9, "time_step_limit": [0, Infinity]}"#)];
     for (architecture, tokenizer, files, want) in [
         (Architecture::Mamba2, &bytes, &[][..], &[255][..]),
         (Architecture::Rwkv7, &bytes, &[], &[255]),
-        (Architecture::Rwkv7, &llama, &published, &[0]),
+        (Architecture::Rwkv7, &world, &published, &[0]),
+        (Architecture::Rwkv7, &llama, &published, &[1]),
+        (Architecture::Mamba2, &llama, &[], &[1]),
         (Architecture::Mamba2, &llama, &published, &[1]),
         (Architecture::Mamba2, &bytes, &published, &[]),
     ] {

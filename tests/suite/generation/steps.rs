@@ -15,7 +15,7 @@ use crate::{
         compilation::needs,
         harness::{Case, Op, check_on},
     },
-    support::{Array, Layout, Logs, Random, Report, Tolerance, devices, in_fresh_process},
+    support::{Array, GPUS, Layout, Logs, Random, Report, Tolerance, devices, in_fresh_process},
 };
 
 /// Without a gradient, a single token takes the step.
@@ -78,7 +78,7 @@ fn a_step_leaves_a_shared_state_as_it_was() {
 /// Sizes below, at and past a strip and a batch of loads, and every remainder of a group of rows.
 #[test]
 fn products_of_few_rows_match_the_cpu() {
-    let mut report = Report::default();
+    let mut report = Report::needing(GPUS);
     for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
         for [batch, width, hidden] in [[1, 1, 7], [2, 16, 256], [7, 257, 33], [16, 40, 530], [17, 40, 24]] {
             let config = GatedMlpConfig::new(width).with_hidden_width(Some(hidden));
