@@ -4,14 +4,18 @@
 //! cargo run --example evaluate -- --model runs/rwkv7-1 --data examples/pretrain/corpus/persuasion.txt
 //! ```
 
+#[path = "../shared/console.rs"]
+mod console;
 #[path = "../shared/model.rs"]
 mod model;
 
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result};
+use burn::{module::Module, tensor::Device};
 use burn_recurrent::{
     data::{Corpus, CorpusConfig},
+    models::LanguageModel,
     run::with_memory_advice,
     train::{EvaluationConfig, Validation},
 };
@@ -20,11 +24,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use self::model::ModelFlags;
-
-/// Each pass allocates the same tensors again, which glibc would hand back to the system in between.
-#[cfg(not(test))]
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Prints a model's loss and bits per byte on some data.
 #[derive(Parser)]
@@ -35,6 +34,12 @@ pub struct Command {
     /// Files and folders, in any format that `pretrain` reads
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
     data: Vec<PathBuf>,
+    /// Leaves out the files and folders whose paths end so, such as `notes.md`, `*.log` or `data/train-*`
+    #[arg(long, value_name = "PATTERN", num_args = 1..)]
+    exclude: Vec<String>,
+    /// Skips and counts bad records, in place of stopping at the first
+    #[arg(long)]
+    skip_bad_records: bool,
     /// The field or column that holds the text [default: as the first record suggests]
     #[arg(long, value_name = "NAME", group = "fields")]
     text_field: Option<String>,
@@ -62,8 +67,8 @@ pub struct Command {
 }
 
 #[cfg(not(test))]
-fn main() -> Result<()> {
-    evaluate(&Command::parse(), &mut std::io::stdout())
+fn main() -> std::process::ExitCode {
+    console::main(|command| evaluate(&command, &mut console::Stdout::escaping(true)).map(|()| 0))
 }
 
 pub fn evaluate(command: &Command, out: &mut impl Write) -> Result<()> {
@@ -72,6 +77,7 @@ pub fn evaluate(command: &Command, out: &mut impl Write) -> Result<()> {
         EvaluationConfig::new().with_context(command.context).with_batch_tokens(command.batch_tokens);
     let result = with_memory_advice("lower --batch-tokens, or give a --context", || -> Result<_> {
         let model = command.model.load()?;
+        command.ensure_fit(&model, &corpus)?;
         Ok(with_bar("evaluating", |progress| config.run_with_progress(&model, &corpus, progress))?)
     });
     let Validation { loss, bits_per_byte, tokens, bytes, .. } = result?;
@@ -88,9 +94,18 @@ pub fn evaluate(command: &Command, out: &mut impl Write) -> Result<()> {
 }
 
 impl Command {
+    /// A block holds at least four f32 vectors of the model's width for each token of a pass.
+    fn ensure_fit(&self, model: &LanguageModel, corpus: &Corpus) -> Result<()> {
+        let is_cpu = model.devices()[0] == Device::flex();
+        let tokens = if is_cpu { corpus.tokens().min(self.batch_tokens as u64) } else { 0 };
+        let bytes = 16.0 * tokens as f64 * model.config().width as f64;
+        console::memory::ensure_room(bytes, "a pass", "lower --batch-tokens")
+    }
+
     fn corpus(&self) -> Result<Corpus> {
         let tokenizer = self.model.tokenizer()?;
         let mut config = CorpusConfig::new(&self.data).with_chat_template(self.model.chat_template()?);
+        config = config.with_excluded_patterns(&self.exclude).with_skip_bad_records(self.skip_bad_records);
         config = self.text_field.iter().fold(config, CorpusConfig::with_text_field);
         config = self.messages_field.iter().fold(config, CorpusConfig::with_messages_field);
         config = self.cache.iter().fold(config, CorpusConfig::with_cache);

@@ -7,7 +7,10 @@
 //! cargo run --example parity [SEED]
 //! ```
 
-use std::sync::Arc;
+#[path = "../shared/console.rs"]
+mod console;
+
+use std::{io::Write, process::ExitCode, sync::Arc};
 
 use anyhow::Result;
 use burn::{
@@ -22,6 +25,7 @@ use burn::{
     train::{ClassificationOutput, InferenceStep, Learner, SupervisedTraining, TrainOutput, TrainStep},
 };
 use burn_recurrent::blocks::{Block, GatedDeltaNetConfig, GruConfig, Mamba2Config, Rwkv7TimeMixConfig};
+use clap::Parser;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 const WIDTH: usize = 32;
@@ -93,9 +97,22 @@ fn accuracies<B: Block + 'static>(block: B, device: &Device) -> Result<[f32; 3]>
     }))
 }
 
-fn main() -> Result<()> {
+/// Trains each kind of block to track parity, and prints its accuracy on longer strings.
+#[derive(Parser)]
+#[command(name = "parity")]
+struct Command {
+    /// Sets the start weights
+    #[arg(default_value_t = 0)]
+    seed: u64,
+}
+
+fn main() -> ExitCode {
+    console::main(|Command { seed }| compare(seed).map(|()| 0))
+}
+
+fn compare(seed: u64) -> Result<()> {
     let device = Device::flex().autodiff();
-    device.seed(std::env::args().nth(1).map_or(Ok(0), |seed| seed.parse())?);
+    device.seed(seed);
     let delta = GatedDeltaNetConfig::new(WIDTH).with_key_size(16).with_value_size(16);
     let (reflecting, mamba2) = (delta.clone().with_negative_eigenvalues(true), Mamba2Config::new(WIDTH));
     let results = [
@@ -105,7 +122,7 @@ fn main() -> Result<()> {
         ("RWKV-7", accuracies(Rwkv7TimeMixConfig::new(WIDTH).with_head_size(16).init(&device), &device)?),
         ("GRU", accuracies(GruConfig::new(WIDTH, WIDTH).init(&device), &device)?),
     ];
-    println!("\n{:26}{LENGTHS:5?}", "accuracy at length");
-    results.iter().for_each(|(name, accuracies)| println!("{name:26}{accuracies:.3?}"));
-    Ok(())
+    let mut out = console::Stdout::escaping(true);
+    writeln!(out, "\n{:26}{LENGTHS:5?}", "accuracy at length")?;
+    Ok(results.iter().try_for_each(|(name, accuracies)| writeln!(out, "{name:26}{accuracies:.3?}"))?)
 }

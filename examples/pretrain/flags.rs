@@ -7,7 +7,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use burn_recurrent::{device::DeviceChoice, models::Architecture, run::Preset, train::Decay};
+use burn_recurrent::{
+    device::DeviceChoice,
+    models::Architecture,
+    run::{Preset, SavedRun},
+    train::Decay,
+};
 use clap::{Args, Parser, ValueEnum};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -38,6 +43,9 @@ pub struct Command {
     config: Option<PathBuf>,
     #[command(flatten)]
     pub flags: Flags,
+    /// The run that is resumed.
+    #[arg(skip)]
+    pub saved: Option<SavedRun>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -45,6 +53,13 @@ pub struct Command {
 pub enum Optimizer {
     Adamw,
     Muon,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Targets {
+    Peft,
+    All,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -61,10 +76,10 @@ pub struct Flags {
     /// rwkv7, gated-delta or mamba2 [default: rwkv7]
     #[arg(long)]
     pub arch: Option<Architecture>,
-    /// auto, cpu, wgpu or cuda [default: auto]
+    /// auto, cpu, wgpu, cuda or cuda:N [default: auto]
     #[arg(long)]
     pub device: Option<DeviceChoice>,
-    /// That of the matrix products. The weights are always f32 [default: bf16 on CUDA, f32 elsewhere]
+    /// That of the matrix products. The weights are always f32 [default: bf16 on tensor cores, f32 elsewhere]
     #[arg(long)]
     pub precision: Option<Products>,
     /// tiny, small, 125m, 350m, 760m or 1.5b [default: small on CUDA, tiny elsewhere]
@@ -73,7 +88,7 @@ pub struct Flags {
     /// Sets the start weights, the order of the data and the sample [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// The start of the sample [default: "It was "]
+    /// The start of the sample, or the user's message after a run on conversations [default: "It was ", or "Hello!"]
     #[arg(long, value_name = "TEXT")]
     pub prompt: Option<String>,
     /// The length of the sample [default: 400]
@@ -82,6 +97,9 @@ pub struct Flags {
     /// Runs each block again for its backward, to save memory
     #[arg(long, num_args = 0..=1, default_missing_value = "true")]
     pub recompute: Option<bool>,
+    /// Whether a GPU replays steps as a graph. `false` is slower, and saves some memory [default: true]
+    #[arg(long, value_name = "BOOL")]
+    pub replay: Option<bool>,
     /// Steps between checkpoints [default: as between validations]
     #[arg(long, value_name = "N")]
     pub save_every: Option<NonZeroUsize>,
@@ -101,6 +119,16 @@ pub struct Flags {
     /// An adapter's product is scaled by this over its rank [default: twice the rank]
     #[arg(long, value_name = "ALPHA", help_heading = TUNING)]
     pub lora_alpha: Option<f64>,
+    /// The projections that LoRA may adapt: those that PEFT accepts, or all [default: peft, or all with --train-only]
+    #[arg(long, help_heading = TUNING)]
+    pub lora_targets: Option<Targets>,
+    /// Beside LoRA, trains the weights whose names match in full, such as `embedding`, `head` or `*norm`
+    #[arg(long, value_name = "PATTERN", num_args = 1.., help_heading = TUNING)]
+    #[serde(default, deserialize_with = "patterns")]
+    pub train_in_full: Option<Vec<String>>,
+    /// A PEFT adapter, which is merged into --init-from first
+    #[arg(long, value_name = "SOURCE", help_heading = TUNING)]
+    pub adapter: Option<PathBuf>,
     /// Trains only RWKV-7's start states, and saves them as state.pth
     #[arg(long, num_args = 0..=1, default_missing_value = "true", help_heading = TUNING)]
     pub tune_state: Option<bool>,
@@ -113,7 +141,7 @@ pub struct Flags {
     #[serde(default, deserialize_with = "patterns")]
     pub freeze: Option<Vec<String>>,
 
-    /// Files and folders to train on. Their end is held out, unless --val-data is given
+    /// Files and folders to train on. A twentieth of each is held out, unless --val-data is given
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
     #[serde(default, deserialize_with = "paths")]
     pub data: Option<Vec<PathBuf>>,
@@ -121,21 +149,31 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
     #[serde(default, deserialize_with = "paths")]
     pub val_data: Option<Vec<PathBuf>>,
-    /// The field of a JSON or Parquet record that holds its text [default: text]
+    /// Leaves out the files and folders whose paths end so, such as `notes.md`, `*.log` or `data/test-*`
+    #[arg(long, value_name = "PATTERN", num_args = 1.., help_heading = DATA)]
+    #[serde(default, deserialize_with = "patterns")]
+    pub exclude: Option<Vec<String>>,
+    /// Skips and counts the records that are bad or too long, in place of stopping at the first
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", help_heading = DATA)]
+    pub skip_bad_records: Option<bool>,
+    /// The field or column of a record that holds its text [default: text]
     #[arg(long, value_name = "NAME", help_heading = DATA)]
     pub text_field: Option<String>,
-    /// The field of a prompt, which is read but not learnt [default: prompt]
+    /// The field of a prompt, which the loss leaves out [default: prompt]
     #[arg(long, value_name = "NAME", help_heading = DATA)]
     pub prompt_field: Option<String>,
     /// The field of its answer [default: answer, completion or response]
     #[arg(long, value_name = "NAME", help_heading = DATA)]
     pub answer_field: Option<String>,
-    /// The field of a conversation, of which the assistant's turns are learnt [default: messages]
+    /// The field of a conversation, whose assistant turns are trained on [default: messages or conversations]
     #[arg(long, value_name = "NAME", help_heading = DATA)]
     pub messages_field: Option<String>,
     /// A Jinja file, or a model's folder, that turns conversations into text [default: the model's own]
     #[arg(long, value_name = "PATH", help_heading = DATA)]
     pub chat_template: Option<PathBuf>,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", help_heading = DATA)]
+    pub chat_template_kwargs: Option<String>,
     /// bytes, a tokenizer.json, a hub name or an RWKV World vocabulary [default: the model's own, or bytes]
     #[arg(long, value_name = "NAME", help_heading = DATA)]
     pub tokenizer: Option<PathBuf>,
@@ -158,6 +196,9 @@ pub struct Flags {
     /// Tokens in each row
     #[arg(long, value_name = "N", help_heading = PRESET)]
     pub context: Option<NonZeroUsize>,
+    /// The longest record of answers. One past --context makes its batch longer [default: --context, or 8192 with --init-from alone]
+    #[arg(long, value_name = "N", help_heading = PRESET)]
+    pub max_context: Option<NonZeroUsize>,
     /// Windows that a row reads in turn, carrying its state. 1 carries nothing
     #[arg(long, value_name = "N", help_heading = PRESET)]
     pub carry: Option<NonZeroUsize>,
@@ -208,7 +249,21 @@ impl Command {
             let path = out.join(FLAGS_FILE);
             ensure!(path.exists(), "--out {} holds no run to resume: it has no {FLAGS_FILE}", out.display());
             self.flags = self.flags.or(Flags::read(&path).with_context(|| path.display().to_string())?);
+            self.saved = Some(SavedRun::open(out)?);
         }
+        ensure!(
+            self.flags.init_from.is_some() || self.flags.adapter.is_none(),
+            "--adapter needs --init-from"
+        );
+        // A new run stores its choice, and one that stores none has adapted all.
+        if self.flags.lora.is_some() && self.flags.train_only.is_none() && !self.resume {
+            self.flags.lora_targets.get_or_insert(Targets::Peft);
+        }
+        // A run of format 1 may have begun without it, on the novels.
+        ensure!(
+            self.flags.init_from.is_none() || self.flags.data.is_some() || self.resume,
+            "--init-from needs --data: name what the model is to learn"
+        );
         Ok(self)
     }
 }
@@ -224,7 +279,8 @@ impl Flags {
         // Any other may be a name on the hub.
         let is_local =
             |name: &&mut PathBuf| *name != "bytes" && (name.starts_with(".") || base.join(name).exists());
-        let sources = self.tokenizer.iter_mut().chain(&mut self.init_from).filter(is_local);
+        let sources =
+            self.tokenizer.iter_mut().chain(&mut self.init_from).chain(&mut self.adapter).filter(is_local);
         let data = self.data.iter_mut().chain(&mut self.val_data).flatten();
         for path in data.chain(&mut self.cache).chain(&mut self.chat_template).chain(sources) {
             *path = path::absolute(base.join(&path))?;
@@ -240,10 +296,11 @@ impl Flags {
             ($($name:ident)*) => { Self { $($name: self.$name.or(other.$name)),* } };
         }
         merged! {
-            arch device precision preset seed prompt sample_bytes recompute save_every keep peak_tflops
-            init_from lora lora_alpha tune_state train_only freeze
+            arch device precision preset seed prompt sample_bytes recompute replay save_every keep peak_tflops
+            init_from lora lora_alpha lora_targets train_in_full adapter tune_state train_only freeze
             data val_data text_field prompt_field answer_field messages_field chat_template tokenizer cache
-            steps epochs batch_size accumulate context carry width layers head_size val_every
+            exclude skip_bad_records chat_template_kwargs
+            steps epochs batch_size accumulate context max_context carry width layers head_size val_every
             optimizer weight_decay learning_rate schedule warm_up decay_steps final_share
         }
     }

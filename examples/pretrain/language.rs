@@ -5,13 +5,13 @@ mod template;
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use burn_recurrent::{
-    checkpoints,
-    data::{ChatTemplate, Tokenizer},
+    checkpoints::{self, AdaptedSidecars},
+    data::{ChatTemplate, Corpus, Tokenizer},
 };
 
-use self::template::named_template;
+use self::template::{named_template, with_variables};
 use super::flags::Flags;
 
 /// Files that name the model's end tokens and longest context, for whatever generates from the result or
@@ -24,30 +24,58 @@ const KEPT_FILES: [(&str, &[&str]); 2] = [
 pub struct Language {
     pub tokenizer: Tokenizer,
     pub template: Option<ChatTemplate>,
+    /// Whether the run learns conversations.
+    pub is_chat: bool,
     pub kept_files: Vec<(&'static str, Vec<u8>)>,
 }
 
 impl Language {
-    pub fn open(flags: &Flags) -> Result<Self> {
-        let model = flags
+    /// `resumed` is the folder of a run that goes on.
+    pub fn open(flags: &Flags, resumed: Option<&Path>) -> Result<Self> {
+        let adapted = flags
             .init_from
             .as_ref()
-            .map(checkpoints::locate)
-            .transpose()
-            .context("cannot open --init-from")?;
-        let tokenizer = tokenizer(flags)?;
+            .zip(flags.adapter.as_ref())
+            .map(|(model, adapter)| AdaptedSidecars::gather(model, adapter));
+        let adapted = adapted.transpose().context("cannot open --init-from with --adapter")?;
+        let source = adapted.as_ref().map(AsRef::as_ref).or(flags.init_from.as_deref());
+        let model = source.map(checkpoints::locate).transpose().context("cannot open --init-from")?;
+        let tokenizer = tokenizer(flags, source)?;
+        // A run keeps the start token that it began with.
+        let saved = resumed.and_then(|run| Tokenizer::load(run).ok());
+        let tokenizer = saved.filter(|saved| saved.has_tokens_of(&tokenizer)).unwrap_or(tokenizer);
         let folder = model.as_deref().or(flags.tokenizer.as_deref().filter(|path| path.is_dir()));
         let template = match (&flags.chat_template, folder) {
             (Some(path), _) => Some(named_template(path, folder).context("cannot open --chat-template")?),
             // Only conversations need it, and they are refused without it.
             (None, Some(folder)) => ChatTemplate::open(folder).unwrap_or_else(|error| {
-                eprintln!("warning  the chat template is left out: {error}");
+                super::console::warn(format!("the chat template is left out: {error}"));
                 None
             }),
             (None, None) => None,
         };
+        let template = with_variables(template, flags.chat_template_kwargs.as_deref())?;
         let kept_files = model.as_deref().map(kept_files).transpose()?.unwrap_or_default();
-        Ok(Self { tokenizer, template, kept_files })
+        Ok(Self { tokenizer, template, is_chat: false, kept_files })
+    }
+
+    /// Takes over the variables on which the corpus's conversations agree, so that the model is prompted as it
+    /// was trained.
+    pub fn adopt_variables(&mut self, corpus: &Corpus) {
+        let Some(variables) = corpus.chat_variables() else { return };
+        self.is_chat = true;
+        for (name, value) in variables {
+            self.template = self.template.take().map(|template| template.with_variable(name, value.clone()));
+        }
+    }
+
+    /// A template writes its own start, so an export must be told if the data did not go through it.
+    pub fn learning_from(mut self, corpus: &Corpus) -> Self {
+        let start = self.tokenizer.start_token();
+        if self.template.is_some() && (corpus.longest_record().is_none() || corpus.read(0..1) == [start]) {
+            self.kept_files.push(("text_start.json", format!("{{\"start_token\": {start}}}\n").into()));
+        }
+        self
     }
 }
 
@@ -61,21 +89,12 @@ fn kept_files(model: &Path) -> Result<Vec<(&'static str, Vec<u8>)>> {
     Ok(files)
 }
 
-fn tokenizer(flags: &Flags) -> Result<Tokenizer> {
+fn tokenizer(flags: &Flags, model: Option<&Path>) -> Result<Tokenizer> {
     let named =
         flags.tokenizer.as_ref().map(Tokenizer::open).transpose().context("cannot open --tokenizer")?;
-    match (named, flags.init_from.as_ref().map(Tokenizer::open)) {
-        // A lone file of weights may lie beside any tokenizer.
-        (Some(named), Some(Ok(own))) if !flags.init_from.as_deref().is_some_and(Path::is_file) => {
-            let is_same = named.fingerprint() == own.fingerprint();
-            ensure!(
-                is_same,
-                "--tokenizer is {named}, but the model of --init-from has its own, which differs"
-            );
-            Ok(named)
-        }
-        (Some(named), _) => Ok(named),
-        (None, Some(own)) => own.context("cannot open the tokenizer of --init-from: give --tokenizer"),
-        (None, None) => Ok(Tokenizer::bytes()),
-    }
+    let Some(model) = model else { return Ok(named.unwrap_or_else(Tokenizer::bytes)) };
+    checkpoints::open_tokenizer(model, named).context(match flags.tokenizer {
+        Some(_) => "cannot use --tokenizer with --init-from",
+        None => "cannot open the tokenizer of --init-from: give --tokenizer",
+    })
 }

@@ -7,6 +7,9 @@
 //! cargo run --example pretrain -- --init-from runs/books --data answers.jsonl --lora 8
 //! ```
 
+mod banner;
+#[path = "../shared/console.rs"]
+pub mod console;
 pub mod corpus;
 pub mod flags;
 mod language;
@@ -14,46 +17,58 @@ mod sample;
 pub mod settings;
 mod sizes;
 mod tuning;
+mod validation;
 
-use anyhow::Result;
+use std::io::{ErrorKind, Write};
+
+use anyhow::{Result, anyhow};
+use burn::tensor::Device;
 use burn_recurrent::{
+    data::DataError,
     device,
-    run::{Ending, with_memory_advice},
-    train::{Batch, Ranks, validate},
+    run::{Ending, RunError, with_memory_advice},
+    train::{Batch, Ranks},
 };
 
 use self::{corpus::Data, flags::Command, settings::Settings};
 
-/// glibc hands a step's freed tensors back to the system, and faulting them in again costs a sixth
-/// of a step on the CPU.
-#[cfg(not(test))]
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const MEMORY_ADVICE: &str = "lower --batch-size. To train the same, raise --accumulate by the same factor, unless a \
-                             preset from 125m up is choosing it. Or add --recompute, or lower --context, or take a \
-                             smaller --preset";
+                             preset from 125m up is choosing it. Or add --recompute or --replay false, or lower \
+                             --context, or take a smaller --preset";
 
 #[cfg(not(test))]
-fn main() -> Result<std::process::ExitCode> {
-    pretrain(clap::Parser::parse()).map(Into::into)
+fn main() -> std::process::ExitCode {
+    console::main(pretrain)
 }
 
 /// Returns the exit status.
 pub fn pretrain(command: Command) -> Result<u8> {
     let ranks = Ranks::join()?;
-    let ending = with_memory_advice(MEMORY_ADVICE, || train(command.completed()?, ranks))?;
+    let command = command.completed()?;
+    let ending = open_and_train(&command, ranks).map_err(|error| with_resume_advice(error, &command))?;
     ranks.leave();
     Ok(if let Some(Ending::Signal(number)) = ending { 128 + number } else { 0 })
 }
 
-fn train(command: Command, ranks: Ranks) -> Result<Option<Ending>> {
+fn open_and_train(command: &Command, ranks: Ranks) -> Result<Option<Ending>> {
     let device = device::open(command.flags.device.unwrap_or_default())?.autodiff();
-    let data = Data::open(&command)?;
-    let mut settings = Settings::new(&command, &data, &device, ranks)?;
-    let (mut run, mut trainer) = settings.open_run(&command, &data, &device)?;
+    // Errors about data quote the user's own words, which must not be taken for the GPU's.
+    let data = Data::open(command)?;
+    with_memory_advice(MEMORY_ADVICE, || train(command, data, device, ranks))
+}
+
+fn train(command: &Command, data: Data, device: Device, ranks: Ranks) -> Result<Option<Ending>> {
+    let mut settings = Settings::new(command, &data, &device, ranks)?;
+    let (mut run, mut trainer) = settings.open_run(command, &device)?;
+    let banner = banner::lines(command, &data, &settings, (&run, &trainer), &device)?;
+    if ranks.index() == 0 {
+        print(&banner.join("\n"))?;
+    }
     let mut batches = settings.training.prefetch(run.steps_taken() as u64, settings.own_rows.clone());
 
+    if run.steps_taken() == 0 {
+        run.evaluate(|| settings.validator.run(&trainer.model(), false))?;
+    }
     while let Some(step) = run.next_step(&trainer)? {
         let batches = batches.next().into_iter().flatten().map(|rows| match settings.recipe.windows {
             1 => Batch::from_rows(&rows, &device).stateless(),
@@ -63,11 +78,7 @@ fn train(command: Command, ranks: Ranks) -> Result<Option<Ending>> {
 
         let is_last = step == settings.recipe.steps;
         if is_last || step.is_multiple_of(settings.recipe.interval) {
-            let windows =
-                if is_last { settings.held_out.steps_per_epoch() } else { settings.interim_windows };
-            let rows =
-                (0..windows).map(|window| settings.held_out.read(window, 0..settings.recipe.batch_size));
-            run.evaluate(|| validate(&trainer.model(), rows))?;
+            run.evaluate(|| settings.validator.run(&trainer.model(), is_last))?;
         }
     }
 
@@ -77,8 +88,45 @@ fn train(command: Command, ranks: Ranks) -> Result<Option<Ending>> {
             run.steps_taken()
         ));
     } else if ranks.index() == 0 {
-        let text = sample::sample(&trainer.into_model(), data.training.tokenizer(), &command.flags)?;
-        text.into_iter().for_each(|text| run.say(&format!("\n{text}")));
+        // The run is saved, and a template may refuse the sample's lone message.
+        let text = sample::sample(&trainer.into_model(), &data, run.folder(), &command.flags);
+        let text =
+            text.inspect_err(|error| console::warn(format!("there is no sample: {error:#}"))).ok().flatten();
+        text.into_iter().try_for_each(|text| print(&format!("\n{text}")))?;
     }
     Ok(run.ending())
+}
+
+/// The results are in the run's folder, so a reader that has had enough, as `head` does, is no failure.
+fn print(text: &str) -> Result<()> {
+    match writeln!(console::Stdout::escaping(true), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Says how to go on with a run that cannot resume as it is.
+fn with_resume_advice(error: anyhow::Error, command: &Command) -> anyhow::Error {
+    let Some((out, saved)) = command.out.as_ref().zip(command.saved.as_ref()) else { return error };
+    let has_other_tokens = match (error.downcast_ref(), error.downcast_ref()) {
+        (Some(RunError::Differs { differences, .. }), _)
+            if differences.iter().all(|phrase| phrase.starts_with("`schedule")) =>
+        {
+            return anyhow!("{error}. To change the schedule, add --new-schedule");
+        }
+        (Some(&RunError::Differs { has_other_tokens, .. }), _) => has_other_tokens,
+        // An earlier release may have read what this one refuses.
+        (_, Some(DataError::Invalid { .. } | DataError::Unusable { .. })) => true,
+        _ => false,
+    };
+    if !has_other_tokens {
+        return error;
+    }
+    let (rate, muon) = (saved.schedule().peak, if saved.has_muon() { " --optimizer muon" } else { "" });
+    anyhow!(
+        "{error:#}\n\nTo go on from the run's newest weights on other tokens, name the --data and another --out, \
+         with --init-from {} --learning-rate {rate}{muon}{} in place of --resume",
+        out.display(),
+        tuning::as_typed(&command.flags)
+    )
 }

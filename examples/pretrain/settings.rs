@@ -8,39 +8,39 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
-use burn::tensor::{DType, Device, Tensor};
+use anyhow::{Context, Result, ensure};
+use burn::tensor::{DType, Device};
 use burn_recurrent::{
     blocks::Precision,
+    checkpoints::Adapter,
     data::{Loader, LoaderConfig},
     device,
     models::{Architecture, LanguageModel},
-    run::{BASE_FOLDER, Preset, Recipe, Run, RunConfig, RunError},
-    train::{MuonConfig, Ranks, Trainer, Tuning},
+    run::{BASE_FOLDER, Preset, Recipe, Run, RunConfig},
+    train::{MuonConfig, Ranks, Schedule, Trainer},
 };
 
 use super::{
-    corpus::Data,
+    corpus::{DATA_ROLE, Data},
     flags::{Command, FLAGS_FILE, Flags, Optimizer, Products},
     sizes,
     tuning::{base, tuning},
+    validation::{SAMPLE_ROLE, Validator},
 };
-
-/// Validations before the last one read this fraction of the held-out text.
-const INTERIM_PARTS: u64 = 16;
 
 pub struct Settings {
     pub recipe: Recipe,
     pub training: Loader,
-    pub held_out: Loader,
-    /// What a validation before the last reads of that.
-    pub interim_windows: u64,
+    /// The longest record, if that is past the context and gets a longer batch.
+    pub longest_row: Option<usize>,
+    pub validator: Validator,
+    pub schedule: Schedule,
     /// This rank's batches, as rows of the whole step.
     pub own_rows: Vec<Range<usize>>,
     /// The model of --init-from, until the run takes it.
     base: Option<LanguageModel>,
     config: RunConfig,
-    ranks: Ranks,
+    pub ranks: Ranks,
 }
 
 impl Settings {
@@ -48,32 +48,47 @@ impl Settings {
         let (flags, is_cuda) = (&command.flags, device::name(device).ends_with("(cuda)"));
         let (tuning, language) = (tuning(flags)?, &data.language);
         let has_bf16 = device.supports_dtype(DType::BF16);
-        let products =
-            flags.precision.unwrap_or(if is_cuda && has_bf16 { Products::Bf16 } else { Products::F32 });
+        let products = flags.precision.unwrap_or(if device::has_tensor_cores(device) {
+            Products::Bf16
+        } else {
+            Products::F32
+        });
         ensure!(products == Products::F32 || has_bf16, "this device has no bf16: give --precision f32");
         let precision = if products == Products::Bf16 { Precision::Bf16 } else { Precision::Input };
-        let base = base(flags, &language.tokenizer, device)?.map(|model| model.with_precision(precision));
+        let adapter =
+            flags.adapter.as_ref().map(Adapter::load).transpose().context("cannot load --adapter")?;
+        let base = base(flags, adapter.as_ref(), &language.tokenizer, device)?
+            .map(|model| model.with_precision(precision));
 
         let preset = flags.preset.unwrap_or(if is_cuda { Preset::Small } else { Preset::Tiny });
         let recipe = match &base {
-            Some(base) => sizes::fitted(Recipe::fine_tuning(base.config(), &tuning), &data.training),
+            Some(base) => sizes::fitted(Recipe::fine_tuning(base.config(), &tuning), command, &data.training),
             None => preset.recipe(flags.arch.unwrap_or(Architecture::Rwkv7)),
         };
         let recipe = sizes::overridden(recipe, flags)?;
         let Recipe { batch_size, context, windows, .. } = recipe;
         let (rows, seed) = (sizes::rows_per_step(flags, &recipe, ranks)?, flags.seed.unwrap_or(0));
-        let training = LoaderConfig::new(rows, context)
-            .with_seed(seed)
-            .with_windows(windows)
-            .shuffled(&data.training)?;
-        let held_out = LoaderConfig::new(batch_size, context).in_order(&data.held_out)?;
+        let longest_row = sizes::longest_row(flags, &recipe, &data.training)?;
+        let loader = LoaderConfig::new(rows, context).with_seed(seed).with_windows(windows);
+        let loader = loader.with_skip_long_records(flags.skip_bad_records == Some(true));
+        let training = loader.with_max_context(sizes::max_context(flags)).shuffled(&data.training);
+        let training = match data.training.longest_record() {
+            Some(_) => {
+                training.context("a record is too long: raise --max-context, or give --skip-bad-records")?
+            }
+            None => training?,
+        };
+        let validator = Validator::new(&data.held_out, [batch_size, context], command.saved.as_ref())?;
         let recipe = sizes::timed(recipe, flags, &training)?;
 
         let model = match &base {
             Some(base) => base.config().clone(),
             None => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
         };
+        let batch_tokens = batch_size * longest_row.unwrap_or(context);
+        sizes::ensure_fit(flags, &model, batch_tokens, rows / ranks.count() * context, device)?;
         let mut trainer = recipe.trainer().with_recompute(flags.recompute.unwrap_or(false));
+        trainer.replay = flags.replay.unwrap_or(true);
         trainer.muon = (flags.optimizer == Some(Optimizer::Muon)).then(MuonConfig::new);
         let mut schedule = recipe.schedule().with_decay_steps(flags.decay_steps);
         schedule.decay = flags.schedule.unwrap_or(schedule.decay);
@@ -84,15 +99,17 @@ impl Settings {
             precision: Some(products),
             preset: base.is_none().then_some(preset),
             init_from: base.as_ref().map(|_| Path::new(".").join(BASE_FOLDER)),
+            adapter: None,
             tokenizer: Some(".".into()),
             chat_template: language.template.as_ref().map(|_| ".".into()),
             ..flags.clone()
         };
-        let mut config = RunConfig::new(model, trainer, schedule, [rows, context])
+        let mut config = RunConfig::new(model, trainer, schedule.clone(), [rows, context])
             .with_tuning(tuning)
             .with_seed(seed)
-            .with_corpus("data", &data.training)
+            .with_corpus(DATA_ROLE, &data.training)
             .with_corpus("val-data", &data.held_out)
+            .with_corpus(SAMPLE_ROLE, &validator.sample)
             .with_fact("carry", windows)
             .with_file(
                 FLAGS_FILE,
@@ -105,17 +122,19 @@ impl Settings {
             .with_peak_tflops(flags.peak_tflops)
             .with_ranks(ranks)
             .with_signals(true);
+        config =
+            longest_row.into_iter().fold(config, |config, tokens| config.with_fact("longest_row", tokens));
+        config = adapter.iter().fold(config, RunConfig::with_base_adapter);
         config = language.template.iter().fold(config, RunConfig::with_chat_template);
         for (name, contents) in &language.kept_files {
             config = config.with_model_file(name, contents.clone());
         }
         config.validate()?;
-        // A long prompt may fill the first windows.
-        let least_windows = data.held_out.longest_record().unwrap_or(0).div_ceil(context as u64);
         Ok(Self {
-            interim_windows: held_out.steps_per_epoch().div_ceil(INTERIM_PARTS).max(least_windows),
             training,
-            held_out,
+            longest_row,
+            validator,
+            schedule,
             base,
             own_rows: ranks.share(rows).step_by(batch_size).map(|first| first..first + batch_size).collect(),
             recipe,
@@ -124,55 +143,16 @@ impl Settings {
         })
     }
 
-    /// Starts or resumes the run, and says what is about to happen.
-    pub fn open_run(&mut self, command: &Command, data: &Data, device: &Device) -> Result<(Run, Trainer)> {
-        let &Recipe { architecture, batch_size, context, steps, .. } = &self.recipe;
+    /// Starts or resumes the run.
+    pub fn open_run(&mut self, command: &Command, device: &Device) -> Result<(Run, Trainer)> {
         ensure!(command.out.is_some() || self.ranks.count() == 1, "several ranks need an --out");
-        let folder = command.out.clone().map_or_else(|| new_folder(architecture), Ok)?;
-        let (run, trainer) = match (command.resume, self.base.take()) {
-            (true, Some(base)) => self.config.resume_from(&folder, base).map_err(with_schedule_advice)?,
-            (true, None) => self.config.resume(&folder, device).map_err(with_schedule_advice)?,
+        let folder = command.out.clone().map_or_else(|| new_folder(self.recipe.architecture), Ok)?;
+        Ok(match (command.resume, self.base.take()) {
+            (true, Some(base)) => self.config.resume_from(&folder, base)?,
+            (true, None) => self.config.resume(&folder, device)?,
             (false, Some(base)) => self.config.start_from(&folder, base)?,
             (false, None) => self.config.start(&folder, device)?,
-        };
-
-        let model = trainer.model();
-        let mut plans = model.plans(&Tensor::zeros([batch_size, context], device), None)?;
-        plans.dedup();
-        let plans: Vec<_> = plans.iter().map(ToString::to_string).collect();
-        let precision =
-            if model.config().precision == Precision::Bf16 { "bf16 with f32 weights" } else { "f32" };
-        let (ranks, batches) = (self.ranks.count(), self.own_rows.len());
-        run.say(&format!("device   {}", device::name(device)));
-        run.say(&format!("kernels  {}, in {precision}", plans.join(", ")));
-        run.say(&format!("model    {architecture}, {} parameters", model.config().parameters()?));
-        let (source, tuning) = (command.flags.init_from.as_ref(), tuning(&command.flags)?);
-        source.iter().for_each(|source| run.say(&format!("from     {}", source.display())));
-        if source.is_some() || tuning != Tuning::default() {
-            run.say(&format!("tuning   {tuning}: {} parameters", trainer.trainable_parameters()));
-        }
-        run.say(&format!("data     {}", data.training.summary()));
-        run.say(&format!("held out {}", data.held_out.summary()));
-        let rows = ranks * batches * batch_size;
-        run.say(&format!("run      {steps} steps of {rows} x {context} tokens, in {}", folder.display()));
-        if rows > batch_size {
-            run.say(&format!("         ranks x batches x rows = {ranks} x {batches} x {batch_size}"));
-        }
-        if command.resume {
-            run.say(&format!("resumed  after step {}", run.steps_taken()));
-        }
-        Ok((run, trainer))
-    }
-}
-
-fn with_schedule_advice(error: RunError) -> anyhow::Error {
-    match &error {
-        RunError::Differs { differences, .. }
-            if differences.iter().all(|phrase| phrase.starts_with("`schedule")) =>
-        {
-            anyhow!("{error}. To change the schedule, add --new-schedule")
-        }
-        _ => error.into(),
+        })
     }
 }
 

@@ -3,30 +3,92 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
+use burn::tensor::Device;
 use burn_recurrent::{
     data::{Corpus, Loader},
+    models::LanguageModelConfig,
     run::Recipe,
     train::Ranks,
 };
 
-use super::flags::Flags;
+use super::{
+    console::memory::ensure_room,
+    flags::{Command, Flags},
+};
 
 /// Far past what any GPU holds, and small enough for the host to make the batch and be told so.
 const MAX_TOKENS_PER_BATCH: usize = 1 << 23;
 const MAX_TOKENS_PER_STEP: usize = 1 << 28;
+const MAX_STEPS: usize = 1_000_000_000;
 const MAX_LAYERS: usize = 1024;
 const MAX_SAMPLE_BYTES: usize = 1 << 24;
-/// The contexts that fine-tuning chooses by itself. A record past these needs a flag, since memory may not suffice.
-const RECORD_CONTEXTS: [usize; 2] = [256, 8192];
+/// The shortest context that fine-tuning chooses for records.
+const MIN_RECORD_CONTEXT: usize = 256;
+/// A longer record needs a flag, since memory may not suffice.
+const MAX_RECORD_CONTEXT: usize = 8192;
 const FINE_TUNING_EPOCHS: f64 = 3.0;
 const FINE_TUNING_VALIDATIONS: usize = 5;
 
-/// A fine-tuning recipe with a context that holds the longest record, if the corpus has records.
-pub fn fitted(mut recipe: Recipe, corpus: &Corpus) -> Recipe {
-    let ([least, most], longest) = (RECORD_CONTEXTS, corpus.longest_record());
-    recipe.context =
-        longest.map_or(recipe.context, |longest| (longest as usize).next_multiple_of(64).clamp(least, most));
+/// A fine-tuning recipe with a context that holds most records, if the corpus has any. A resumed run keeps its own.
+pub fn fitted(mut recipe: Recipe, command: &Command, corpus: &Corpus) -> Recipe {
+    let most = max_context(&command.flags);
+    let skips_long = command.flags.skip_bad_records == Some(true) && command.flags.carry.is_none();
+    recipe.context = match (&command.saved, corpus.usual_record().zip(corpus.longest_record())) {
+        (Some(saved), _) => saved.dims()[1],
+        (None, None) => recipe.context,
+        // That record can only span the windows of --carry, which should then be as long as they may be.
+        (None, Some((_, longest))) if longest > most as u64 && !skips_long => most,
+        (None, Some((usual, _))) => (usual as usize).next_multiple_of(64).max(MIN_RECORD_CONTEXT).min(most),
+    };
     recipe
+}
+
+/// The longest record that may have a row of its own.
+pub fn max_context(flags: &Flags) -> usize {
+    let usual = if flags.init_from.is_some() { MAX_RECORD_CONTEXT } else { 0 };
+    flags.max_context.or(flags.context).map_or(usual, NonZeroUsize::get)
+}
+
+/// The longest record, if it is past the context and so lengthens its batch.
+pub fn longest_row(flags: &Flags, recipe: &Recipe, corpus: &Corpus) -> Result<Option<usize>> {
+    let longest = corpus.longest_record().unwrap_or(0) as usize;
+    let longest =
+        if flags.skip_bad_records == Some(true) { longest.min(max_context(flags)) } else { longest };
+    if longest <= recipe.context || longest > max_context(flags) {
+        return Ok(None);
+    }
+    ensure!(
+        recipe.batch_size.saturating_mul(longest) <= MAX_TOKENS_PER_BATCH,
+        "--batch-size times the longest record's {longest} tokens needs to be at most {MAX_TOKENS_PER_BATCH}"
+    );
+    Ok(Some(longest))
+}
+
+/// Refuses sizes that the host's memory cannot hold. Each figure is a lower bound, in values of 4 bytes.
+pub fn ensure_fit(
+    flags: &Flags,
+    model: &LanguageModelConfig,
+    batch_tokens: usize,
+    step_tokens: usize,
+    device: &Device,
+) -> Result<()> {
+    let is_cpu = device.clone().without_autodiff() == Device::flex();
+    let all_learns = flags.init_from.is_none() && flags.train_only.is_none() && flags.freeze.is_none();
+    // The weight, its gradient and the optimizer's state. A GPU's weights pass through the host when saved.
+    let weights = model.parameters()? as f64 * if is_cpu && all_learns { 3.0 } else { 1.0 };
+    ensure_room(4.0 * weights, "the model", "lower --width or --layers, or take a smaller --preset")?;
+
+    // What each block keeps for its backward.
+    let keeps_all = all_learns && flags.recompute != Some(true);
+    let copies = 4 * if keeps_all { model.blocks.len() + 1 } else { 1 };
+    let activations = if is_cpu { batch_tokens as f64 * (model.width * copies) as f64 } else { 0.0 };
+    // The inputs and the targets of the steps that are read ahead.
+    let tokens = 16.0 * step_tokens as f64;
+    ensure_room(
+        4.0 * (weights + activations + tokens),
+        "a step",
+        "lower --batch-size, --context or --accumulate",
+    )
 }
 
 /// The recipe with what the flags change in it.
@@ -73,6 +135,10 @@ pub fn timed(mut recipe: Recipe, flags: &Flags, loader: &Loader) -> Result<Recip
         );
         recipe.steps = (epochs * loader.steps_per_epoch() as f64).ceil() as usize;
     }
+    ensure!(
+        recipe.steps <= MAX_STEPS,
+        "--steps or --epochs is too large: a run can have at most {MAX_STEPS} steps"
+    );
     if is_fine_tuning && flags.val_every.is_none() {
         recipe.interval = recipe.interval.min(recipe.steps.div_ceil(FINE_TUNING_VALIDATIONS));
     }

@@ -3,13 +3,16 @@
 #[path = "template.rs"]
 mod template;
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
 
 use anyhow::{Context, Result, ensure};
-use burn::tensor::{DType, Device};
+use burn::tensor::DType;
 use burn_recurrent::{
     blocks::Precision,
-    checkpoints,
+    checkpoints::{self, AdaptedSidecars, Adapter},
     data::{ChatTemplate, Tokenizer},
     device::{self, DeviceChoice},
     models::LanguageModel,
@@ -27,15 +30,23 @@ pub struct ModelFlags {
     /// A Jinja file, or a model's folder, that turns conversations into text [default: the model's]
     #[arg(long, value_name = "PATH")]
     chat_template: Option<PathBuf>,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON")]
+    chat_template_kwargs: Option<String>,
+    /// A PEFT adapter, which is merged into the model. Its tokenizer and template win, if it has any
+    #[arg(long, value_name = "SOURCE")]
+    adapter: Option<PathBuf>,
     /// Tuned start states of an RWKV-7 model [default: its folder's state.pth, if there is one]
     #[arg(long, value_name = "FILE")]
     state: Option<PathBuf>,
-    /// auto, cpu, wgpu or cuda
+    /// auto, cpu, wgpu, cuda or cuda:N
     #[arg(long, default_value_t)]
     device: DeviceChoice,
-    /// Of the matrix products. The weights and states are f32 [default: bf16 on CUDA, f32 elsewhere]
+    /// Of the matrix products. The weights and states are f32 [default: bf16 on tensor cores, f32 elsewhere]
     #[arg(long)]
     precision: Option<Products>,
+    #[arg(skip)]
+    adapted: OnceLock<AdaptedSidecars>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,14 +58,21 @@ enum Products {
 impl ModelFlags {
     pub fn load(&self) -> Result<LanguageModel> {
         let device = device::open(self.device)?;
+        let adapter =
+            self.adapter.as_ref().map(Adapter::load).transpose().context("cannot load --adapter")?;
         let model = checkpoints::load(&self.model, &device).context("cannot load --model")?;
+        let model = adapter
+            .iter()
+            .try_fold(model, |model, adapter| adapter.merge_into(model))
+            .context("cannot use --adapter")?;
         let model = self
             .state
             .iter()
             .try_fold(model, checkpoints::apply_start_states)
             .context("cannot load --state")?;
-        let is_bf16 =
-            self.precision.map_or_else(|| has_tensor_cores(&device), |chosen| chosen == Products::Bf16);
+        let is_bf16 = self
+            .precision
+            .map_or_else(|| device::has_tensor_cores(&device), |chosen| chosen == Products::Bf16);
         ensure!(
             !is_bf16 || device.supports_dtype(DType::BF16),
             "this device has no bf16: give --precision f32"
@@ -63,22 +81,37 @@ impl ModelFlags {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        match &self.tokenizer {
-            Some(name) => Tokenizer::open(name).context("cannot open --tokenizer"),
-            None => {
-                // A source that is no model at all is not for want of a tokenizer.
-                self.folder()?;
-                Tokenizer::open(&self.model).context("cannot open the tokenizer of --model: give --tokenizer")
-            }
-        }
+        let named =
+            self.tokenizer.as_ref().map(Tokenizer::open).transpose().context("cannot open --tokenizer")?;
+        // A source that is no model at all is not for want of a tokenizer.
+        self.folder()?;
+        checkpoints::open_tokenizer(self.sidecars()?, named).context(match self.tokenizer {
+            Some(_) => "cannot use --tokenizer",
+            None => "cannot open the tokenizer of --model: give --tokenizer",
+        })
     }
 
     /// Where the model's configuration files lie.
     pub fn folder(&self) -> Result<PathBuf> {
-        checkpoints::locate(&self.model).context("cannot load --model")
+        checkpoints::locate(self.sidecars()?).context("cannot load --model")
     }
 
     pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
+        template::with_variables(self.template_file()?, self.chat_template_kwargs.as_deref())
+    }
+
+    /// The source of the tokenizer, the template and the end tokens.
+    fn sidecars(&self) -> Result<&Path> {
+        let Some(adapter) = &self.adapter else { return Ok(&self.model) };
+        if let Some(adapted) = self.adapted.get() {
+            return Ok(adapted.as_ref());
+        }
+        let adapted =
+            AdaptedSidecars::gather(&self.model, adapter).context("cannot load --model with --adapter")?;
+        Ok(self.adapted.get_or_init(|| adapted).as_ref())
+    }
+
+    fn template_file(&self) -> Result<Option<ChatTemplate>> {
         let folder = self.folder()?;
         if let Some(path) = &self.chat_template {
             return template::named_template(path, Some(&folder))
@@ -86,11 +119,7 @@ impl ModelFlags {
                 .context("cannot open --chat-template");
         }
         // Only conversations need it, and they are refused without it.
-        let left_out = |error: &_| eprintln!("warning  the chat template is left out: {error}");
+        let left_out = |error: &_| super::console::warn(format!("the chat template is left out: {error}"));
         Ok(ChatTemplate::open(folder).inspect_err(left_out).unwrap_or_default())
     }
-}
-
-fn has_tensor_cores(device: &Device) -> bool {
-    device::name(device).ends_with("(cuda)") && device.supports_dtype(DType::BF16)
 }

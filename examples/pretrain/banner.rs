@@ -1,0 +1,110 @@
+//! What a run says of itself before its first step.
+
+use std::path::Path;
+
+use anyhow::Result;
+use burn::tensor::{Device, Tensor};
+use burn_recurrent::{
+    blocks::Precision,
+    data::Share,
+    device,
+    run::{Recipe, Run, SavedRun},
+    train::{Schedule, Trainer, Tuning},
+};
+
+use super::{
+    corpus::Data,
+    flags::{Command, Optimizer},
+    settings::Settings,
+    tuning::tuning,
+};
+
+const MAX_SOURCE_LINES: usize = 40;
+
+pub fn lines(
+    command: &Command,
+    data: &Data,
+    settings: &Settings,
+    (run, trainer): (&Run, &Trainer),
+    device: &Device,
+) -> Result<Vec<String>> {
+    let (flags, model, schedule) = (&command.flags, trainer.model(), &settings.schedule);
+    let Recipe { architecture, batch_size, context, steps, weight_decay, .. } = settings.recipe;
+    let mut plans = model.plans(&Tensor::zeros([batch_size, context], device), None)?;
+    plans.dedup();
+    let plans: Vec<_> = plans.iter().map(ToString::to_string).collect();
+    let precision = if model.config().precision == Precision::Bf16 { "bf16 with f32 weights" } else { "f32" };
+    let mut lines = vec![
+        format!("device   {}", device::name(device)),
+        format!("kernels  {}, in {precision}", plans.join(", ")),
+        format!("model    {architecture}, {} parameters", model.config().parameters()?),
+    ];
+    lines.extend(flags.init_from.as_deref().map(origin));
+    let tuning = tuning(flags)?;
+    if flags.init_from.is_some() || tuning != Tuning::default() {
+        lines.push(format!("tuning   {tuning}: {} parameters", trainer.trainable_parameters()));
+    }
+
+    lines.push(format!("data     {}", data.training.summary()));
+    lines.push(format!("held out {}", data.held_out.summary()));
+    lines.extend(sources(data));
+
+    let (ranks, batches) = (settings.ranks.count(), settings.own_rows.len());
+    let (rows, folder) = (ranks * batches * batch_size, run.folder().display());
+    lines.push(format!("run      {steps} steps of {rows} x {context} tokens, in {folder}"));
+    if rows > batch_size {
+        lines.push(format!("         ranks x batches x rows = {ranks} x {batches} x {batch_size}"));
+    }
+    if let Some(longest) = settings.longest_row {
+        lines
+            .push(format!("         a longer record makes its batch longer, up to {batch_size} x {longest}"));
+    }
+    let optimizer = optimizer(flags.optimizer == Some(Optimizer::Muon));
+    lines.push(format!("update   {optimizer}, with a weight decay of {weight_decay}"));
+    lines.push(format!("schedule {}", course(schedule)));
+    if command.resume {
+        let (taken, rate) = (run.steps_taken(), run.learning_rate());
+        lines.push(format!("resumed  after step {taken}, at a learning rate of {rate:.2e}"));
+        if rate != schedule.learning_rate(taken + 1) {
+            lines.push("         which moves from the old schedule to the new one by degrees".into());
+        }
+    }
+    Ok(lines)
+}
+
+/// A run's optimizer and rate do not carry over to one that starts from its weights.
+fn origin(source: &Path) -> String {
+    let settings = SavedRun::open(source).map(|saved| {
+        let (optimizer, peak) = (optimizer(saved.has_muon()), saved.schedule().peak);
+        format!(", a run that had {optimizer} and a peak learning rate of {peak:.2e}")
+    });
+    format!("from     {}{}", source.display(), settings.unwrap_or_default())
+}
+
+/// Both parts of each source, if one of several was split.
+fn sources(data: &Data) -> Vec<String> {
+    let (learnt, held) = (data.training.sources(), data.held_out.sources());
+    if data.held_out.summary().places.is_none() || learnt.len() == 1 {
+        return Vec::new();
+    }
+    let line = |(learnt, held): (&Share, &Share)| {
+        format!("         {}: {learnt} learnt, {held} held out", learnt.name)
+    };
+    let mut lines = Vec::from_iter(learnt.iter().zip(&held).take(MAX_SOURCE_LINES).map(line));
+    if learnt.len() > MAX_SOURCE_LINES {
+        lines.push(format!("         and {} more", learnt.len() - MAX_SOURCE_LINES));
+    }
+    lines
+}
+
+fn optimizer(has_muon: bool) -> &'static str {
+    if has_muon { "Muon and AdamW" } else { "AdamW" }
+}
+
+fn course(schedule: &Schedule) -> String {
+    let &Schedule { decay, peak, warm_up_steps, steps, .. } = schedule;
+    let last = schedule.learning_rate(steps);
+    format!(
+        "{decay}: a learning rate of {peak:.2e} after a warm-up to step {warm_up_steps}, and {last:.2e} at the end"
+    )
+}
