@@ -8,17 +8,21 @@ A published checkpoint can be named as well as an export. Each is computed in f3
 library finds a tensor missing or left over, or if a logit is off by more than the tolerance times
 the largest. It needs torch and safetensors, and by format:
 
-    mamba2, qwen3.5   transformers 5
+    mamba2, qwen3.5, granite, nemotron-h, falcon-h1, olmo-hybrid
+                      transformers 5
     rwkv7             rwkv7-hf
     rwkv7-pth         rwkv
     gated-deltanet    flash-linear-attention, and --device cuda
     mamba-ssm         mamba-ssm, and --device cuda
+
+With --adapter, peft loads that folder onto each checkpoint first.
 """
 
 import argparse
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +47,7 @@ def mamba_ssm_logits(folder: Path, ids: Tensor) -> Tensor:
     return MambaLMHeadModel.from_pretrained(str(folder), device=ids.device, dtype=torch.float32)(ids).logits
 
 
-def model_class(model_type: str) -> Any:
+def model_class(model_type: str, has_adapter: bool) -> Any:
     if model_type == "rwkv7":
         from rwkv7_hf import RWKV7ForCausalLM
 
@@ -54,10 +58,19 @@ def model_class(model_type: str) -> Any:
         return GatedDeltaNetForCausalLM
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForImageTextToText if model_type == "qwen3_5" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if model_type == "qwen3_5" and not has_adapter else AutoModelForCausalLM
 
 
-def upstream_logits(checkpoint: Path, ids: Tensor) -> Tensor:
+def with_adapter(model: Any, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    with warnings.catch_warnings():
+        # That is all that PEFT does about a tensor that it misses.
+        warnings.filterwarnings("error", message=".*missing adapter keys")
+        return PeftModel.from_pretrained(model, adapter)
+
+
+def upstream_logits(checkpoint: Path, ids: Tensor, adapter: Path | None) -> Tensor:
     if checkpoint.is_file():
         return rwkv_logits(checkpoint, ids)
     if not (checkpoint / "config.json").exists():
@@ -65,9 +78,12 @@ def upstream_logits(checkpoint: Path, ids: Tensor) -> Tensor:
     model_type = json.loads((checkpoint / "config.json").read_text()).get("model_type")
     if model_type is None:
         return mamba_ssm_logits(checkpoint, ids)
-    model, report = model_class(model_type).from_pretrained(checkpoint, dtype=torch.float32, output_loading_info=True)
+    auto_class = model_class(model_type, adapter is not None)
+    model, report = auto_class.from_pretrained(checkpoint, dtype=torch.float32, output_loading_info=True)
     if any(report.values()):
         sys.exit(f"{checkpoint} does not load cleanly: {report}")
+    if adapter is not None:
+        model = with_adapter(model, adapter)
     return model.to(ids.device).eval()(input_ids=ids, use_cache=False).logits
 
 
@@ -75,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("logits", type=Path, help="what the export example's --logits wrote")
     parser.add_argument("checkpoints", type=Path, nargs="+", help="folders or .pth files")
+    parser.add_argument("--adapter", type=Path, help="what --format peft wrote")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tolerance", type=float, default=1e-4, help="default: %(default)s")
     options = parser.parse_args()
@@ -83,7 +100,7 @@ def main() -> None:
     ids, all_agree = ours["input_ids"].long().to(options.device), True
     for checkpoint in options.checkpoints:
         with torch.no_grad():
-            theirs = upstream_logits(checkpoint, ids).float().cpu()
+            theirs = upstream_logits(checkpoint, ids, options.adapter).float().cpu()
         if theirs.shape != ours["logits"].shape:
             sys.exit(f"{checkpoint} gives logits of {list(theirs.shape)}, not {list(ours['logits'].shape)}")
         error = ((theirs - ours["logits"]).abs().max() / theirs.abs().max()).item()

@@ -12,7 +12,11 @@ use burn_recurrent::{
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use serde::Serialize;
 
-use crate::{baseline, gru, time_mix};
+use crate::{
+    baseline,
+    blocks::{self, Block},
+    gru,
+};
 
 /// The RWKV-7 layer's bound, `−exp(−0.5)`.
 const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
@@ -31,7 +35,7 @@ pub struct Case {
 }
 
 /// What the command line can replace. Mamba2's key size is its state size, and its value size is its
-/// head size. The GRU's are its input size and its hidden size. The convolution and the time-mix have neither.
+/// head size. Those of the GRU and of `linear` are their inputs and outputs. The convolution and the blocks have neither.
 #[derive(Clone, Copy, Serialize)]
 pub struct Sizes {
     pub batch: usize,
@@ -53,7 +57,8 @@ pub enum Op {
     Ssd { heads: usize },
     Attention { query_heads: usize, key_heads: usize },
     Conv { channels: usize },
-    TimeMix,
+    Linear,
+    Block(Block),
     Gru,
 }
 
@@ -105,15 +110,23 @@ pub fn all() -> Vec<Case> {
     for name in ["wkv7-unbounded", "wkv7-steep"] {
         cases.push(case(name.into(), Op::Wkv7 { heads: 32, bounded: false }, [8, 4096], head(64, 64)));
     }
-    cases.push(case(
-        "attention".into(),
-        Op::Attention { query_heads: 8, key_heads: 2 },
-        [8, 4096],
-        head(256, 256),
-    ));
+    for (name, query_heads, size) in [("attention", 8, 256), ("attention-128", 16, 128)] {
+        let op = Op::Attention { query_heads, key_heads: query_heads / 4 };
+        cases.push(case(name.into(), op, [8, 4096], head(size, size)));
+    }
     cases.push(case("conv".into(), Op::Conv { channels: 4096 }, [8, 4096], None));
-    cases.push(case("time-mix".into(), Op::TimeMix, [8, 512], None));
-    cases.push(case("gru".into(), Op::Gru, [64, 512], head(256, 256)));
+    cases.push(case("linear".into(), Op::Linear, [8, 2048], head(768, 3072)));
+    for (name, block, length) in [
+        ("time-mix", Block::TimeMix, 512),
+        ("block-gdn", Block::GatedDelta, 2048),
+        ("block-gdn-from-parts", Block::GatedDeltaFromParts, 2048),
+        ("block-mlp", Block::GatedMlp, 2048),
+    ] {
+        cases.push(case(name.into(), Op::Block(block), [8, length], None));
+    }
+    for (name, size) in [("gru", 256), ("gru-1024", 1024)] {
+        cases.push(case(name.into(), Op::Gru, [64, 512], head(size, size)));
+    }
     cases
 }
 
@@ -196,11 +209,16 @@ impl Case {
                     ("bias", normal([channels], device).into_dispatch()),
                 ];
             }
-            Op::TimeMix => {
-                let input = |name| {
-                    (name, normal([batch, length, time_mix::WIDTH], device).cast(dtype).into_dispatch())
+            Op::Linear => {
+                let weight = normal([key_size, value_size], device) / (key_size as f64).sqrt();
+                let x = normal([batch, length, key_size], device).cast(dtype);
+                return vec![("x", x.into_dispatch()), ("weight", weight.into_dispatch())];
+            }
+            Op::Block(block) => {
+                let input = |&name| {
+                    (name, normal([batch, length, blocks::WIDTH], device).cast(dtype).into_dispatch())
                 };
-                return ["x", "v_first"].map(input).into_iter().chain(time_mix::weights(device)).collect();
+                return block.input_names().iter().map(input).chain(block.weights(device)).collect();
             }
             Op::Gru => {
                 let x = ("x", normal([batch, length, key_size], device).cast(dtype).into_dispatch());
@@ -257,11 +275,13 @@ impl Op {
                     ops::causal_conv(ops::CausalConvInputs { x, weight }).with_bias(bias).with_silu(true),
                 )
             }
-            Self::TimeMix => {
-                let (path, inputs) = (args.path()?, args.take());
-                let block = time_mix::block(args.tensors, path);
-                let plan = with_plan.then(|| block.plan(&inputs[0], None)).transpose()?;
-                Ok((plan, vec![time_mix::forward(&block, inputs)?]))
+            Self::Linear => {
+                let ([x], [weight]) = (args.take(), args.take());
+                Ok((None, vec![ops::linear(x, weight)?.into_dispatch()]))
+            }
+            Self::Block(block) => {
+                let path = args.path()?;
+                block.call(args.tensors, path, with_plan)
             }
             Self::Gru => {
                 let [x] = args.take();

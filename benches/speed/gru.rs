@@ -17,8 +17,8 @@ use burn_recurrent::{
 };
 
 use crate::{
+    blocks::Replace,
     cases::{Head, Named},
-    time_mix::Replace,
 };
 
 /// The f32 weight and bias of the layer on the input, and then those of the layer on the state.

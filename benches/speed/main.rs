@@ -42,14 +42,15 @@
 //! | `largest_gap` | at any one step |
 
 mod baseline;
+mod blocks;
 mod cases;
 mod checks;
 mod convergence;
+mod from_parts;
 mod gru;
 mod measure;
 mod steps;
 mod sweep;
-mod time_mix;
 mod workload;
 
 use std::{num::NonZeroUsize, panic::AssertUnwindSafe, path::PathBuf, process::ExitCode, time::Instant};
