@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::files::Value;
+
 /// The rows that are transposed together, so that whole cache lines are written.
 const BAND: usize = 32;
 
@@ -75,7 +77,7 @@ impl Layout {
     }
 
     /// Starts the parameter of this shape, to which each part's values are then added in order.
-    pub fn assemble(&self, dims: &[usize]) -> Assembly {
+    pub fn assemble<T: Value>(&self, dims: &[usize]) -> Assembly<T> {
         Assembly::new(dims, self.is_transposed, if self.is_offset { 1.0 } else { 0.0 })
     }
 
@@ -110,8 +112,8 @@ impl Layout {
 }
 
 /// A parameter in the making. A matrix is transposed as it arrives, so that it never exists twice.
-pub(super) struct Assembly {
-    values: Vec<f32>,
+pub(super) struct Assembly<T> {
+    values: Vec<T>,
     offset: f32,
     /// Our shape, if columns arrive in place of rows.
     transposed: Option<[usize; 2]>,
@@ -120,26 +122,26 @@ pub(super) struct Assembly {
     placed_columns: usize,
 }
 
-impl Assembly {
+impl<T: Value> Assembly<T> {
     fn new(dims: &[usize], is_transposed: bool, offset: f32) -> Self {
         let (count, transposed) = (dims.iter().product(), dims.try_into().ok().filter(|_| is_transposed));
-        let values = if transposed.is_some() { vec![0.0; count] } else { Vec::with_capacity(count) };
+        let values = if transposed.is_some() { vec![T::default(); count] } else { Vec::with_capacity(count) };
         Self { values, offset, transposed, band: Vec::new(), placed_columns: 0 }
     }
 
     pub fn add(&mut self, run: &[f32]) {
-        let Some([rows, _]) = self.transposed else { return self.values.extend(run) };
+        let Some([rows, _]) = self.transposed else { return self.values.extend(run.iter().copied().map(T::narrowed)) };
         self.band.extend(run);
         if self.band.len() >= BAND * rows {
             self.place_band();
         }
     }
 
-    pub fn finish(mut self) -> Vec<f32> {
+    pub fn finish(mut self) -> Vec<T> {
         self.place_band();
         // Adding 0 would change a −0.
         if self.offset != 0.0 {
-            self.values.iter_mut().for_each(|value| *value += self.offset);
+            self.values.iter_mut().for_each(|value| *value = T::narrowed(value.widened() + self.offset));
         }
         self.values
     }
@@ -149,7 +151,7 @@ impl Assembly {
         let count = self.band.len() / rows;
         for (index, row) in self.values.chunks_exact_mut(columns).enumerate() {
             for (value, column) in row[self.placed_columns..].iter_mut().zip(self.band.chunks_exact(rows)) {
-                *value = column[index];
+                *value = T::narrowed(column[index]);
             }
         }
         self.band.drain(..count * rows);

@@ -37,11 +37,20 @@ pub(crate) fn seal(folder: &Path) -> Result<(), CheckpointError> {
 
 /// Refuses a folder whose files are not as they were sealed, or that lacks one of the `needed`.
 pub(crate) fn verify(folder: &Path, needed: &[&str]) -> Result<(), CheckpointError> {
+    verify_some(folder, needed, |_| true)
+}
+
+/// Like [`verify`], whatever has become of the other files.
+pub(super) fn verify_only(folder: &Path, needed: &[&str]) -> Result<(), CheckpointError> {
+    verify_some(folder, needed, |name| needed.contains(&name))
+}
+
+fn verify_some(folder: &Path, needed: &[&str], is_read: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
     let (path, entries) = (folder.join(MANIFEST_FILE), read(folder)?);
     if let Some(name) = needed.iter().find(|name| !entries.contains_key(**name)) {
         return Err(invalid(&path)(format!("is damaged: it does not list {name}")));
     }
-    for (name, sealed) in entries {
+    for (name, sealed) in entries.into_iter().filter(|(name, _)| is_read(name)) {
         let path = folder.join(name);
         let reason = match measure(&path).map_err(io_error(&path))? {
             found if found == sealed => continue,

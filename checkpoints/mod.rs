@@ -24,6 +24,7 @@ mod files;
 mod formats;
 mod json;
 mod layout;
+pub(crate) mod lora_step;
 pub(crate) mod manifest;
 mod module;
 mod open;
@@ -39,7 +40,7 @@ use std::{
 };
 
 pub use adapter::{AdaptedSidecars, Adapter};
-use burn::tensor::Device;
+use burn::{module::Module, tensor::Device};
 pub use export::Export;
 pub use files::read_tensors;
 pub(crate) use files::{has_tensor, write_pth, write_safetensors};
@@ -49,6 +50,7 @@ pub(crate) use start_states::START_STATES_FILE;
 pub use start_states::apply_start_states;
 pub use states::{load_states, save_states};
 
+use self::weights::Reading;
 use crate::{
     data::Tokenizer,
     durable::{self, FileError, write_whole},
@@ -136,11 +138,44 @@ pub fn save(model: &LanguageModel, folder: impl AsRef<Path>) -> Result<(), Check
 /// The weights must be intact and match the configuration exactly. A setting that is not implemented
 /// is an error. No code in a checkpoint is ever run.
 pub fn load(source: impl AsRef<Path>, device: &Device) -> Result<LanguageModel, CheckpointError> {
-    let source = steps::newest_weights(source.as_ref())?;
+    load_with(source.as_ref(), Reading { device, keeps_half: false, changes: None })
+}
+
+/// Like [`load`], in about half the memory for a model that was published in bf16 or f16. Its projections, its
+/// embedding and its head stay in that dtype, if the device has it. The results are those of `load`, but for rounding.
+///
+/// Every weight is frozen. Generate with the model, or let a [`Tuning`](crate::train::Tuning) choose what learns.
+pub fn load_frozen(source: impl AsRef<Path>, device: &Device) -> Result<LanguageModel, CheckpointError> {
+    load_with(source.as_ref(), Reading { device, keeps_half: true, changes: None }).map(Module::no_grad)
+}
+
+/// The configuration in a `config.json` of our own or of any published [`Format`]. `source` is that file, or a source
+/// of [`load`] that has one. No weights are read.
+pub fn load_config(source: impl AsRef<Path>) -> Result<LanguageModelConfig, CheckpointError> {
+    let source = source.as_ref();
+    let path = match source.is_file() {
+        true => source.into(),
+        false => {
+            let checkpoint = open::Checkpoint::new(source)?;
+            checkpoint.get(CONFIG_FILE)?.ok_or_else(|| checkpoint.lacks(CONFIG_FILE))?
+        }
+    };
+    Ok(open::read_config(&path)?.1)
+}
+
+fn load_with(source: &Path, reading: Reading) -> Result<LanguageModel, CheckpointError> {
+    let source = newest_model(source)?;
     let checkpoint = open::Checkpoint::new(&source)?;
-    let model = start_states::attach(checkpoint.load(device)?, &checkpoint)?;
+    let model = start_states::attach(checkpoint.load(reading)?, &checkpoint)?;
     checkpoint.source.keep_model(sidecars::names());
     Ok(model)
+}
+
+/// Where the newest model of `source` is. A LoRA run that has ended does without its base.
+pub(crate) fn newest_model(source: &Path) -> Result<PathBuf, CheckpointError> {
+    let newest = steps::newest_weights(source)?;
+    let lacks_base = || lora_step::is_one(&newest) && lora_step::base_weights(&newest).is_err();
+    Ok(if source.join(WEIGHTS_FILE).exists() && lacks_base() { source.into() } else { newest })
 }
 
 /// The local folder with the sidecar files of a source of [`load`], such as
@@ -163,13 +198,13 @@ pub fn open_tokenizer(
     Ok(sidecars::tokenizer(&open::Checkpoint::new(source.as_ref())?, named)?.0)
 }
 
-/// Loads the folder's weights as the model of a valid `config`.
+/// Loads the folder's weights as the model of a valid `config`. Those that were saved in half precision stay so.
 pub(crate) fn load_weights(
     folder: &Path,
     config: &LanguageModelConfig,
     device: &Device,
 ) -> Result<LanguageModel, CheckpointError> {
-    let model = weights::read(files::Tensors::open(&folder.join(WEIGHTS_FILE))?, config, None, device)?;
+    let model = open::read_own(folder, config, Reading { device, keeps_half: true, changes: None })?;
     start_states::attach(model, &open::Checkpoint::new(folder)?)
 }
 

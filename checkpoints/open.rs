@@ -5,8 +5,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use burn::tensor::Device;
-
 use super::{
     CONFIG_FILE, CheckpointError, START_STATES_FILE, WEIGHTS_FILE, config,
     files::{
@@ -14,11 +12,11 @@ use super::{
         shards::{self, INDEX_SUFFIX},
     },
     formats::{self, Format, rwkv7_pth},
-    invalid, io_error, json, weights,
+    invalid, io_error, json, lora_step, weights::{self, Reading},
 };
 use crate::{
     hub::{PTH_EXTENSIONS, Source, has_extension},
-    models::LanguageModel,
+    models::{LanguageModel, LanguageModelConfig},
 };
 
 pub(super) const PYTORCH_FILE: &str = "pytorch_model.bin";
@@ -68,7 +66,7 @@ impl<'a> Checkpoint<'a> {
         Ok(())
     }
 
-    pub fn load(&self, device: &Device) -> Result<LanguageModel, CheckpointError> {
+    pub fn load(&self, reading: Reading) -> Result<LanguageModel, CheckpointError> {
         self.refuse_adapter()?;
         let named = self.source.named_file().map_err(invalid(self.name))?;
         let named = match named.filter(|path| !path.ends_with(CONFIG_FILE)) {
@@ -79,22 +77,20 @@ impl<'a> Checkpoint<'a> {
         let tensors = match tensors {
             Some(tensors) if rwkv7_pth::recognises(&tensors.shapes()) => {
                 let config = rwkv7_pth::read(&tensors.shapes()).map_err(invalid(&tensors.path))?;
-                return weights::read(tensors, &config, Some(Format::Rwkv7Pth.names(|_| false)), device);
+                return weights::read(tensors, &config, Some(Format::Rwkv7Pth.names(|_| false)), reading);
             }
             tensors => tensors,
         };
 
         // The configuration comes first, so that no weights are fetched for a model that is refused.
         let path = self.get(CONFIG_FILE)?.ok_or_else(|| self.lacks(CONFIG_FILE))?;
-        let found = json::read(&path)?;
-        let described = match found["format"] == config::FORMAT {
-            true => config::decode(&found).map(|config| (None, config)),
-            false => formats::read_config(found).map(|(format, config)| (Some(format), config)),
-        };
-        let (format, config) = described.map_err(invalid(&path))?;
+        let (format, config) = read_config(&path)?;
+        if format.is_none() && tensors.is_none() && lora_step::is_one(self.name) {
+            return read_own(self.name, &config, reading);
+        }
         let tensors = tensors.map_or_else(|| self.usual_weights(), Ok)?;
         let names = format.map(|format| format.names(|name| tensors.entries.contains_key(name)));
-        weights::read(tensors, &config, names, device)
+        weights::read(tensors, &config, names, reading)
     }
 
     fn usual_weights(&self) -> Result<Tensors, CheckpointError> {
@@ -139,4 +135,23 @@ impl<'a> Checkpoint<'a> {
     pub fn lacks(&self, file: &str) -> CheckpointError {
         invalid(self.name)(self.source.lacks(file))
     }
+}
+
+/// The model of a valid `config`, from a folder in our own format.
+pub(super) fn read_own(folder: &Path, config: &LanguageModelConfig, reading: Reading) -> Result<LanguageModel, CheckpointError> {
+    if !lora_step::is_one(folder) {
+        return weights::read(Tensors::open(&folder.join(WEIGHTS_FILE))?, config, None, reading);
+    }
+    let (base, changes) = lora_step::open(folder)?;
+    weights::read(base, config, None, Reading { changes: Some(&changes), ..reading })
+}
+
+/// Our own configuration has no format.
+pub(super) fn read_config(path: &Path) -> Result<(Option<Format>, LanguageModelConfig), CheckpointError> {
+    let found = json::read(path)?;
+    let described = match found["format"] == config::FORMAT {
+        true => config::decode(&found).map(|config| (None, config)),
+        false => formats::read_config(found).map(|(format, config)| (Some(format), config)),
+    };
+    described.map_err(invalid(path))
 }

@@ -59,7 +59,8 @@ pub fn save_states(states: &[State], path: impl AsRef<Path>) -> Result<(), Check
     }
     let named = encode(states).map_err(|reason| invalid(path)(format!("was not written, since {reason}")))?;
     let shapes = named.iter().map(|(name, data)| (name.clone(), data.shape().to_vec())).collect();
-    let contents = Contents { shapes, dtype: Float::F32, values: &|name| named[name].iter().collect() };
+    let values = |name: &str| named[name].iter().collect();
+    let contents = Contents::in_f32(shapes, &values);
     Ok(files::stage(path, |file| files::safetensors::write_summed(&contents, file))?.commit()?)
 }
 

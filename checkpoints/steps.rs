@@ -11,9 +11,12 @@ use super::{CONFIG_FILE, CheckpointError, START_STATES_FILE, WEIGHTS_FILE, inval
 pub(crate) const STEPS_FOLDER: &str = "checkpoints";
 /// What marks a folder as a run's.
 pub(crate) const RUN_FILE: &str = "run.json";
-/// LoRA's matrices, and any weights that learn beside them. A checkpoint's own weights have the matrices merged in,
-/// which cannot be undone exactly.
+/// LoRA's matrices, and any weights that learn beside them.
 pub(crate) const ADAPTERS_FILE: &str = "adapters.safetensors";
+/// The folder, inside a run's own, with a copy of the model that it [started from](crate::run::RunConfig::start_from).
+pub const BASE_FOLDER: &str = "base-model";
+/// Takes the place of a checkpoint's weights, and says which base its adapters belong to.
+pub(crate) const BASE_FILE: &str = "base.json";
 pub(crate) const LOCK_FILE: &str = "run.lock";
 /// What a run copies from a checkpoint to its own folder, in this order. Not every model has the first.
 pub(crate) const MODEL_FILES: [&str; 3] = [START_STATES_FILE, CONFIG_FILE, WEIGHTS_FILE];
@@ -46,11 +49,12 @@ pub(crate) struct Newest {
 }
 
 impl Newest {
-    /// A whole checkpoint has the `needed` files, and all its files are as they were saved.
+    /// A whole checkpoint has its weights and the `needed` files, and all its files are as they were saved.
     pub fn find(run: &Path, needed: &[&str]) -> Result<Self, CheckpointError> {
         let mut damaged = Vec::new();
         for step in list(run)? {
-            match manifest::verify(&path(run, step), needed) {
+            let weights = if path(run, step).join(BASE_FILE).exists() { ADAPTERS_FILE } else { WEIGHTS_FILE };
+            match manifest::verify(&path(run, step), &[needed, &[weights]].concat()) {
                 Ok(()) => return Ok(Self { step, damaged }),
                 // A file that cannot be read just now may still be whole.
                 Err(CheckpointError::Io { path, error }) if error.kind() != ErrorKind::NotFound => {
@@ -78,12 +82,16 @@ pub(crate) fn newest_weights(source: &Path) -> Result<PathBuf, CheckpointError> 
         return Ok(source.into());
     }
     let announce = |step: usize| log::info!("weights  {}, after step {step}", source.display());
-    let newest = Newest::find(source, &[CONFIG_FILE, WEIGHTS_FILE])?;
+    let newest = Newest::find(source, &[CONFIG_FILE])?;
     for (step, error) in &newest.damaged {
         // A user may have deleted the optimizer's state to save space.
         if manifest::has_copies(&path(source, *step), source, &MODEL_FILES) {
             announce(*step);
             return Ok(source.into());
+        }
+        if manifest::verify_only(&path(source, *step), &[BASE_FILE, ADAPTERS_FILE, CONFIG_FILE, RUN_FILE]).is_ok() {
+            announce(*step);
+            return Ok(path(source, *step));
         }
         log::warn!("{error}. That checkpoint is passed over");
     }

@@ -8,21 +8,22 @@ use std::{
 
 use burn::{
     module::{Module, Param},
-    tensor::{DType, Device, Tensor, TensorData},
+    tensor::{Device, Tensor, TensorData, bf16, f16},
 };
 use safetensors::SafeTensors;
 
 use super::{
     CheckpointError,
-    files::{self, Contents, Float, Shapes, Tensors},
+    files::{self, Contents, Float, Shapes, Tensors, Value},
     formats::Names,
     invalid,
     layout::{Layout, Part},
+    lora_step::Changes,
 };
 use crate::{
     blocks::{
         init::Init,
-        names::{NamedMapper, map_named},
+        names::{self, NamedMapper, Weight, map_named},
     },
     models::{LanguageModel, LanguageModelConfig},
 };
@@ -36,11 +37,12 @@ const QUEUED_VALUES: usize = 1 << 24;
 pub(super) struct Parameters {
     pub shapes: Shapes,
     readers: BTreeMap<String, Box<dyn Fn() -> TensorData>>,
+    dtypes: BTreeMap<String, Float>,
 }
 
 impl Parameters {
     pub fn of(model: &LanguageModel) -> Self {
-        let mut parameters = Self { shapes: Shapes::new(), readers: BTreeMap::new() };
+        let mut parameters = Self { shapes: Shapes::new(), readers: BTreeMap::new(), dtypes: BTreeMap::new() };
         map_named(model.valid().materialize().with_tuned_states([]), &mut parameters);
         parameters
     }
@@ -54,6 +56,7 @@ impl NamedMapper for Parameters {
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let tensor = param.val();
         self.shapes.insert(name.into(), tensor.dims().into());
+        self.dtypes.insert(name.into(), Float::holding(tensor.dtype()));
         self.readers.insert(name.into(), Box::new(move || tensor.to_data()));
         param
     }
@@ -61,15 +64,21 @@ impl NamedMapper for Parameters {
 
 pub(super) fn write_own(model: &LanguageModel, file: &mut File) -> io::Result<()> {
     let parameters = Parameters::of(model);
-    let values = &|name: &str| parameters.values(name);
-    files::safetensors::write_summed(
-        &Contents { shapes: parameters.shapes.clone(), dtype: Float::F32, values },
-        file,
-    )
+    let (values, dtype) = (&|name: &str| parameters.values(name), &|name: &str| parameters.dtypes[name]);
+    files::safetensors::write_summed(&Contents { shapes: parameters.shapes.clone(), dtype, values }, file)
 }
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>, String> {
     SafeTensors::deserialize(bytes).map_err(files::safetensors::damaged)
+}
+
+/// How stored tensors become weights.
+#[derive(Clone, Copy)]
+pub(super) struct Reading<'a> {
+    pub device: &'a Device,
+    /// Whether the large matrices stay in the half precision that they are stored in, and so frozen.
+    pub keeps_half: bool,
+    pub changes: Option<&'a Changes>,
 }
 
 /// The model of a valid `config`, from tensors under a format's `names`, or else under our own.
@@ -78,28 +87,39 @@ pub(super) fn read(
     tensors: Tensors,
     config: &LanguageModelConfig,
     names: Option<Names>,
-    device: &Device,
+    Reading { device, keeps_half, changes }: Reading,
 ) -> Result<LanguageModel, CheckpointError> {
     let stored_shapes = tensors.shapes();
     let layout = |name: &str, dims: &[usize]| match &names {
         Some(names) => (names.adapt)(names.layout(config, name, dims), &stored_shapes),
         None => Layout::whole(name, dims),
     };
-    let mut shapes = ShapeList(Vec::new());
-    let model = map_named(config.build(&mut Init::placeholders(device)), &mut shapes);
+    let model = config.build(&mut Init::placeholders(device));
+    let weights = names::list(&model);
     // A tied model's file may repeat the embedding as its head.
     let repeated_head = Some(layout(HEAD, &[config.width, config.vocabulary]))
         .filter(|head| config.tied_head && tensors.entries.contains_key(&head.parts[0].name));
-    let layouts = Vec::from_iter(shapes.0.iter().map(|(name, dims)| layout(name, dims)));
+    let layouts = Vec::from_iter(weights.iter().map(|Weight { name, shape, .. }| layout(name, shape)));
     let parts = layouts.iter().chain(&repeated_head).flat_map(|layout| &layout.parts);
     check(&tensors, parts, names.as_ref().map_or(&[], |names| names.unused))?;
 
+    changes.iter().try_for_each(|changes| changes.check(&stored_shapes))?;
+
+    // Only products and the lookup of tokens read half precision.
+    let is_large = |weight: &&Weight| weight.treatment.takes_lora || [EMBEDDING, HEAD].contains(&&*weight.name);
+    let large = BTreeSet::from_iter(weights.iter().filter(is_large).map(|weight| &*weight.name));
     let values = |name: &str, dims: &[usize]| {
-        let values = assemble(&tensors, &layout(name, dims), dims)?;
-        if let Some(head) = repeated_head.as_ref().filter(|_| name == EMBEDDING) {
-            check_tie(&tensors, head, &values, config)?;
+        let (layout, head) = (layout(name, dims), repeated_head.as_ref().filter(|_| name == EMBEDDING));
+        if let Some(changes) = changes.filter(|changes| changes.touches(name)) {
+            let values = changes.apply(name, dims, assemble(&tensors, &layout, dims)?);
+            return Ok(TensorData::new(values, dims.to_vec()));
         }
-        Ok(values)
+        let can_keep = |float: &Float| keeps_half && large.contains(name) && device.supports_dtype(float.dtype());
+        match stored_dtype(&tensors, &layout).filter(can_keep).unwrap_or(Float::F32) {
+            Float::F32 => data::<f32>(&tensors, &layout, dims, head),
+            Float::Bf16 => data::<bf16>(&tensors, &layout, dims, head),
+            Float::F16 => data::<f16>(&tensors, &layout, dims, head),
+        }
     };
     let mut filler = Filler { values, tensors: &tensors, device, queued: 0, error: None };
     let model = map_named(model, &mut filler);
@@ -138,7 +158,26 @@ fn check<'a>(
     })
 }
 
-fn assemble(tensors: &Tensors, layout: &Layout, dims: &[usize]) -> Result<Vec<f32>, CheckpointError> {
+/// The one dtype that holds a weight exactly, if its parts have one.
+fn stored_dtype(tensors: &Tensors, layout: &Layout) -> Option<Float> {
+    let mut dtypes = layout.parts.iter().map(|part| tensors.entries[&part.name].dtype().ok());
+    let first = dtypes.next()?;
+    first.filter(|_| !layout.is_offset && dtypes.all(|dtype| dtype == first))
+}
+
+/// A weight, of which `tied_head` must be a copy.
+fn data<T: Value>(
+    tensors: &Tensors,
+    layout: &Layout,
+    dims: &[usize],
+    tied_head: Option<&Layout>,
+) -> Result<TensorData, CheckpointError> {
+    let values = assemble::<T>(tensors, layout, dims)?;
+    tied_head.into_iter().try_for_each(|head| check_tie(tensors, head, &values, [dims[0], dims[1]]))?;
+    Ok(TensorData::new(values, dims.to_vec()))
+}
+
+pub(super) fn assemble<T: Value>(tensors: &Tensors, layout: &Layout, dims: &[usize]) -> Result<Vec<T>, CheckpointError> {
     let mut assembly = layout.assemble(dims);
     for part in &layout.parts {
         tensors.entries[&part.name].read(|start, run| {
@@ -153,28 +192,18 @@ fn assemble(tensors: &Tensors, layout: &Layout, dims: &[usize]) -> Result<Vec<f3
 fn check_tie(
     tensors: &Tensors,
     head: &Layout,
-    embedding: &[f32],
-    &LanguageModelConfig { vocabulary, width, .. }: &LanguageModelConfig,
+    embedding: &[impl Value],
+    [vocabulary, width]: [usize; 2],
 ) -> Result<(), CheckpointError> {
     let (name, mut is_copy) = (&head.parts[0].name, true);
     let original =
         |at: usize| if head.is_transposed { at } else { at % vocabulary * width + at / vocabulary };
     let stored = &tensors.entries[name];
     stored.read(|start, run| {
-        is_copy &= (start..).zip(run).all(|(at, &value)| value == embedding[original(at)])
+        is_copy &= (start..).zip(run).all(|(at, &value)| value == embedding[original(at)].widened())
     })?;
     let unlike = || format!("has a `{name}` unlike its embedding, but the configuration ties them");
     if is_copy { Ok(()) } else { Err(invalid(&stored.path)(unlike())) }
-}
-
-/// In the order of the model's fields. It makes no lazy parameter.
-struct ShapeList(Vec<(String, Vec<usize>)>);
-
-impl NamedMapper for ShapeList {
-    fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.0.push((name.into(), param.lazy_shape().to_vec()));
-        param
-    }
 }
 
 /// Replaces each parameter with the `values` for its name and shape, until one fails.
@@ -186,11 +215,12 @@ struct Filler<'a, F> {
     error: Option<CheckpointError>,
 }
 
-impl<F: FnMut(&str, &[usize]) -> Result<Vec<f32>, CheckpointError>> Filler<'_, F> {
+impl<F: FnMut(&str, &[usize]) -> Result<TensorData, CheckpointError>> Filler<'_, F> {
     fn tensor<const D: usize>(&mut self, name: &str, dims: [usize; D]) -> Result<Tensor<D>, CheckpointError> {
-        let values = (self.values)(name, &dims)?;
-        self.queued += values.len();
-        let tensor = Tensor::from_data(TensorData::new(values, dims), (self.device, DType::F32));
+        let data = (self.values)(name, &dims)?;
+        let dtype = data.dtype();
+        self.queued += data.num_elements();
+        let tensor = Tensor::from_data(data, (self.device, dtype));
         if self.queued >= QUEUED_VALUES {
             self.queued = 0;
             let refuse =
@@ -201,13 +231,14 @@ impl<F: FnMut(&str, &[usize]) -> Result<Vec<f32>, CheckpointError>> Filler<'_, F
     }
 }
 
-impl<F: FnMut(&str, &[usize]) -> Result<Vec<f32>, CheckpointError>> NamedMapper for Filler<'_, F> {
+impl<F: FnMut(&str, &[usize]) -> Result<TensorData, CheckpointError>> NamedMapper for Filler<'_, F> {
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         if self.error.is_none() {
             match self.tensor(name, param.lazy_shape().dims::<D>()) {
                 Ok(tensor) => {
                     // Tied parameters are those with one id.
-                    let mut loaded = Param::from_tensor(tensor);
+                    let learns = Float::holding(tensor.dtype()) == Float::F32;
+                    let mut loaded = Param::from_tensor(tensor).set_require_grad(learns);
                     loaded.id = param.id;
                     return loaded;
                 }

@@ -47,7 +47,7 @@ impl Embedding {
             kernels::common::gpu::cube::check_fits(
                 device,
                 "the embedding",
-                &Spec::new(self.weight.shape(), DType::F32),
+                &Spec::new(self.weight.shape(), self.weight.dtype()),
                 1,
             )?;
         }
@@ -57,7 +57,8 @@ impl Embedding {
 
 fn reference(weight: Tensor<2>, ids: Tensor<2>) -> Tensor<3> {
     let known = ids.clone().clamp(0.0, weight.dims()[0] as f64 - 1.0);
-    let poison = Tensor::<2>::zeros(ids.dims(), (&ids.device(), weight.dtype()));
+    let dtype = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let poison = Tensor::<2>::zeros(ids.dims(), (&ids.device(), dtype));
     let poison = poison.mask_fill(known.clone().not_equal(ids), f32::NAN).unsqueeze_dim(2);
-    embedding(weight, known.int()) + poison
+    embedding(weight, known.int()).cast(dtype) + poison
 }

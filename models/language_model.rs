@@ -101,7 +101,8 @@ impl LanguageModel {
     ) -> Result<Pass<'a>, Error> {
         let (LanguageModelConfig { width, precision, .. }, weight) = (&self.config, &self.embedding.weight);
         let setup = Setup::new(NAME, *width, weight.device()).with_precision(*precision);
-        setup.begin_from("tokens", dims, weight.dtype(), device, documents)
+        // The embedding may be frozen in half precision.
+        setup.begin_from("tokens", dims, self.stack.0.final_norm.dtype(), device, documents)
     }
 
     #[cfg(feature = "gpu")]
@@ -176,6 +177,6 @@ impl LanguageModel {
             Some(head) => head.weight.val(),
             None => self.embedding.weight.val().transpose(),
         };
-        Ok((pass.for_products(x), pass.wide(head)))
+        Ok((pass.for_products(x), pass.operand(head)))
     }
 }

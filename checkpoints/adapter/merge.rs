@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use burn::{
     module::{Module, Param},
-    tensor::{Tensor, TensorData},
+    tensor::{DType, Tensor, TensorData},
 };
 
 use super::{Adapter, Pair, translate::module_names, without_prefix};
@@ -15,6 +15,7 @@ use crate::{
         weights::{EMBEDDING, HEAD},
     },
     models::LanguageModel,
+    ops::is_frozen_half,
 };
 
 enum Change<'a> {
@@ -113,7 +114,9 @@ impl NamedMapper for Merger<'_> {
         let Some(layout) = self.layouts.get(name) else { return param };
         param.map(|old| {
             let values = self.changed(layout, &Vec::from_iter(old.to_data().iter()), &old.dims());
-            let new = Tensor::from_data(TensorData::new(values, old.dims()), (&old.device(), old.dtype()));
+            // Half precision would round most of the change away.
+            let dtype = if is_frozen_half(&old) { DType::F32 } else { old.dtype() };
+            let new = Tensor::from_data(TensorData::new(values, old.dims()), (&old.device(), dtype));
             if old.is_require_grad() { new.require_grad() } else { new }
         })
     }

@@ -17,7 +17,7 @@ pub(crate) use translate::peft_refuses;
 use super::{
     CONFIG_FILE, CheckpointError, config,
     export::{carry::carry, target},
-    invalid, json,
+    invalid, json, lora_step,
     open::Checkpoint,
     read_tensors,
     steps::{self, ADAPTERS_FILE, RUN_FILE},
@@ -73,8 +73,7 @@ impl Adapter {
         if !source.join(RUN_FILE).exists() {
             return Err(invalid(&source)("is not a run's folder, and only a LoRA run has an adapter".into()));
         }
-        let tuning = &json::read(&source.join(RUN_FILE))?["settings"]["tuning"];
-        let (Some(alpha), Some(rank)) = (tuning["alpha"].as_f64(), tuning["rank"].as_f64()) else {
+        let Some(scale) = lora_step::scale(&source)? else {
             return Err(invalid(&source)("has no adapter, since the run did not use LoRA".into()));
         };
         let (path, config_path) = (source.join(ADAPTERS_FILE), source.join(CONFIG_FILE));
@@ -84,7 +83,7 @@ impl Adapter {
             ));
         }
         let model = config::decode(&json::read(&config_path)?).map_err(invalid(&config_path))?;
-        let own = translate::from_ours(&model, read_tensors(&path)?, alpha / rank).map_err(invalid(&path))?;
+        let own = translate::from_ours(&model, read_tensors(&path)?, scale).map_err(invalid(&path))?;
         let base = source.join(BASE_ADAPTER_FILE);
         if base.exists() {
             own.after(peft::from_tensors(read_tensors(&base)?).map_err(invalid(&base))?)

@@ -100,7 +100,7 @@ impl Export {
         let dtype = self.dtype().map_err(invalid(target))?;
         let plan = self.plan(model.config(), &parameters.shapes, is_file).map_err(invalid(target))?;
         let values = &|name: &str| plan.values(&parameters, name);
-        let contents = Contents { shapes: plan.shapes.clone(), dtype, values };
+        let contents = Contents { shapes: plan.shapes.clone(), dtype: &|_| dtype, values };
         if is_file {
             target::write_file(target, |file| files::pth::write(&contents, file))?;
         } else {
@@ -156,7 +156,7 @@ impl Export {
             // mamba-ssm refuses a setting that it does not know.
             if plan.format != Format::MambaSsm {
                 config.extend(carried);
-                config.insert("dtype".into(), contents.dtype.torch_name().into());
+                config.insert("dtype".into(), self.dtype().map_err(invalid(target))?.torch_name().into());
             }
             write_whole(&folder.join(CONFIG_FILE), json::pretty(&config.into()).as_bytes())?;
         }

@@ -1,4 +1,4 @@
-use burn::tensor::{bf16, f16};
+use burn::tensor::{DType, Element, bf16, f16};
 
 /// The dtypes in which weights are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,6 +9,23 @@ pub(in crate::checkpoints) enum Float {
 }
 
 impl Float {
+    /// The one that holds a tensor of this dtype.
+    pub fn holding(dtype: DType) -> Self {
+        match dtype {
+            DType::BF16 => Self::Bf16,
+            DType::F16 => Self::F16,
+            _ => Self::F32,
+        }
+    }
+
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+        }
+    }
+
     pub fn size(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
     }
@@ -43,3 +60,27 @@ impl Float {
         }
     }
 }
+
+/// An element of a [`Float`].
+pub(in crate::checkpoints) trait Value: Element + Copy + Default {
+    fn narrowed(value: f32) -> Self;
+    fn widened(self) -> f32;
+}
+
+macro_rules! values {
+    ($($type:ty: $narrow:path),*) => {$(
+        impl Value for $type {
+            #[inline]
+            fn narrowed(value: f32) -> Self {
+                $narrow(value)
+            }
+
+            #[inline]
+            fn widened(self) -> f32 {
+                self.into()
+            }
+        }
+    )*};
+}
+
+values!(f32: f32::from, bf16: bf16::from_f32, f16: f16::from_f32);

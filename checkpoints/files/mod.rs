@@ -15,7 +15,7 @@ use std::{
 };
 
 use burn::tensor::TensorData;
-pub(super) use float::Float;
+pub(super) use float::{Float, Value};
 
 use super::{CheckpointError, invalid, io_error};
 use crate::{
@@ -97,24 +97,29 @@ impl Stored {
 /// What a file is to hold. Each tensor's values are asked for when their turn comes.
 pub(super) struct Contents<'a> {
     pub shapes: Shapes,
-    pub dtype: Float,
+    pub dtype: &'a dyn Fn(&str) -> Float,
     pub values: &'a dyn Fn(&str) -> Vec<f32>,
 }
 
-impl Contents<'_> {
+impl<'a> Contents<'a> {
+    pub fn in_f32(shapes: Shapes, values: &'a dyn Fn(&str) -> Vec<f32>) -> Self {
+        Self { shapes, dtype: &|_| Float::F32, values }
+    }
+
     fn byte_count(&self, name: &str) -> usize {
-        self.shapes[name].iter().product::<usize>() * self.dtype.size()
+        self.shapes[name].iter().product::<usize>() * (self.dtype)(name).size()
     }
 
     fn write(&self, name: &str, out: &mut impl Write) -> io::Result<()> {
         let (values, mut bytes, mut rounded) = ((self.values)(name), Vec::new(), Vec::new());
-        assert_eq!(values.len() * self.dtype.size(), self.byte_count(name), "the size of {name}");
+        let dtype = (self.dtype)(name);
+        assert_eq!(values.len() * dtype.size(), self.byte_count(name), "the size of {name}");
         for run in values.chunks(RUN) {
-            self.dtype.encode(run, &mut bytes);
-            self.dtype.decode(&bytes, &mut rounded);
+            dtype.encode(run, &mut bytes);
+            dtype.decode(&bytes, &mut rounded);
             if !are_finite(&rounded) {
                 let cause = match are_finite(run) {
-                    true => format!("a value too large for {}", self.dtype.torch_name()),
+                    true => format!("a value too large for {}", dtype.torch_name()),
                     false => "a NaN or an infinity".into(),
                 };
                 return Err(fault(format!("was not written, since `{name}` holds {cause}")));
@@ -147,7 +152,8 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, TensorDat
 /// Makes or replaces a file that `torch.load` reads as a dictionary of f32 tensors.
 pub(crate) fn write_pth(path: &Path, tensors: &BTreeMap<String, TensorData>) -> Result<(), CheckpointError> {
     let shapes = tensors.iter().map(|(name, data)| (name.clone(), data.shape().to_vec())).collect();
-    let contents = Contents { shapes, dtype: Float::F32, values: &|name| tensors[name].iter().collect() };
+    let values = |name: &str| tensors[name].iter().collect();
+    let contents = Contents::in_f32(shapes, &values);
     Ok(stage(path, |file| pth::write(&contents, file))?.commit()?)
 }
 
@@ -157,7 +163,8 @@ pub(crate) fn write_safetensors(
     tensors: &BTreeMap<String, TensorData>,
 ) -> Result<(), CheckpointError> {
     let shapes = tensors.iter().map(|(name, data)| (name.clone(), data.shape().to_vec())).collect();
-    let contents = Contents { shapes, dtype: Float::F32, values: &|name| tensors[name].iter().collect() };
+    let values = |name: &str| tensors[name].iter().collect();
+    let contents = Contents::in_f32(shapes, &values);
     Ok(stage(path, |file| safetensors::write_summed(&contents, file))?.commit()?)
 }
 

@@ -82,14 +82,14 @@ pub(in crate::checkpoints) fn write(contents: &Contents, file: &mut File) -> io:
 /// A dictionary whose values are each
 /// `_rebuild_tensor_v2(storage, offset, shape, strides, requires_grad, hooks)`.
 fn pickle(contents: &Contents) -> Vec<u8> {
-    let storage_class = match contents.dtype {
-        Float::F32 => "FloatStorage",
-        Float::Bf16 => "BFloat16Storage",
-        Float::F16 => "HalfStorage",
-    };
     let mut pickle = Pickle(vec![PROTOCOL, 2, EMPTY_DICT, MARK]);
     for (key, (name, shape)) in contents.shapes.iter().enumerate() {
         let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product());
+        let storage_class = match (contents.dtype)(name) {
+            Float::F32 => "FloatStorage",
+            Float::Bf16 => "BFloat16Storage",
+            Float::F16 => "HalfStorage",
+        };
         pickle.text(name).global("torch._utils", "_rebuild_tensor_v2").ops(&[MARK, MARK]);
         pickle.text("storage").global("torch", storage_class).text(&key.to_string()).text("cpu");
         pickle.number(shape.iter().product()).ops(&[TUPLE, PERSISTENT_ID]);

@@ -72,6 +72,12 @@ pub(super) fn open(path: &Path, mut file: File) -> io::Result<BTreeMap<String, S
     Ok(tensors.into_iter().map(stored).collect())
 }
 
+/// The checksum that one of our own files records. Opening the file checks it.
+pub(in crate::checkpoints) fn recorded_checksum(path: &Path) -> io::Result<Option<String>> {
+    let (header, _) = read_header(&mut File::open(path)?)?;
+    Ok(header.metadata().as_ref().and_then(|metadata| metadata.get(CHECKSUM_KEY).cloned()))
+}
+
 /// Returns the header and where it ends. No size is believed that the file could not hold.
 fn read_header(file: &mut File) -> io::Result<(Metadata, u64)> {
     let Some(rest) = file.metadata()?.len().checked_sub(LENGTH_BYTES as u64) else {
@@ -117,10 +123,10 @@ pub(in crate::checkpoints) fn write_summed(contents: &Contents, file: &mut File)
 }
 
 fn header(contents: &Contents, key: &str, value: &str) -> io::Result<Vec<u8>> {
-    let (_, dtype) = *DTYPES.iter().find(|(ours, _)| *ours == contents.dtype).expect("every dtype is listed");
     let mut end = 0;
     let info = |(name, shape): (&String, &Vec<usize>)| {
-        let start = end;
+        let (start, float) = (end, (contents.dtype)(name));
+        let (_, dtype) = *DTYPES.iter().find(|(ours, _)| *ours == float).expect("every dtype is listed");
         end += contents.byte_count(name);
         (name.clone(), TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) })
     };

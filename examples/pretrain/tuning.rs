@@ -61,7 +61,7 @@ pub fn base(
 ) -> Result<Option<LanguageModel>> {
     let Some(source) = &flags.init_from else { return Ok(None) };
     ensure!(flags.preset.is_none(), "--preset sizes a new model, so it cannot be used with --init-from");
-    let model = checkpoints::load(source, device).context("cannot load --init-from")?;
+    let model = checkpoints::load_frozen(source, device).context("cannot load --init-from")?;
     check(flags, tokenizer, model.config()).with_context(|| format!("--init-from {}", source.display()))?;
     adapter
         .into_iter()

@@ -26,8 +26,9 @@ pub fn ensure_room(least_bytes: f64, what: &str, advice: &str) -> Result<()> {
     }
 }
 
+/// The bytes of the machine's memory.
 #[cfg(unix)]
-fn installed() -> Option<u64> {
+pub fn installed() -> Option<u64> {
     // SAFETY: `sysconf` takes no pointer, and answers a name that it does not know with -1.
     let [pages, size] = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
     u64::try_from(pages).ok()?.checked_mul(size.try_into().ok()?)
@@ -35,7 +36,7 @@ fn installed() -> Option<u64> {
 
 /// Windows grants no memory that it cannot provide, so the allocator reports it.
 #[cfg(not(unix))]
-fn installed() -> Option<u64> {
+pub fn installed() -> Option<u64> {
     None
 }
 

@@ -42,7 +42,7 @@ pub struct ModelFlags {
     /// auto, cpu, wgpu, cuda or cuda:N
     #[arg(long, default_value_t)]
     device: DeviceChoice,
-    /// Of the matrix products. The weights and states are f32 [default: bf16 on tensor cores, f32 elsewhere]
+    /// Of the matrix products. States are f32 [default: bf16 on tensor cores, f32 elsewhere]
     #[arg(long)]
     precision: Option<Products>,
     #[arg(skip)]
@@ -60,7 +60,7 @@ impl ModelFlags {
         let device = device::open(self.device)?;
         let adapter =
             self.adapter.as_ref().map(Adapter::load).transpose().context("cannot load --adapter")?;
-        let model = checkpoints::load(&self.model, &device).context("cannot load --model")?;
+        let model = checkpoints::load_frozen(&self.model, &device).context("cannot load --model")?;
         let model = adapter
             .iter()
             .try_fold(model, |model, adapter| adapter.merge_into(model))

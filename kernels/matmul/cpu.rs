@@ -11,6 +11,7 @@ use burn::{
 };
 use rayon::prelude::*;
 
+use super::half_rows::{HalfLines, HalfRows};
 use crate::common::{
     Kernel, Spec,
     cpu::{
@@ -42,8 +43,7 @@ impl<F: Float> Kernel<FlexTensor> for Linear<F> {
 
     fn forward(&self, inputs: Vec<Option<FlexTensor>>, _: bool) -> Vec<FlexTensor> {
         let [x, weight] = present(inputs);
-        let weight = Flex::float_cast(weight, x.dtype().into());
-        let y = multiply(Stored::<F>::new(&x).operand(), Stored::new(&weight).operand());
+        let y = multiply(Stored::<F>::new(&x).operand(), Stored::weight(&weight, x.dtype()).operand());
         vec![finish(y, &Spec::new([x.shape()[0], x.shape()[1], weight.shape()[1]], x.dtype()))]
     }
 
@@ -55,8 +55,8 @@ impl<F: Float> Kernel<FlexTensor> for Linear<F> {
         wanted: &[bool],
     ) -> Vec<Option<FlexTensor>> {
         let (inputs, [y_grad]) = (present::<_, 2>(inputs), present(output_grads));
-        let weight = Flex::float_cast(inputs[1].clone(), inputs[0].dtype().into());
-        let stored = [&inputs[0], &weight, &y_grad].map(Stored::<F>::new);
+        let weight = Stored::weight(&inputs[1], inputs[0].dtype());
+        let stored = [Stored::<F>::new(&inputs[0]), weight, Stored::new(&y_grad)];
         let [x, weight, y_grad] = stored.each_ref().map(Stored::operand);
         let gradient = |index: usize, left, right| {
             let spec = Spec::new(inputs[index].shape(), inputs[index].dtype());
@@ -70,13 +70,34 @@ impl<F: Float> Kernel<FlexTensor> for Linear<F> {
 
 /// A tensor as a matrix whose columns are its last axis.
 struct Stored<F> {
-    lines: Rows<F>,
+    lines: Storage<Rows<F>, HalfRows>,
     dims: [usize; 2],
     is_transposed: bool,
 }
 
+#[derive(Clone, Copy)]
+enum Storage<Wide, Half> {
+    Wide(Wide),
+    /// Widened a tile at a time, so that no wide copy of the whole exists.
+    Half(Half),
+}
+
 impl<F: Float> Stored<F> {
     fn new(tensor: &FlexTensor) -> Self {
+        Self::with(tensor, |lines| Storage::Wide(Rows::new(Some(&lines), lines.shape()[1])))
+    }
+
+    /// A weight as a product in `dtype` reads it.
+    fn weight(weight: &FlexTensor, dtype: DType) -> Self {
+        let is_exact = dtype == DType::F32 && HalfRows::holds(weight.dtype());
+        let weight = if is_exact { weight.clone() } else { Flex::float_cast(weight.clone(), dtype.into()) };
+        match HalfRows::holds(weight.dtype()) {
+            true => Self::with(&weight, |lines| Storage::Half(HalfRows::new(lines))),
+            false => Self::new(&weight),
+        }
+    }
+
+    fn with(tensor: &FlexTensor, store: impl FnOnce(FlexTensor) -> Storage<Rows<F>, HalfRows>) -> Self {
         let shape = tensor.shape();
         let columns = shape[shape.len() - 1];
         let dims = [shape.num_elements() / columns, columns];
@@ -86,18 +107,22 @@ impl<F: Float> Stored<F> {
         };
         let is_transposed = matches!(matrix.layout().strides(), [1, step] if *step > 1);
         let lines = if is_transposed { Flex::float_swap_dims(matrix, 0, 1) } else { matrix };
-        Self { lines: Rows::new(Some(&lines), lines.shape()[1]), dims, is_transposed }
+        Self { lines: store(lines), dims, is_transposed }
     }
 
     fn operand(&self) -> Operand<'_, F> {
-        Operand { lines: self.lines.along(0, [0; 3]), dims: self.dims, is_transposed: self.is_transposed }
+        let lines = match &self.lines {
+            Storage::Wide(rows) => Storage::Wide(rows.along(0, [0; 3])),
+            Storage::Half(rows) => Storage::Half(rows.lines()),
+        };
+        Operand { lines, dims: self.dims, is_transposed: self.is_transposed }
     }
 }
 
 #[derive(Clone, Copy)]
 struct Operand<'a, F> {
     /// Its rows or, if it is transposed, its columns.
-    lines: Line<'a, F>,
+    lines: Storage<Line<'a, F>, HalfLines<'a>>,
     dims: [usize; 2],
     is_transposed: bool,
 }
@@ -107,11 +132,15 @@ impl<'a, F: Float> Operand<'a, F> {
         Self { dims: [self.dims[1], self.dims[0]], is_transposed: !self.is_transposed, ..self }
     }
 
-    /// The lines of the part with this first element and these sides.
-    fn part(self, [row, column]: [usize; 2], [rows, columns]: [usize; 2]) -> Line<'a, F> {
-        match self.is_transposed {
-            true => self.lines.skip(column).skip_columns(row).take_columns(rows),
-            false => self.lines.skip(row).skip_columns(column).take_columns(columns),
+    /// The lines of the part with this first element and these sides. Halves are widened into `buffer`.
+    fn part(self, mut corner: [usize; 2], mut sides: [usize; 2], buffer: &'a mut Vec<F>) -> Line<'a, F> {
+        if self.is_transposed {
+            corner.reverse();
+            sides.reverse();
+        }
+        match self.lines {
+            Storage::Wide(lines) => lines.skip(corner[0]).skip_columns(corner[1]).take_columns(sides[1]),
+            Storage::Half(lines) => lines.widen(corner, sides, buffer),
         }
     }
 }
@@ -161,13 +190,15 @@ struct Scratch<F> {
     left: Option<Matrix<F>>,
     right: Matrix<F>,
     sums: Matrix<F>,
+    /// For the parts of the left and the right operand.
+    widened: [Vec<F>; 2],
     depth: usize,
 }
 
 impl<F: Float> Scratch<F> {
     fn new([height, depth, width]: [usize; 3], is_left_transposed: bool) -> Self {
         let left = is_left_transposed.then(|| Matrix::new(depth, height));
-        Self { left, right: Matrix::new(depth, width), sums: Matrix::new(height, width), depth }
+        Self { left, right: Matrix::new(depth, width), sums: Matrix::new(height, width), widened: Default::default(), depth }
     }
 
     fn compute(
@@ -181,17 +212,18 @@ impl<F: Float> Scratch<F> {
         let can_stream = !left.is_transposed && !right.is_transposed && columns.is_multiple_of(lanes::<F>());
         for term in (0..left.dims[1]).step_by(self.depth) {
             let terms = self.depth.min(left.dims[1] - term);
-            let lines = right.part([term, corner[1]], [terms, columns]);
+            let [left_buffer, right_buffer] = &mut self.widened;
+            let lines = left.part([corner[0], term], [rows, terms], left_buffer);
+            let right_lines = right.part([term, corner[1]], [terms, columns], right_buffer);
             if can_stream && term > 0 && terms == STREAMED_TERMS {
-                let (out, left) = (self.sums.grid_mut(0), left.part([corner[0], term], [rows, terms]));
-                Streamed { out: out.first_columns::<F>(columns), left, right: lines, rows }.add();
+                let out = self.sums.grid_mut(0).first_columns::<F>(columns);
+                Streamed { out, left: lines, right: right_lines, rows }.add();
                 continue;
             }
             match right.is_transposed {
-                true => self.right.load_columns(lines, columns),
-                false => self.right.load_rows(lines, terms),
+                true => self.right.load_columns(right_lines, columns),
+                false => self.right.load_rows(right_lines, terms),
             }
-            let lines = left.part([corner[0], term], [rows, terms]);
             let product = match &mut self.left {
                 Some(copy) => {
                     copy.load_rows(lines, terms);

@@ -105,7 +105,8 @@ fn multiply_rows<E: Float, W: Float>(
         #[unroll]
         for i in 0..BATCH {
             let term = (first + i * STRIP).min(sizes.depth - 1);
-            weights[i] = f32::cast_from(E::cast_from(weight[start + term * sizes.depth_step]));
+            let stored = f32::cast_from(weight[start + term * sizes.depth_step]);
+            weights[i] = f32::cast_from(E::cast_from(stored));
         }
         #[unroll]
         for row in 0..group {

@@ -58,7 +58,8 @@ fn on_hopper(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn 
 
 /// The kernel for the product of `x` and `weight`.
 pub fn single(device: &CubeDevice, x: &Spec, weight: Spec) -> Arc<dyn Kernel<CubeTensor>> {
-    let general = Linear { weight: Spec::new(weight.shape.clone(), x.dtype) };
+    let is_rounded = weight.dtype.size() > x.dtype.size() || weight.dtype == x.dtype;
+    let general = Linear { saved: is_rounded.then(|| Spec::new(weight.shape.clone(), x.dtype)) };
     let whole = on_hopper(device, x, &[weight]).unwrap_or_else(|| Arc::new(general));
     with_single_step(whole, FewRows::plan(x))
 }
@@ -66,20 +67,21 @@ pub fn single(device: &CubeDevice, x: &Spec, weight: Spec) -> Arc<dyn Kernel<Cub
 /// `x weight`, for `x` as `[batch, time, inputs]` and `weight` as `[inputs, outputs]`.
 #[derive(Debug)]
 struct Linear {
-    /// The weight in the dtype of `x`, which is what the products read.
-    weight: Spec,
+    /// The weight in the dtype of `x`, which is what the products read. One in another half precision is converted
+    /// again for the backward, since a copy would undo what it saves.
+    saved: Option<Spec>,
 }
 
 impl Kernel<CubeTensor> for Linear {
     fn saved(&self) -> Vec<Spec> {
-        vec![self.weight.clone()]
+        Vec::from_iter(self.saved.clone())
     }
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let [x, weight] = unpack(inputs).map(required);
-        let weight = cast(into_contiguous_aligned(weight), x.dtype);
+        let weight = converted(weight, x.dtype);
         let y = project(x, matrix(&weight));
-        [y].into_iter().chain(save.then_some(weight)).collect()
+        [y].into_iter().chain((save && self.saved.is_some()).then_some(weight)).collect()
     }
 
     fn backward(
@@ -92,11 +94,18 @@ impl Kernel<CubeTensor> for Linear {
         let [x, weight] = unpack(inputs).map(required);
         let y_grad = output_grads.into_iter().flatten().next().expect("the only output has a gradient");
         let (y_grad, _) = token_rows(y_grad, 1);
+        let operand = || saved.into_iter().next().unwrap_or_else(|| converted(weight.clone(), x.dtype));
         vec![
-            wanted[0].then(|| project(y_grad.clone(), matrix(&saved[0]).transposed())),
+            wanted[0].then(|| project(y_grad.clone(), matrix(&operand()).transposed())),
             wanted[1].then(|| cast(weight_grad(x, y_grad), weight.dtype)),
         ]
     }
+}
+
+/// One half precision becomes the other through f32, which every device can do.
+fn converted(weight: CubeTensor, dtype: DType) -> CubeTensor {
+    let between = if weight.dtype == dtype { dtype } else { DType::F32 };
+    cast(cast(into_contiguous_aligned(weight), between), dtype)
 }
 
 fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {

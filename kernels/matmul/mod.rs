@@ -5,6 +5,7 @@ pub mod cpu;
 mod few_rows;
 #[cfg(feature = "gpu")]
 pub mod gpu;
+mod half_rows;
 #[cfg(feature = "cuda")]
 pub(crate) mod hopper;
 #[cfg(feature = "cuda")]

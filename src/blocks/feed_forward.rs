@@ -89,7 +89,7 @@ impl Pass<'_> {
         if !layers.into_iter().chain([output]).all(is_bare) || x.dims()[..2] != self.dims() {
             return Ok(None);
         }
-        let weight = |layer: &Linear| self.wide(layer.weight.val());
+        let weight = |layer: &Linear| self.operand(layer.weight.val());
         crate::ops::feed_forward(self.name(), x, layers.map(weight), weight(output), &program)
     }
 }

@@ -6,7 +6,7 @@
 use burn::{
     module::{Module, Param, Reparameterization},
     nn::Linear,
-    tensor::Tensor,
+    tensor::{DType, Tensor},
 };
 
 use super::{
@@ -41,10 +41,15 @@ impl Reparameterization for Adapter {
     const NAME: &'static str = "lora";
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        let change = ops::linear_unchecked(self.down.val().cast(base.dtype()).unsqueeze(), self.scaled_up());
-        let shape = base.shape();
-        base + change.reshape(shape)
+        merged(base, self.down.val(), self.scaled_up())
     }
+}
+
+/// `base + down up`. A base in half precision is widened, since it would round most of the change away.
+pub(crate) fn merged<const D: usize>(base: Tensor<D>, down: Tensor<2>, up: Tensor<2>) -> Tensor<D> {
+    let base = if ops::is_frozen_half(&base) { base.cast(DType::F32) } else { base };
+    let (change, shape) = (ops::linear_unchecked(down.cast(base.dtype()).unsqueeze(), up), base.shape());
+    base + change.reshape(shape)
 }
 
 pub(super) fn is_adapted(layer: &Linear) -> bool {

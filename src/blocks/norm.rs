@@ -27,6 +27,10 @@ pub struct Norm {
 }
 
 impl Norm {
+    pub(crate) fn dtype(&self) -> burn::tensor::DType {
+        self.weight.dtype()
+    }
+
     /// An RMS norm, whose weight starts at 1. `channels` is the weight's length: that of the input, or
     /// `group_size` for one weight that the groups share.
     pub fn rms(init: &mut Init, channels: usize, group_size: usize, epsilon: f64) -> Self {

@@ -42,7 +42,7 @@ impl Pass<'_> {
             layers.into_iter().map(|layer| self.project(x.clone(), layer)).collect()
         } else {
             let products =
-                ops::linears_for(self.name(), x, layers.map(|layer| self.wide(layer.weight.val())))?;
+                ops::linears_for(self.name(), x, layers.map(|layer| self.operand(layer.weight.val())))?;
             let add_bias = |(product, layer)| self.add_bias(product, layer, self.product_dtype);
             products.into_iter().zip(layers).map(add_bias).collect()
         };
@@ -60,13 +60,18 @@ impl Pass<'_> {
         if layer.bias.is_some() || lora::is_adapted(layer) {
             return Ok(ops::split_channels(self.project(x, layer)?, widths));
         }
-        ops::linear_in_parts(self.name(), self.for_products(x), self.wide(layer.weight.val()), widths)
+        ops::linear_in_parts(self.name(), self.for_products(x), self.operand(layer.weight.val()), widths)
     }
 
     /// `x weight`, for a weight of `[inputs, outputs]`.
     pub fn product(&self, x: Tensor<3>, weight: Tensor<2>) -> Result<Tensor<3>, Error> {
-        let [y] = ops::linears_for(self.name(), self.for_products(x), [self.wide(weight)])?;
+        let [y] = ops::linears_for(self.name(), self.for_products(x), [self.operand(weight)])?;
         Ok(y)
+    }
+
+    /// A weight as the products take it: wide, unless it is frozen in half precision.
+    pub(crate) fn operand(&self, weight: Tensor<2>) -> Tensor<2> {
+        if ops::is_frozen_half(&weight) && self.wide_dtype == DType::F32 { weight } else { self.wide(weight) }
     }
 
     fn add_bias(&self, product: Tensor<3>, layer: &Linear, dtype: DType) -> Result<Tensor<3>, Error> {

@@ -29,6 +29,12 @@ pub(super) fn open(index: Option<usize>) -> Result<Device, String> {
     Ok(Device::new(device))
 }
 
+pub(super) fn memory(index: usize) -> Option<u64> {
+    let card = driver::result::device::get(index.try_into().ok()?).ok()?;
+    // SAFETY: the driver has just given out this handle.
+    unsafe { driver::result::device::total_mem(card) }.ok().map(|bytes| bytes as u64)
+}
+
 /// At least one.
 fn count_gpus() -> Result<usize, String> {
     // SAFETY: this only loads NVIDIA's library, whose initialisers have no preconditions.

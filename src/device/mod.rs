@@ -68,6 +68,15 @@ pub fn has_tensor_cores(device: &Device) -> bool {
     }
 }
 
+/// The bytes of memory on a CUDA card. Other devices do not tell.
+pub fn memory(device: &Device) -> Option<u64> {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "cuda")]
+        DispatchDevice::Cube(burn_cubecl::CubeDevice::Cuda(device)) => cuda::memory(device.index),
+        _ => None,
+    }
+}
+
 fn best() -> Device {
     let no_cuda = match cuda::open(None) {
         Ok(device) => return device,

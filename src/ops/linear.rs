@@ -30,7 +30,7 @@ pub(crate) fn check_linear(
     Ok(())
 }
 
-/// `x weight`, in the dtype of `x`, beside which `weight` may be f32. In a block, use
+/// `x weight`, in the dtype of `x`. `weight` may also be f32 or, if it is frozen, bf16 or f16. In a block, use
 /// [`Pass::project`](crate::blocks::parts::Pass::project), which also follows the precision and LoRA.
 ///
 /// On a GPU this never reaches Burn's autotuner, whose choices change the order of sums between runs.
@@ -67,6 +67,11 @@ pub(crate) fn linear_unchecked(x: Tensor<3>, weight: Tensor<2>) -> Tensor<3> {
     y
 }
 
+/// Whether a product reads this weight in half precision, where it lies.
+pub(crate) fn is_frozen_half<const D: usize>(weight: &Tensor<D>) -> bool {
+    matches!(weight.dtype(), DType::BF16 | DType::F16) && !weight.is_tracked()
+}
+
 fn check_operands(context: &'static str, x: &Tensor<3>, weights: &[Tensor<2>]) -> Result<(), Error> {
     let invalid = |name, found: String, needed: String| Err(Error::invalid(context, name, found, needed));
     let (dims @ [batch, time, inputs], dtype, device) = (x.dims(), x.dtype(), x.device().without_autodiff());
@@ -85,7 +90,7 @@ fn check_operands(context: &'static str, x: &Tensor<3>, weights: &[Tensor<2>]) -
             let needed = format!("[{inputs}, at least 1] to multiply a tensor of shape {dims:?}");
             return invalid("weight", format!("has shape {shape:?}"), needed);
         }
-        if ![dtype, DType::F32].contains(&weight.dtype()) {
+        if ![dtype, DType::F32].contains(&weight.dtype()) && !(is_frozen_half(weight) && dtype != DType::F64) {
             let needed = format!("f32 or the dtype of `x`, which is {}", dtype.name());
             return invalid("weight", format!("is {}", weight.dtype().name()), needed);
         }

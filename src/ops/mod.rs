@@ -61,7 +61,7 @@ pub(crate) use kernels::{
 pub use kernels::{recurrence::HeadMapping, rnn::Cell};
 #[cfg(feature = "cuda")]
 pub(crate) use linear::feed_forward;
-pub(crate) use linear::{check_linear, linear_in_parts, linear_unchecked, linears_for};
+pub(crate) use linear::{check_linear, is_frozen_half, linear_in_parts, linear_unchecked, linears_for};
 pub use linear::{linear, linears};
 pub use plan::{Path, Plan};
 pub(crate) use plan::{Plannable, plan_ahead};

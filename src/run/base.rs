@@ -16,14 +16,11 @@ use crate::{
         init::Init,
         names::{NamedMapper, map_named},
     },
-    checkpoints::{CheckpointError, differences::differences, invalid, io_error, manifest},
+    checkpoints::{CheckpointError, differences::differences, invalid, io_error, manifest, steps::BASE_FOLDER},
     durable::{StagedFolder, sync_folder},
     models::LanguageModel,
     train::Task,
 };
-
-/// The folder, inside a run's own, with a copy of the model that it [started from](RunConfig::start_from).
-pub const BASE_FOLDER: &str = "base-model";
 
 impl RunConfig {
     /// The same run, with the fingerprint of the weights that it starts from.

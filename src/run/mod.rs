@@ -36,6 +36,7 @@ mod curve;
 mod error;
 mod events;
 mod folder;
+mod footprint;
 mod identity;
 mod journal;
 mod memory;
@@ -50,11 +51,13 @@ mod steps;
 mod task_config;
 mod transition;
 
-pub use base::BASE_FOLDER;
 pub use config::RunConfig;
 pub use error::RunError;
+pub use footprint::{Fit, Footprint};
 pub use memory::with_memory_advice;
 pub use preset::{Preset, Recipe};
 pub use saved::SavedRun;
 pub use steps::{Ending, Run};
 pub use task_config::TaskConfig;
+
+pub use crate::checkpoints::steps::BASE_FOLDER;

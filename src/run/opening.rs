@@ -15,7 +15,7 @@ use crate::{
     Error,
     blocks::limits::Limits,
     checkpoints::{
-        Adapter,
+        self, Adapter,
         adapter::BASE_ADAPTER_FILE,
         io_error,
         steps::{self, Newest},
@@ -87,7 +87,7 @@ impl<C: TaskConfig> RunConfig<C> {
     /// parameter, comes from the run's seed again.
     pub fn load(&self, folder: impl AsRef<Path>, device: &Device) -> Result<C::Task, RunError> {
         self.validate()?;
-        Ok(self.model.load(&steps::newest_weights(folder.as_ref())?, self.seed, device)?)
+        Ok(self.model.load(&checkpoints::newest_model(folder.as_ref())?, self.seed, device)?)
     }
 
     fn open_fresh(&self, folder: &Path, base: Option<C::Task>, device: &Device) -> Opened<C::Task> {

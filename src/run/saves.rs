@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     checkpoints::{
-        self, CONFIG_FILE, CheckpointError, WEIGHTS_FILE, invalid, io_error, manifest,
-        steps::{self, ADAPTERS_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
+        self, CONFIG_FILE, CheckpointError, START_STATES_FILE, WEIGHTS_FILE, invalid, io_error, lora_step, manifest,
+        steps::{self, ADAPTERS_FILE, BASE_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
     },
     durable::{StagedFolder, sync_folder, write_whole},
     train::{Array, Method, Schedule, Stored, Task, Trainer, restore_adapters},
@@ -27,11 +27,12 @@ use crate::{
 const POSITION_FILE: &str = "position.json";
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 const CARRIED_FILE: &str = "carried.safetensors";
-const FILES: [&str; 6] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, WEIGHTS_FILE, OPTIMIZER_FILE, CARRIED_FILE];
+/// Those of every checkpoint, besides its weights.
+const FILES: [&str; 5] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, OPTIMIZER_FILE, CARRIED_FILE];
 
 /// Whether a checkpoint may use this name.
 pub(super) fn has_file(name: &str) -> bool {
-    FILES.contains(&name) || [ADAPTERS_FILE, manifest::MANIFEST_FILE].contains(&name)
+    FILES.contains(&name) || [WEIGHTS_FILE, ADAPTERS_FILE, BASE_FILE, manifest::MANIFEST_FILE].contains(&name)
 }
 
 /// With the seed, the step fixes the learning rate, the place in the data and every random choice.
@@ -66,8 +67,12 @@ pub(super) fn save(
     // Dropped after an error, which gives a full disk its space back.
     let partial = StagedFolder::new(&saves).map_err(io_error(&saves))?;
     let folder = partial.path().join("step");
-    save_model(&folder, config, trainer.borrow_model())?;
-    if let Method::Lora { .. } = config.tuning.method {
+    let is_lora = matches!(config.tuning.method, Method::Lora { .. });
+    match is_lora && config.base.is_some() && lora_step::refer_to_base(run, &folder)? {
+        true => save_sidecars(&folder, config)?,
+        false => save_model(&folder, config, trainer.borrow_model())?,
+    }
+    if is_lora {
         write_arrays(&folder.join(ADAPTERS_FILE), &trainer.store_adapters()?)?;
     }
     write_arrays(&folder.join(OPTIMIZER_FILE), &trainer.store_optimizer()?)?;
@@ -91,6 +96,10 @@ pub(super) fn save(
 /// The weights, and all that is needed to use them.
 pub(super) fn save_model(folder: &Path, config: &Described, model: &impl Task) -> Result<(), RunError> {
     model.save(folder)?;
+    save_sidecars(folder, config)
+}
+
+fn save_sidecars(folder: &Path, config: &Described) -> Result<(), RunError> {
     if !folder.join(CONFIG_FILE).exists() {
         write_json(&folder.join(CONFIG_FILE), &config.model)?;
     }
@@ -103,11 +112,26 @@ pub(super) fn save_model(folder: &Path, config: &Described, model: &impl Task) -
 
 /// Copies a checkpoint's model to the run's own folder.
 pub(super) fn export(run: &Path, step: usize) -> Result<(), CheckpointError> {
-    let is_saved = |name: &&str| FILES.contains(name) || path(run, step).join(name).exists();
+    let folder = path(run, step);
+    let is_saved = |name: &&str| *name != START_STATES_FILE || folder.join(name).exists();
     MODEL_FILES.into_iter().filter(is_saved).try_for_each(|name| {
-        let source = path(run, step).join(name);
+        if name == WEIGHTS_FILE && lora_step::is_one(&folder) {
+            return lora_step::write_merged(&folder, &run.join(name));
+        }
+        let source = folder.join(name);
         Ok(write_whole(&run.join(name), File::open(&source).map_err(io_error(&source))?)?)
     })
+}
+
+/// Keeps the copy from an earlier ending from being taken for the weights of this newer checkpoint.
+pub(super) fn retire_export(run: &Path, step: usize) -> Result<(), CheckpointError> {
+    let copy = run.join(WEIGHTS_FILE);
+    match (copy.exists(), lora_step::is_one(&path(run, step))) {
+        (false, _) => Ok(()),
+        // To merge at each checkpoint would write the whole model again.
+        (true, true) => fs::remove_file(&copy).map_err(io_error(&copy)),
+        (true, false) => export(run, step),
+    }
 }
 
 /// `start_model` gives the model that the run began with.
@@ -178,7 +202,7 @@ fn write_arrays(path: &Path, stored: &Stored) -> Result<(), CheckpointError> {
         error => invalid(path)(error.to_string()),
     })?;
     // That made a file which only its owner can read.
-    let usual = fs::metadata(path.with_file_name(WEIGHTS_FILE));
+    let usual = fs::metadata(path.with_file_name(CONFIG_FILE));
     usual.and_then(|usual| fs::set_permissions(path, usual.permissions())).map_err(io_error(path))
 }
 

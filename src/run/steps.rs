@@ -125,9 +125,8 @@ impl Run {
             // Weights that give no finite gradient are saved only for an exact resume.
             if ending.is_some() || self.position.skips_in_a_row == 0 {
                 self.save(trainer)?;
-                // The copy from an earlier ending must not be taken for the newest weights.
-                if ending.is_none() && self.files.is_some() && self.folder.join(WEIGHTS_FILE).exists() {
-                    saves::export(&self.folder, step)?;
+                if ending.is_none() && self.files.is_some() {
+                    saves::retire_export(&self.folder, step)?;
                 }
             }
         }

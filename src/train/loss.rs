@@ -2,14 +2,14 @@ use std::{marker::PhantomData, sync::Arc};
 
 use burn::{
     backend::{DispatchDevice, Flex},
-    tensor::{DType, Device, Int, Tensor},
+    tensor::{DType, Device, Int, Tensor, TensorData},
 };
 use kernels::{
     common::Spec,
     cross_entropy::{HeadLoss, Loss, TokenLosses},
 };
 
-use super::total::total;
+use super::{stored::Array, total::total};
 use crate::{
     Error,
     blocks::limits::Limits,
@@ -23,7 +23,7 @@ use crate::{
 const NAME: &str = "CrossEntropy";
 /// The most tokens whose logits exist at once. Adding up the chunks' weight gradients then costs
 /// about a tenth of the head's products.
-const CHUNK_TOKENS: usize = 4096;
+pub(crate) const CHUNK_TOKENS: usize = 4096;
 /// Tensor cores and vector loads need rows of whole multiples of 16 bytes.
 const COLUMN_MULTIPLE: usize = 8;
 
@@ -126,6 +126,7 @@ impl CrossEntropy {
         mut weight: Tensor<2>,
         targets: Tensor<2>,
     ) -> Result<Tensor<1>, Error> {
+        let (x, targets) = without_ignored(x, targets)?;
         let ([batch, time, width], [_, vocabulary]) = (x.dims(), weight.dims());
         let (tokens, device) = (batch * time, x.device().without_autodiff());
         if x.dtype() == DType::F16 {
@@ -250,6 +251,24 @@ fn check_device(
         return Ok(());
     }
     Err(Error::invalid(context, name, format!("is on {found:?}"), format!("{needed:?}, where `{other}` is")))
+}
+
+/// On the CPU, leaves out the positions that have no target, such as a prompt's. A GPU keeps them, since a
+/// replayed graph has one shape.
+fn without_ignored(x: Tensor<3>, targets: Tensor<2>) -> Result<(Tensor<3>, Tensor<2>), Error> {
+    let ([batch, time, width], device) = (x.dims(), x.device().without_autodiff());
+    if device != Device::flex() {
+        return Ok((x, targets));
+    }
+    let ids = Array::download(targets.clone())?.values;
+    let places = Vec::from_iter((0..ids.len() as i64).filter(|&place| ids[place as usize] >= 0.0));
+    let count = places.len();
+    if count == 0 || count == ids.len() {
+        return Ok((x, targets));
+    }
+    let places = Tensor::<1, Int>::from_data(TensorData::new(places, [count]), &device);
+    let targets = targets.reshape([1, batch * time]).select(1, places.clone());
+    Ok((x.reshape([1, batch * time, width]).select(1, places), targets))
 }
 
 fn mean(losses: Tensor<2>, targets: Tensor<2>) -> Tensor<1> {

@@ -54,6 +54,7 @@ pub use batch::Batch;
 pub use evaluation::EvaluationConfig;
 pub use inputs::{Input, Inputs};
 pub(crate) use language_model::share_of_products;
+pub(crate) use loss::CHUNK_TOKENS;
 pub use loss::CrossEntropy;
 pub use muon::MuonConfig;
 pub use optimizer::{ClippedAdamW, ClippedAdamWConfig};

@@ -18,6 +18,7 @@ use crate::{
     },
     checkpoints::{self, adapter::peft_refuses},
     models::LanguageModel,
+    ops::is_frozen_half,
 };
 
 const NAME: &str = "Tuning";
@@ -106,7 +107,7 @@ impl Tuning {
     }
 
     /// Prepares a model for training, without changing what it computes. The seed draws LoRA's start
-    /// values, and any earlier adapters are merged. A pattern that matches nothing is an error.
+    /// values, and any earlier adapters are merged. Weights that are to learn become f32. A pattern that matches nothing is an error.
     pub fn apply(&self, model: LanguageModel, seed: u64) -> Result<LanguageModel, Error> {
         let (device, mut model) = (model.devices().remove(0), model.materialize());
         match self.method {
@@ -146,6 +147,21 @@ impl Tuning {
         checkpoints::Adapter::of(model, alpha / rank as f64)
     }
 
+    /// The number of parameters that would learn in this model, without start states. It reads no weight.
+    pub(crate) fn trainable_parameters(&self, model: &LanguageModel) -> Result<usize, Error> {
+        if self.method == Method::StartStates {
+            return Ok(0);
+        }
+        let in_full = self.choose_in_full(model)?;
+        let chosen = self.choose(model, &in_full)?;
+        let count = |Weight { id, shape, .. }| match self.method {
+            Method::Lora { rank, .. } if chosen.contains(&id) => rank.saturating_mul(shape.iter().sum()),
+            _ if chosen.contains(&id) || in_full.contains(&id) => shape.iter().product(),
+            _ => 0,
+        };
+        Ok(names::list(model).into_iter().map(count).fold(0, usize::saturating_add))
+    }
+
     /// As a run stores it. The patterns are joined, so that a resume can show how they differ.
     pub(crate) fn settings(&self) -> Value {
         let mut settings = json!(self.method);
@@ -167,7 +183,7 @@ impl Tuning {
                 |needed: &str| Err(Error::invalid(NAME, "in_full", format!("has {pattern:?}"), needed));
             let mut ids = weights
                 .iter()
-                .filter(|weight| matches(pattern, &weight.name))
+                .filter(|weight| matches(pattern, &weight.name) && !model.is_tuned_state(weight.id))
                 .map(|weight| weight.id)
                 .peekable();
             match (self.method, ids.peek()) {
@@ -270,14 +286,18 @@ impl Reparameterizer for Preparation {
         _: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Adapter>) {
+        let learning = |param: Param<Tensor<D>>| match is_frozen_half(&param.base()) {
+            true => param.map(|weight| weight.cast(DType::F32)).set_require_grad(true),
+            false => param.set_require_grad(true),
+        };
         match self.method {
-            _ if self.in_full.contains(&param.id) => (param.set_require_grad(true), None),
+            _ if self.in_full.contains(&param.id) => (learning(param), None),
             _ if !self.chosen.contains(&param.id) => (param.set_require_grad(false), None),
             Method::Lora { rank, alpha } => {
                 let adapter = Adapter::new(&mut self.init, param.shape().dims(), rank, alpha / rank as f64);
                 (param.set_require_grad(false), Some(adapter))
             }
-            Method::Weights | Method::StartStates => (param.set_require_grad(true), None),
+            Method::Weights | Method::StartStates => (learning(param), None),
         }
     }
 }

@@ -2,7 +2,7 @@ use std::{f64::consts::LN_2, fmt, slice};
 
 use burn::{
     module::{Module, ModuleVisitor, Param},
-    tensor::Tensor,
+    tensor::{DType, Tensor},
 };
 
 use super::{
@@ -60,7 +60,7 @@ pub fn validate(model: &LanguageModel, steps: impl IntoIterator<Item = Rows>) ->
         return diverged(format!("has diverged: its validation loss is {}", validation.loss));
     }
     // A norm whose squares overflow gives zeros, and so a finite loss.
-    let mut squares = Squares(Vec::new());
+    let mut squares = Squares(vec![Tensor::zeros([1], (device, DType::F32))]);
     model.visit(&mut squares);
     if !Array::download(Tensor::cat(squares.0, 0))?.values.iter().sum::<f32>().is_finite() {
         return diverged("has diverged: the squares of its weights overflow".into());
@@ -116,6 +116,9 @@ struct Squares(Vec<Tensor<1>>);
 
 impl ModuleVisitor for Squares {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.0.push(squares(&param.val()));
+        // Half precision is for weights that are frozen as they were published.
+        if param.dtype().size() >= size_of::<f32>() {
+            self.0.push(squares(&param.val()).cast(DType::F32));
+        }
     }
 }

@@ -11,7 +11,7 @@ use burn::{
     backend::{cubecl::dtype_to_storage_type, ops::FloatTensorOps},
     tensor::DType,
 };
-use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
+use burn_cubecl::{CubeBackend, CubeDevice, kernel::cast, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
 use self::{
@@ -50,11 +50,12 @@ impl Span {
     }
 }
 
-/// `x weight` for each of some f32 weights, with `x` as `[batch, time, inputs]` in half precision.
+/// `x weight` for each of some f32 weights, or for one in half precision, with `x` as `[batch, time, inputs]` in half precision.
 #[derive(Debug)]
 pub struct Linears {
     dims: [usize; 3],
     dtype: DType,
+    weight_dtype: DType,
     format: Format,
     spans: Vec<Span>,
     pub sms: usize,
@@ -68,8 +69,10 @@ impl Linears {
             DType::F16 => Format::F16,
             _ => return None,
         };
+        // The backward keeps the joined weights, and that copy would undo what half precision saves.
+        let is_taken = |weight: &Spec| weight.dtype == DType::F32 || weights.len() == 1 && weight.dtype == x.dtype;
         let can_join = (1..=MOST_WEIGHTS).contains(&weights.len())
-            && weights.iter().all(|weight| weight.dtype == DType::F32 && weight.elements() > 0);
+            && weights.iter().all(|weight| is_taken(weight) && weight.elements() > 0);
         if !can_join || !matches!(hardware(device), Ok((Engine::Wgmma, _))) {
             return None;
         }
@@ -79,7 +82,8 @@ impl Linears {
             Some(span)
         });
         let sms = device.client().properties().hardware.num_streaming_multiprocessors? as usize;
-        let kernel = Self { dims: x.shape.dims(), dtype: x.dtype, format, spans: spans.collect(), sms };
+        let (dtype, weight_dtype) = (x.dtype, weights[0].dtype);
+        let kernel = Self { dims: x.shape.dims(), dtype, weight_dtype, format, spans: spans.collect(), sms };
         let [batch, time, inputs] = kernel.dims;
         let widest = Spec::new(
             [batch, time, kernel.columns(BLOCK).max(inputs.next_multiple_of(VECTOR16_LEN))],
@@ -104,8 +108,15 @@ impl Linears {
         [self.dims[0] * self.dims[1], self.dims[2], self.columns(BLOCK)].map(|size| size.div_ceil(BLOCK))
     }
 
-    /// The weights, rounded and side by side.
+    /// The weights, rounded and side by side. One that is like that already is read where it lies.
     pub fn join(&self, weights: &[CubeTensor]) -> CubeTensor {
+        if self.weight_dtype == self.dtype && self.columns(1) == self.columns(BLOCK) {
+            let weight = contiguous(weights[0].clone());
+            if is_vector16_aligned(&weight, &[self.columns(1)]) {
+                return weight;
+            }
+        }
+        let weights = Vec::from_iter(weights.iter().map(|weight| cast(weight.clone(), DType::F32)));
         let joined = empty(&weights[0], &self.joined());
         let (rows, columns) = (self.dims[2], self.columns(BLOCK));
         // A few elements of a huge tensor can lie further apart than an index reaches.
@@ -175,7 +186,7 @@ impl Linears {
             view(grads, first * inputs, Metadata::new([inputs, width], [width.next_multiple_of(2), 1]));
         let after = self.grad_len() - inputs * (first + width.next_multiple_of(2));
         grad.handle = grad.handle.offset_end((after * size_of::<f32>()) as u64);
-        contiguous(grad)
+        cast(contiguous(grad), self.weight_dtype)
     }
 
     /// The same product with this many tokens in each row, which must not be more.
