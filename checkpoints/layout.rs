@@ -130,7 +130,9 @@ impl<T: Value> Assembly<T> {
     }
 
     pub fn add(&mut self, run: &[f32]) {
-        let Some([rows, _]) = self.transposed else { return self.values.extend(run.iter().copied().map(T::narrowed)) };
+        let Some([rows, _]) = self.transposed else {
+            return self.values.extend(run.iter().copied().map(T::narrowed));
+        };
         self.band.extend(run);
         if self.band.len() >= BAND * rows {
             self.place_band();

@@ -46,11 +46,12 @@ pub(super) fn base_weights(folder: &Path) -> Result<PathBuf, CheckpointError> {
     let absolute = folder.canonicalize().map_err(io_error(folder))?;
     let base = absolute.ancestors().nth(2).unwrap_or(&absolute).join(BASE_FOLDER);
     let (path, needed) = (base.join(WEIGHTS_FILE), json::read(&folder.join(BASE_FILE))?);
-    let fault = match path.exists().then(|| recorded_checksum(&path)).transpose().map_err(files::failed(&path))? {
-        Some(Some(checksum)) if needed["crc32"] == checksum => return Ok(path),
-        Some(_) => "is another model",
-        None => "is missing",
-    };
+    let fault =
+        match path.exists().then(|| recorded_checksum(&path)).transpose().map_err(files::failed(&path))? {
+            Some(Some(checksum)) if needed["crc32"] == checksum => return Ok(path),
+            Some(_) => "is another model",
+            None => "is missing",
+        };
     Err(invalid(folder)(format!(
         "holds only adapters, and their base, {}, {fault}: put the checkpoint back in its run, or restore that folder",
         base.display()
@@ -101,7 +102,11 @@ impl Changes {
     pub fn check(&self, base: &Shapes) -> Result<(), CheckpointError> {
         let shape = |name: &str| self.tensors.get(name).map(|data| data.shape().to_vec());
         let fits = |name: &&String| match FACTORS.iter().find_map(|factor| name.strip_suffix(factor)) {
-            Some(weight) => match FACTORS.map(|factor| shape(&format!("{weight}{factor}"))).each_ref().map(Option::as_deref) {
+            Some(weight) => match FACTORS
+                .map(|factor| shape(&format!("{weight}{factor}")))
+                .each_ref()
+                .map(Option::as_deref)
+            {
                 [Some(&[inputs, rank]), Some(&[same_rank, outputs])] => {
                     rank > 0 && rank == same_rank && base.get(weight) == Some(&vec![inputs, outputs])
                 }
@@ -110,7 +115,8 @@ impl Changes {
             None => base.get(*name) == shape(name).as_ref(),
         };
         let misfit = self.tensors.keys().find(|name| !fits(name));
-        misfit.map_or(Ok(()), |name| Err(invalid(&self.path)(format!("`{name}` does not fit the base model"))))
+        misfit
+            .map_or(Ok(()), |name| Err(invalid(&self.path)(format!("`{name}` does not fit the base model"))))
     }
 
     pub fn touches(&self, name: &str) -> bool {
@@ -123,7 +129,8 @@ impl Changes {
         if let Some(learnt) = self.tensors.get(name) {
             return learnt.iter().collect();
         }
-        let [Some(down), Some(up)] = FACTORS.map(|factor| self.tensors.get(&format!("{name}{factor}"))) else {
+        let [Some(down), Some(up)] = FACTORS.map(|factor| self.tensors.get(&format!("{name}{factor}")))
+        else {
             return values;
         };
         let [base, down, up] = [TensorData::new(values, dims.to_vec()), down.clone(), up.clone()]

@@ -45,7 +45,11 @@ pub(super) fn verify_only(folder: &Path, needed: &[&str]) -> Result<(), Checkpoi
     verify_some(folder, needed, |name| needed.contains(&name))
 }
 
-fn verify_some(folder: &Path, needed: &[&str], is_read: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
+fn verify_some(
+    folder: &Path,
+    needed: &[&str],
+    is_read: impl Fn(&str) -> bool,
+) -> Result<(), CheckpointError> {
     let (path, entries) = (folder.join(MANIFEST_FILE), read(folder)?);
     if let Some(name) = needed.iter().find(|name| !entries.contains_key(**name)) {
         return Err(invalid(&path)(format!("is damaged: it does not list {name}")));
@@ -60,6 +64,11 @@ fn verify_some(folder: &Path, needed: &[&str], is_read: impl Fn(&str) -> bool) -
         return Err(invalid(&path)(format!("is damaged: {reason}")));
     }
     Ok(())
+}
+
+/// The files that the folder itself was sealed with.
+pub(crate) fn names(folder: &Path) -> Result<impl Iterator<Item = String>, CheckpointError> {
+    Ok(read(folder)?.into_keys().filter(|name| Path::new(name).file_name() == Some(name.as_ref())))
 }
 
 /// Whether `other` has each of these files as `folder` was sealed with it, and none that it was sealed without.

@@ -12,7 +12,8 @@ use super::{
         shards::{self, INDEX_SUFFIX},
     },
     formats::{self, Format, rwkv7_pth},
-    invalid, io_error, json, lora_step, weights::{self, Reading},
+    invalid, io_error, json, lora_step,
+    weights::{self, Reading},
 };
 use crate::{
     hub::{PTH_EXTENSIONS, Source, has_extension},
@@ -138,7 +139,11 @@ impl<'a> Checkpoint<'a> {
 }
 
 /// The model of a valid `config`, from a folder in our own format.
-pub(super) fn read_own(folder: &Path, config: &LanguageModelConfig, reading: Reading) -> Result<LanguageModel, CheckpointError> {
+pub(super) fn read_own(
+    folder: &Path,
+    config: &LanguageModelConfig,
+    reading: Reading,
+) -> Result<LanguageModel, CheckpointError> {
     if !lora_step::is_one(folder) {
         return weights::read(Tensors::open(&folder.join(WEIGHTS_FILE))?, config, None, reading);
     }

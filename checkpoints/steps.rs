@@ -89,7 +89,9 @@ pub(crate) fn newest_weights(source: &Path) -> Result<PathBuf, CheckpointError> 
             announce(*step);
             return Ok(source.into());
         }
-        if manifest::verify_only(&path(source, *step), &[BASE_FILE, ADAPTERS_FILE, CONFIG_FILE, RUN_FILE]).is_ok() {
+        if manifest::verify_only(&path(source, *step), &[BASE_FILE, ADAPTERS_FILE, CONFIG_FILE, RUN_FILE])
+            .is_ok()
+        {
             announce(*step);
             return Ok(path(source, *step));
         }

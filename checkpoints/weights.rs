@@ -42,7 +42,8 @@ pub(super) struct Parameters {
 
 impl Parameters {
     pub fn of(model: &LanguageModel) -> Self {
-        let mut parameters = Self { shapes: Shapes::new(), readers: BTreeMap::new(), dtypes: BTreeMap::new() };
+        let mut parameters =
+            Self { shapes: Shapes::new(), readers: BTreeMap::new(), dtypes: BTreeMap::new() };
         map_named(model.valid().materialize().with_tuned_states([]), &mut parameters);
         parameters
     }
@@ -106,7 +107,8 @@ pub(super) fn read(
     changes.iter().try_for_each(|changes| changes.check(&stored_shapes))?;
 
     // Only products and the lookup of tokens read half precision.
-    let is_large = |weight: &&Weight| weight.treatment.takes_lora || [EMBEDDING, HEAD].contains(&&*weight.name);
+    let is_large =
+        |weight: &&Weight| weight.treatment.takes_lora || [EMBEDDING, HEAD].contains(&&*weight.name);
     let large = BTreeSet::from_iter(weights.iter().filter(is_large).map(|weight| &*weight.name));
     let values = |name: &str, dims: &[usize]| {
         let (layout, head) = (layout(name, dims), repeated_head.as_ref().filter(|_| name == EMBEDDING));
@@ -114,7 +116,8 @@ pub(super) fn read(
             let values = changes.apply(name, dims, assemble(&tensors, &layout, dims)?);
             return Ok(TensorData::new(values, dims.to_vec()));
         }
-        let can_keep = |float: &Float| keeps_half && large.contains(name) && device.supports_dtype(float.dtype());
+        let can_keep =
+            |float: &Float| keeps_half && large.contains(name) && device.supports_dtype(float.dtype());
         match stored_dtype(&tensors, &layout).filter(can_keep).unwrap_or(Float::F32) {
             Float::F32 => data::<f32>(&tensors, &layout, dims, head),
             Float::Bf16 => data::<bf16>(&tensors, &layout, dims, head),
@@ -177,7 +180,11 @@ fn data<T: Value>(
     Ok(TensorData::new(values, dims.to_vec()))
 }
 
-pub(super) fn assemble<T: Value>(tensors: &Tensors, layout: &Layout, dims: &[usize]) -> Result<Vec<T>, CheckpointError> {
+pub(super) fn assemble<T: Value>(
+    tensors: &Tensors,
+    layout: &Layout,
+    dims: &[usize],
+) -> Result<Vec<T>, CheckpointError> {
     let mut assembly = layout.assemble(dims);
     for part in &layout.parts {
         tensors.entries[&part.name].read(|start, run| {

@@ -71,7 +71,6 @@ block_config!(
 
 impl BlockConfig {
     /// Whether it is a layer's second block, which follows one that mixes tokens.
-    #[cfg(feature = "training")]
     pub(crate) fn is_feed_forward(&self) -> bool {
         matches!(self, Self::GatedMlp(_) | Self::SquaredReluMlp(_) | Self::Rwkv7ChannelMix(_))
     }

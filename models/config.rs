@@ -67,6 +67,11 @@ impl LanguageModelConfig {
         }
     }
 
+    /// Makes a hybrid. See [`StackConfig::with_attention_every`].
+    pub fn with_attention_every(self, period: usize) -> Self {
+        Self { blocks: self.stack().with_attention_every(period).blocks, ..self }
+    }
+
     /// Sets the size of every block's heads, and of Mamba2's state.
     pub fn with_head_size(self, size: usize) -> Self {
         Self { blocks: self.stack().with_head_size(size).blocks, ..self }

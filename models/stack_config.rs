@@ -6,8 +6,8 @@ use super::{Architecture, BlockConfig, Stack, stack::Residual};
 use crate::{
     Error,
     blocks::{
-        GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision, Rwkv7ChannelMixConfig,
-        Rwkv7TimeMixConfig,
+        GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision,
+        Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SelfAttentionConfig,
         methods::init_methods,
         parts::{Init, Limits, Norm},
     },
@@ -71,6 +71,30 @@ impl StackConfig {
             Architecture::GatedDelta => config.with_norm_epsilon(1e-6),
             Architecture::Mamba2 => config,
         }
+    }
+
+    /// Puts attention in the place of every `period`th block that mixes tokens, or of none for 0. It is
+    /// [`SelfAttention`](crate::blocks::SelfAttention) without positions for Mamba, as in Nemotron-H, and otherwise
+    /// [`GatedAttention`](crate::blocks::GatedAttention), as in Qwen3.5.
+    pub fn with_attention_every(mut self, period: usize) -> Self {
+        let mixers = self.blocks.iter_mut().filter(|block| !block.is_feed_forward());
+        for (_, block) in (1usize..).zip(mixers).filter(|(number, _)| number.is_multiple_of(period)) {
+            *block = match block {
+                BlockConfig::Mamba2(_) => SelfAttentionConfig::new(self.width).into(),
+                _ => GatedAttentionConfig::new(self.width).into(),
+            };
+        }
+        // RWKV-7's blocks know their place among their own kind.
+        let time_mixes = self.blocks.iter_mut().filter_map(|block| match block {
+            BlockConfig::Rwkv7TimeMix(config) => Some(config),
+            _ => None,
+        });
+        let time_mixes = Vec::from_iter(time_mixes);
+        let layers = time_mixes.len();
+        for (layer, config) in time_mixes.into_iter().enumerate() {
+            (config.layer, config.layers) = (layer, layers);
+        }
+        self
     }
 
     /// Sets the size of every block's heads, and of Mamba2's state.

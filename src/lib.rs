@@ -28,6 +28,8 @@ pub mod ops;
 #[cfg(feature = "training")]
 pub mod run;
 #[cfg(feature = "training")]
+pub mod tasks;
+#[cfg(feature = "training")]
 pub mod terminal;
 #[cfg(feature = "training")]
 pub mod train;

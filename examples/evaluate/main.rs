@@ -1,39 +1,56 @@
-//! Prints a model's loss and bits per byte on some data.
+//! Prints models' loss and bits per byte on some data, and their scores on tasks.
 //!
 //! ```text
 //! cargo run --example evaluate -- --model runs/rwkv7-1 --data examples/pretrain/corpus/persuasion.txt
+//! cargo run --example evaluate -- --model runs/rwkv7-1 runs/mamba2-1 --task piqa.jsonl
 //! ```
 
 #[path = "../shared/console.rs"]
 mod console;
 #[path = "../shared/model.rs"]
 mod model;
+mod report;
+#[path = "../shared/tasks.rs"]
+mod tasks;
 
-use std::{io::Write, path::PathBuf};
+use std::{
+    fs::File,
+    io::{BufWriter, Write},
+    num::NonZeroUsize,
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result};
 use burn::{module::Module, tensor::Device};
 use burn_recurrent::{
-    data::{Corpus, CorpusConfig},
+    data::{Corpus, CorpusConfig, Tokenizer},
     models::LanguageModel,
     run::with_memory_advice,
-    train::{EvaluationConfig, Validation},
+    train::EvaluationConfig,
 };
-use clap::Parser;
+use clap::{ArgAction, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::json;
 
-use self::model::ModelFlags;
+use self::{model::ModelFlags, report::Report};
 
-/// Prints a model's loss and bits per byte on some data.
+/// Prints models' loss and bits per byte on some data, and their scores on tasks.
 #[derive(Parser)]
-#[command(name = "evaluate")]
+#[command(name = "evaluate", mut_arg("model", |model| model.num_args(1..).action(ArgAction::Append)))]
 pub struct Command {
     #[command(flatten)]
     model: ModelFlags,
     /// Files and folders, in any format that `pretrain` reads
-    #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
+    #[arg(long, value_name = "PATH", num_args = 1.., required_unless_present = "task")]
     data: Vec<PathBuf>,
+    /// Files of questions in the layout of HellaSwag, PIQA, ARC, WinoGrande or LAMBADA. NAME=FILE names one
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    task: Vec<PathBuf>,
+    /// Scores only the first N questions of each task
+    #[arg(long, value_name = "N", requires = "task")]
+    task_limit: Option<NonZeroUsize>,
+    /// A new file for each question's log-likelihoods, as JSON lines
+    #[arg(long, value_name = "FILE", requires = "task")]
+    log_likelihoods: Option<PathBuf>,
     /// Leaves out the files and folders whose paths end so, such as `notes.md`, `*.log` or `data/train-*`
     #[arg(long, value_name = "PATTERN", num_args = 1..)]
     exclude: Vec<String>,
@@ -61,7 +78,7 @@ pub struct Command {
     /// The tokens in one pass, which set the memory and the speed but not the result
     #[arg(long, value_name = "N", default_value_t = 1024)]
     batch_tokens: usize,
-    /// Prints the result as JSON
+    /// Prints the result as JSON, a line for each model
     #[arg(long)]
     json: bool,
 }
@@ -72,28 +89,61 @@ fn main() -> std::process::ExitCode {
 }
 
 pub fn evaluate(command: &Command, out: &mut impl Write) -> Result<()> {
-    let corpus = command.corpus()?;
-    let config =
-        EvaluationConfig::new().with_context(command.context).with_batch_tokens(command.batch_tokens);
-    let result = with_memory_advice("lower --batch-tokens, or give a --context", || -> Result<_> {
-        let model = command.model.load()?;
-        command.ensure_fit(&model, &corpus)?;
-        Ok(with_bar("evaluating", |progress| config.run_with_progress(&model, &corpus, progress))?)
-    });
-    let Validation { loss, bits_per_byte, tokens, bytes, .. } = result?;
-    let perplexity = loss.exp();
-    if command.json {
-        let line = json!({"loss": loss, "perplexity": perplexity, "bits_per_byte": bits_per_byte, "tokens": tokens, "bytes": bytes});
-        writeln!(out, "{line}")?;
-    } else {
-        writeln!(out, "data           {}", corpus.summary())?;
-        writeln!(out, "loss           {loss:.4} nats on {tokens} tokens (perplexity {perplexity:.2})")?;
-        writeln!(out, "bits per byte  {bits_per_byte:.4} on {bytes} bytes")?;
+    let alone = |source: &PathBuf| {
+        let mut flags = command.model.clone();
+        flags.model = vec![source.clone()];
+        flags
+    };
+    let models = Vec::from_iter(command.model.model.iter().map(alone));
+    // A mistake in the last argument should not wait for the first model's results.
+    let tokenizers = models.iter().map(ModelFlags::tokenizer).collect::<Result<Vec<_>>>()?;
+    if let Some(path) = command.log_likelihoods.as_ref().filter(|path| path.exists()) {
+        anyhow::bail!("--log-likelihoods {} exists: name a new file", path.display());
+    }
+    let mut answers = None;
+    for (index, (flags, tokenizer)) in models.iter().zip(&tokenizers).enumerate() {
+        let report = command.report(flags, tokenizer)?;
+        if command.json {
+            writeln!(out, "{}", report.json(models.len() > 1))?;
+        } else {
+            write!(out, "{}{}", if index > 0 { "\n" } else { "" }, report.text(models.len() > 1))?;
+        }
+        if let Some(path) = &command.log_likelihoods {
+            let mut write = || {
+                let file = match &mut answers {
+                    Some(file) => file,
+                    None => answers.insert(BufWriter::new(File::create_new(path)?)),
+                };
+                report.answers().try_for_each(|line| writeln!(file, "{line}")).and_then(|()| file.flush())
+            };
+            write().with_context(|| format!("cannot write --log-likelihoods {}", path.display()))?;
+        }
     }
     Ok(())
 }
 
 impl Command {
+    fn report(&self, flags: &ModelFlags, tokenizer: &Tokenizer) -> Result<Report> {
+        let tasks = tasks::open(&self.task, self.task_limit, tokenizer)?;
+        let corpus = (!self.data.is_empty()).then(|| self.corpus(flags, tokenizer)).transpose()?;
+        let config = EvaluationConfig::new().with_context(self.context).with_batch_tokens(self.batch_tokens);
+        with_memory_advice("lower --batch-tokens, or give a --context", || {
+            let (model, mut report) = (flags.load()?, Report::new(&flags.model[0], corpus.as_ref()));
+            for source in corpus.iter().flat_map(Corpus::by_source) {
+                self.ensure_fit(&model, &source)?;
+                let result =
+                    with_bar("evaluating", |progress| config.run_with_progress(&model, &source, progress))?;
+                report.sources.push((source.summary().name.clone(), result));
+            }
+            for (name, questions) in tasks {
+                let questions = questions.with_batch_tokens(self.batch_tokens);
+                let scores = with_bar("scoring", |progress| questions.score_with_progress(&model, progress))?;
+                report.tasks.push((name, questions.layout(), scores));
+            }
+            Ok(report)
+        })
+    }
+
     /// A block holds at least four f32 vectors of the model's width for each token of a pass.
     fn ensure_fit(&self, model: &LanguageModel, corpus: &Corpus) -> Result<()> {
         let is_cpu = model.devices()[0] == Device::flex();
@@ -102,9 +152,8 @@ impl Command {
         console::memory::ensure_room(bytes, "a pass", "lower --batch-tokens")
     }
 
-    fn corpus(&self) -> Result<Corpus> {
-        let tokenizer = self.model.tokenizer()?;
-        let mut config = CorpusConfig::new(&self.data).with_chat_template(self.model.chat_template()?);
+    fn corpus(&self, flags: &ModelFlags, tokenizer: &Tokenizer) -> Result<Corpus> {
+        let mut config = CorpusConfig::new(&self.data).with_chat_template(flags.chat_template()?);
         config = config.with_excluded_patterns(&self.exclude).with_skip_bad_records(self.skip_bad_records);
         config = self.text_field.iter().fold(config, CorpusConfig::with_text_field);
         config = self.messages_field.iter().fold(config, CorpusConfig::with_messages_field);
@@ -112,7 +161,7 @@ impl Command {
         if let (Some(prompt), Some(answer)) = (&self.prompt_field, &self.answer_field) {
             config = config.with_answer_fields(prompt, answer);
         }
-        with_bar("tokenising", |progress| config.open_with_progress(&tokenizer, progress))
+        with_bar("tokenising", |progress| config.open_with_progress(tokenizer, progress))
             .context("cannot read --data")
     }
 }

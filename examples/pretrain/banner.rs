@@ -13,8 +13,9 @@ use burn_recurrent::{
 };
 
 use super::{
-    corpus::Data,
-    flags::{Command, Optimizer},
+    command::Command,
+    corpus::{Data, Part},
+    flags::Optimizer,
     settings::Settings,
     tuning::tuning,
 };
@@ -33,21 +34,46 @@ pub fn lines(
     let mut plans = model.plans(&Tensor::zeros([batch_size, context], device), None)?;
     plans.dedup();
     let plans: Vec<_> = plans.iter().map(ToString::to_string).collect();
-    let precision = if model.config().precision == Precision::Bf16 { "bf16 with f32 weights" } else { "f32" };
+    let precision = if model.config().precision == Precision::Bf16 { "bf16" } else { "f32" };
+    let attention = flags
+        .attention_every
+        .map(|period| format!(" with attention in 1 of {period} mixers"))
+        .unwrap_or_default();
     let mut lines = vec![
         format!("device   {}", device::name(device)),
         format!("kernels  {}, in {precision}", plans.join(", ")),
-        format!("model    {architecture}, {} parameters", model.config().parameters()?),
+        format!("model    {architecture}{attention}, {} parameters", model.config().parameters()?),
     ];
     lines.extend(flags.init_from.as_deref().map(origin));
+    if let Some(parent) = SavedRun::open(run.folder()).ok().as_ref().and_then(SavedRun::parent) {
+        lines.push(format!(
+            "parent   {}, after {} tokens, with its optimizer's state",
+            parent.checkpoint, parent.tokens
+        ));
+    }
     let tuning = tuning(flags)?;
     if flags.init_from.is_some() || tuning != Tuning::default() {
         lines.push(format!("tuning   {tuning}: {} parameters", trainer.trainable_parameters()));
     }
 
-    lines.push(format!("data     {}", data.training.summary()));
-    lines.push(format!("held out {}", data.held_out.summary()));
-    lines.extend(sources(data));
+    for (part, epochs) in data.parts.iter().zip(settings.training.epochs(steps as u64)) {
+        if data.parts.len() > 1 {
+            lines.push(format!(
+                "source   {}: {:.1}% of the tokens, read {epochs:.2} times",
+                part.name,
+                100.0 * part.share
+            ));
+        }
+        lines.push(format!("data     {}", part.training.summary()));
+        lines.push(format!("held out {}", part.held_out.summary()));
+        if data.parts.len() == 1 {
+            lines.extend(sources(part));
+        }
+    }
+    lines.extend(data.held_out.iter().map(|corpus| format!("val-data {}", corpus.summary())));
+    for (name, questions) in &settings.validator.tasks {
+        lines.push(format!("task     {name}: {} questions, as in {}", questions.count(), questions.layout()));
+    }
 
     let (ranks, batches) = (settings.ranks.count(), settings.own_rows.len());
     let (rows, folder) = (ranks * batches * batch_size, run.folder().display());
@@ -55,6 +81,7 @@ pub fn lines(
     if rows > batch_size {
         lines.push(format!("         ranks x batches x rows = {ranks} x {batches} x {batch_size}"));
     }
+    lines.extend(settings.fit.iter().map(|reason| format!("memory   {reason}")));
     if let Some(longest) = settings.longest_row {
         lines
             .push(format!("         a longer record makes its batch longer, up to {batch_size} x {longest}"));
@@ -82,7 +109,7 @@ fn origin(source: &Path) -> String {
 }
 
 /// Both parts of each source, if one of several was split.
-fn sources(data: &Data) -> Vec<String> {
+fn sources(data: &Part) -> Vec<String> {
     let (learnt, held) = (data.training.sources(), data.held_out.sources());
     if data.held_out.summary().places.is_none() || learnt.len() == 1 {
         return Vec::new();

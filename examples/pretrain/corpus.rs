@@ -2,17 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use burn_recurrent::data::{Corpus, CorpusConfig};
+use anyhow::{Context, Result};
+use burn_recurrent::{
+    data::{Corpus, CorpusConfig, Summary},
+    run::{Parent, SavedRun},
+};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{
-    flags::{Command, Flags},
-    language::Language,
-};
+use super::{command::Command, language::Language, sources::Source};
 
-/// The training corpus's name in the run's folder.
+/// The names of a source's corpora in the run's folder.
 pub const DATA_ROLE: &str = "data";
+pub const HELD_OUT_ROLE: &str = "val-data";
 const TRAINING_NOVELS: [&str; 5] = [
     include_str!("corpus/emma.txt"),
     include_str!("corpus/mansfield-park.txt"),
@@ -25,71 +26,139 @@ const CREDIT: &str =
     "Jane Austen's novels (public domain, from Project Gutenberg through Julia Silge's janeaustenr)";
 
 pub struct Data {
-    pub training: Corpus,
-    pub held_out: Corpus,
+    /// One, unless the run has a mixture.
+    pub parts: Vec<Part>,
+    /// The --val-data of a mixture, which belongs to none of its sources.
+    pub held_out: Option<Corpus>,
     pub language: Language,
 }
 
+pub struct Part {
+    pub name: String,
+    /// Its share of the tokens.
+    pub share: f64,
+    pub training: Corpus,
+    pub held_out: Corpus,
+}
+
 impl Data {
-    pub fn open(Command { flags, out, saved, resume, .. }: &Command) -> Result<Self> {
-        let mut language = Language::open(flags, out.as_deref().filter(|_| *resume))?;
-        let tokenizer = language.tokenizer.clone();
-        let read = |flag: &str, paths: &[PathBuf], excluded: &[PathBuf], language: &Language| {
-            let mut config = CorpusConfig::new(paths).with_excluded(excluded.iter().chain(out));
-            config = with_fields(config, flags, *resume)?.with_chat_template(language.template.clone());
-            config = config.with_excluded_patterns(flags.exclude.iter().flatten());
-            config = config.with_skip_bad_records(flags.skip_bad_records == Some(true));
-            config = flags.cache.iter().fold(config, CorpusConfig::with_cache);
-            let style =
-                ProgressStyle::with_template("tokenising {bar:20} {bytes}/{total_bytes}  {eta} left")?;
-            let bar = ProgressBar::no_length().with_style(style);
-            let corpus = config.open_with_progress(&tokenizer, |read, all| {
-                bar.set_length(all);
-                bar.set_position(read);
-            });
-            bar.finish_and_clear();
-            corpus.with_context(|| format!("cannot read {flag}"))
+    pub fn open(command: &Command) -> Result<Self> {
+        let (flags, sources) = (&command.flags, Source::all(&command.flags)?);
+        let resumed = command.out.as_deref().filter(|_| command.resume);
+        let mut language =
+            Language::open(flags, resumed.or(command.parent.as_ref().map(Parent::checkpoint)))?;
+        let all_held_out = sources.iter().map(|source| &source.val_data).chain([&flags.val_data]);
+        let all_held_out = Vec::from_iter(all_held_out.flatten().flatten().cloned());
+        let reader = Reader {
+            command,
+            shares_fields: !all_held_out.is_empty() || command.resume || flags.mix.is_some(),
         };
 
-        let val_data = flags.val_data.as_deref();
-        let is_held_out = |path: &&PathBuf| val_data.into_iter().flatten().any(|held| is_same(held, path));
-        let others = Vec::from_iter(flags.data.iter().flatten().filter(|path| !is_held_out(path)).cloned());
-        let training = match &flags.data {
-            Some(paths) if others.is_empty() => {
-                super::console::warn("--val-data names all of --data, so nothing is held out");
-                read("--data", paths, &[], &language)?
-            }
-            Some(paths) => read("--data", paths, val_data.unwrap_or_default(), &language)?,
-            None => Corpus::from_texts(CREDIT, &TRAINING_NOVELS, &tokenizer)?,
-        };
+        let (mut learnt, mut corpora) = (Vec::new(), Vec::new());
+        for source in &sources {
+            let is_held_out = |path: &&PathBuf| all_held_out.iter().any(|held| is_same(held, path));
+            let others =
+                Vec::from_iter(source.data.iter().flatten().filter(|path| !is_held_out(path)).cloned());
+            corpora.push(match &source.data {
+                Some(paths) if others.is_empty() => {
+                    super::console::warn("--val-data names all of --data, so nothing is held out");
+                    reader.read("--data", source, paths, &[], &language)?
+                }
+                Some(paths) => reader.read("--data", source, paths, &all_held_out, &language)?,
+                None => Corpus::from_texts(CREDIT, &TRAINING_NOVELS, &language.tokenizer)?,
+            });
+            learnt.extend(others);
+        }
         // Before the held-out data is read, since a resume reads that with the saved template.
-        language.adopt_variables(&training);
-        let (training, held_out) = match (val_data, &flags.data) {
-            // Training files may lie inside a held-out folder, too.
-            (Some(paths), _) => (training, read("--val-data", paths, &others, &language)?),
-            (None, Some(_)) => match saved.as_ref().and_then(|saved| saved.corpus(DATA_ROLE)) {
-                Some(part) => training.split_as(part)?,
-                None => training.split()?,
-            },
-            (None, None) => (training, Corpus::from_texts("Persuasion", &[HELD_OUT_NOVEL], &tokenizer)?),
-        };
-        Ok(Self { language: language.learning_from(&training), training, held_out })
+        language.adopt_variables(&corpora);
+
+        let mut parts = Vec::new();
+        for (source, corpus) in sources.iter().zip(corpora) {
+            let (training, held_out) = match (&source.val_data, &source.data) {
+                // Training files may lie inside a held-out folder, too.
+                (Some(paths), _) => (corpus, reader.read("--val-data", source, paths, &learnt, &language)?),
+                (None, Some(_)) => {
+                    split(&corpus, command.saved.as_ref().or(command.parent.as_ref().map(Parent::saved)))?
+                }
+                (None, None) => {
+                    (corpus, Corpus::from_texts("Persuasion", &[HELD_OUT_NOVEL], &language.tokenizer)?)
+                }
+            };
+            let share = source.weight.unwrap_or(training.tokens() as f64);
+            parts.push(Part { name: source.name.clone().unwrap_or_default(), share, training, held_out });
+        }
+        let all: f64 = parts.iter().map(|part| part.share).sum();
+        parts.iter_mut().for_each(|part| part.share /= all);
+
+        let held_out = flags.val_data.as_ref().filter(|_| parts.len() > 1);
+        let held_out = held_out
+            .map(|paths| reader.read("--val-data", &Source::of_flags(flags), paths, &learnt, &language));
+        let held_out = held_out.transpose()?;
+        let language = language.learning_from(parts.iter().map(|part| &part.training));
+        Ok(Self { parts, held_out, language })
+    }
+
+    /// Those that are learnt.
+    pub fn corpora(&self) -> impl Iterator<Item = &Corpus> {
+        self.parts.iter().map(|part| &part.training)
+    }
+
+    /// The name that the run's folder has for one of a source's corpora.
+    pub fn role(&self, role: &str, index: usize) -> String {
+        if self.parts.len() == 1 { role.into() } else { format!("{role}-{}", index + 1) }
     }
 }
 
-fn with_fields(config: CorpusConfig, flags: &Flags, resumes: bool) -> Result<CorpusConfig> {
-    // The field may be meant for the other corpus, and a stored run must go on even if it has no use for it.
-    let is_shared = flags.val_data.is_some() || resumes;
-    Ok(match (&flags.text_field, &flags.messages_field, [&flags.prompt_field, &flags.answer_field]) {
-        (None, None, [None, None]) => config,
-        (Some(text), None, [None, None]) if is_shared => config.with_shared_text_field(text),
-        (Some(text), None, [None, None]) => config.with_text_field(text),
-        (None, Some(messages), [None, None]) => config.with_messages_field(messages),
-        (None, None, [Some(prompt), Some(answer)]) => config.with_answer_fields(prompt, answer),
-        _ => bail!(
-            "name a record's fields with --text-field, with --messages-field, or with both --prompt-field and --answer-field"
-        ),
-    })
+/// What a saved run learnt from each of its sources, in order.
+pub fn saved_parts(saved: &SavedRun) -> impl Iterator<Item = &Summary> {
+    saved
+        .corpus(DATA_ROLE)
+        .into_iter()
+        .chain((1..).map_while(|number| saved.corpus(&format!("{DATA_ROLE}-{number}"))))
+}
+
+/// As the saved run split these tokens, if it had them. What it held out must not be learnt now.
+fn split(corpus: &Corpus, saved: Option<&SavedRun>) -> Result<(Corpus, Corpus)> {
+    for part in saved.into_iter().flat_map(saved_parts) {
+        let (training, held_out) = corpus.split_as(part)?;
+        if training.summary().fingerprint == part.fingerprint {
+            return Ok((training, held_out));
+        }
+    }
+    Ok(corpus.split()?)
+}
+
+struct Reader<'a> {
+    command: &'a Command,
+    /// A text field may be meant for another corpus, and a stored run must go on even if it has no use for it.
+    shares_fields: bool,
+}
+
+impl Reader<'_> {
+    fn read(
+        &self,
+        flag: &str,
+        source: &Source,
+        paths: &[PathBuf],
+        excluded: &[PathBuf],
+        language: &Language,
+    ) -> Result<Corpus> {
+        let Command { flags, out, .. } = self.command;
+        let mut config = CorpusConfig::new(paths).with_excluded(excluded.iter().chain(out));
+        config =
+            source.with_fields(config, self.shares_fields)?.with_chat_template(language.template.clone());
+        config = config.with_excluded_patterns(source.exclude.iter().flatten());
+        config = config.with_skip_bad_records(flags.skip_bad_records == Some(true));
+        config = flags.cache.iter().fold(config, CorpusConfig::with_cache);
+        let style = ProgressStyle::with_template("tokenising {bar:20} {bytes}/{total_bytes}  {eta} left")?;
+        let bar = ProgressBar::no_length().with_style(style);
+        let corpus = config.open_with_progress(&language.tokenizer, |read, all| {
+            bar.set_length(all);
+            bar.set_position(read);
+        });
+        bar.finish_and_clear();
+        corpus.with_context(|| format!("cannot read {flag}"))
+    }
 }
 
 fn is_same(one: &Path, other: &Path) -> bool {

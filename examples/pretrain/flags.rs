@@ -1,52 +1,24 @@
-//! The command line, and the config file whose keys are the same flags.
+//! The flags that a run keeps, and the config file whose keys they are.
 
 use std::{
+    ffi::OsString,
     fs,
     num::NonZeroUsize,
     path::{self, Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
-use burn_recurrent::{
-    device::DeviceChoice,
-    models::Architecture,
-    run::{Preset, SavedRun},
-    train::Decay,
-};
-use clap::{Args, Parser, ValueEnum};
+use anyhow::Result;
+use burn_recurrent::{device::DeviceChoice, models::Architecture, run::Preset, train::Decay};
+use clap::{Args, ValueEnum};
 use serde::{Deserialize, Deserializer, Serialize};
+
+use super::{sources::Source, tasks::name_and_file};
 
 /// The flags that a run was given, as a config file in its folder.
 pub const FLAGS_FILE: &str = "flags.toml";
 const DATA: &str = "Data";
 const TUNING: &str = "Fine-tuning";
 const PRESET: &str = "Overrides of the preset";
-
-/// Trains or fine-tunes a language model, by default on Jane Austen's novels.
-#[derive(Parser)]
-#[command(name = "pretrain")]
-pub struct Command {
-    /// The run's folder. It must hold no earlier run, unless that is resumed [default: runs/ARCH-N]
-    #[arg(long, value_name = "DIR")]
-    pub out: Option<PathBuf>,
-    /// Continues the run in --out from its last checkpoint, with the flags that it was given
-    #[arg(long, requires = "out")]
-    pub resume: bool,
-    /// Lets a resumed run take another --steps, --epochs, --learning-rate or --schedule
-    #[arg(long, requires = "resume")]
-    pub new_schedule: bool,
-    /// Saves and stops after this step, without changing the schedule
-    #[arg(long, value_name = "N")]
-    pub stop_after: Option<NonZeroUsize>,
-    /// A TOML file of the flags below, such as `batch-size = 8`. The command line overrides it
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    #[command(flatten)]
-    pub flags: Flags,
-    /// The run that is resumed.
-    #[arg(skip)]
-    pub saved: Option<SavedRun>,
-}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -76,10 +48,16 @@ pub struct Flags {
     /// rwkv7, gated-delta or mamba2 [default: rwkv7]
     #[arg(long)]
     pub arch: Option<Architecture>,
+    /// Makes every Nth mixer attention
+    #[arg(long, value_name = "N")]
+    pub attention_every: Option<NonZeroUsize>,
+    /// Starts from random weights for the model of a config.json, in place of --arch
+    #[arg(long, value_name = "FILE")]
+    pub model_config: Option<PathBuf>,
     /// auto, cpu, wgpu, cuda or cuda:N [default: auto]
     #[arg(long)]
     pub device: Option<DeviceChoice>,
-    /// That of the matrix products. The weights are always f32 [default: bf16 on tensor cores, f32 elsewhere]
+    /// That of the matrix products. Weights that learn are always f32 [default: bf16 on tensor cores, f32 elsewhere]
     #[arg(long)]
     pub precision: Option<Products>,
     /// tiny, small, 125m, 350m, 760m or 1.5b [default: small on CUDA, tiny elsewhere]
@@ -97,6 +75,9 @@ pub struct Flags {
     /// Runs each block again for its backward, to save memory
     #[arg(long, num_args = 0..=1, default_missing_value = "true")]
     pub recompute: Option<bool>,
+    /// What a step may take. --batch-size and --recompute follow, unless given [default: a CUDA card's or the host's]
+    #[arg(long, value_name = "GIB")]
+    pub memory: Option<f64>,
     /// Whether a GPU replays steps as a graph. `false` is slower, and saves some memory [default: true]
     #[arg(long, value_name = "BOOL")]
     pub replay: Option<bool>,
@@ -145,10 +126,20 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
     #[serde(default, deserialize_with = "paths")]
     pub data: Option<Vec<PathBuf>>,
+    /// A weight for each --data, which sets its share of the tokens
+    #[arg(long, value_name = "WEIGHT", num_args = 1.., allow_negative_numbers = true, help_heading = DATA)]
+    pub mix: Option<Vec<f64>>,
     /// Files and folders to validate on
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
     #[serde(default, deserialize_with = "paths")]
     pub val_data: Option<Vec<PathBuf>>,
+    /// Files of questions to score at each validation, as `evaluate` takes them
+    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = DATA)]
+    #[serde(default, deserialize_with = "paths")]
+    pub task: Option<Vec<PathBuf>>,
+    /// Scores only the first N questions of each task
+    #[arg(long, value_name = "N", help_heading = DATA)]
+    pub task_limit: Option<NonZeroUsize>,
     /// Leaves out the files and folders whose paths end so, such as `notes.md`, `*.log` or `data/test-*`
     #[arg(long, value_name = "PATTERN", num_args = 1.., help_heading = DATA)]
     #[serde(default, deserialize_with = "patterns")]
@@ -235,68 +226,59 @@ pub struct Flags {
     /// The last step's rate, as a share of the peak
     #[arg(long, value_name = "SHARE", help_heading = PRESET)]
     pub final_share: Option<f64>,
-}
 
-impl Command {
-    /// Fills in what the command line leaves open from the config file, and then from a resumed run.
-    pub fn completed(mut self) -> Result<Self> {
-        self.flags = self.flags.anchored(Path::new("."))?;
-        if let Some(path) = &self.config {
-            self.flags =
-                self.flags.or(Flags::read(path).with_context(|| format!("--config {}", path.display()))?);
-        }
-        if let Some(out) = self.out.as_ref().filter(|_| self.resume) {
-            let path = out.join(FLAGS_FILE);
-            ensure!(path.exists(), "--out {} holds no run to resume: it has no {FLAGS_FILE}", out.display());
-            self.flags = self.flags.or(Flags::read(&path).with_context(|| path.display().to_string())?);
-            self.saved = Some(SavedRun::open(out)?);
-        }
-        ensure!(
-            self.flags.init_from.is_some() || self.flags.adapter.is_none(),
-            "--adapter needs --init-from"
-        );
-        // A new run stores its choice, and one that stores none has adapted all.
-        if self.flags.lora.is_some() && self.flags.train_only.is_none() && !self.resume {
-            self.flags.lora_targets.get_or_insert(Targets::Peft);
-        }
-        // A run of format 1 may have begun without it, on the novels.
-        ensure!(
-            self.flags.init_from.is_none() || self.flags.data.is_some() || self.resume,
-            "--init-from needs --data: name what the model is to learn"
-        );
-        Ok(self)
-    }
+    /// A config file's `[[source]]` tables, in place of `data`.
+    #[arg(skip)]
+    pub source: Option<Vec<Source>>,
 }
 
 impl Flags {
-    fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path) -> Result<Self> {
         let flags: Self = toml::from_str(&fs::read_to_string(path)?)?;
         flags.anchored(&path::absolute(path)?.with_file_name(""))
     }
 
     /// Makes each path, which is relative to `base`, mean the same from any working directory.
-    fn anchored(mut self, base: &Path) -> Result<Self> {
+    pub fn anchored(mut self, base: &Path) -> Result<Self> {
         // Any other may be a name on the hub.
         let is_local =
             |name: &&mut PathBuf| *name != "bytes" && (name.starts_with(".") || base.join(name).exists());
         let sources =
             self.tokenizer.iter_mut().chain(&mut self.init_from).chain(&mut self.adapter).filter(is_local);
         let data = self.data.iter_mut().chain(&mut self.val_data).flatten();
-        for path in data.chain(&mut self.cache).chain(&mut self.chat_template).chain(sources) {
+        let data = data.chain(self.source.iter_mut().flatten().flat_map(Source::paths));
+        for path in data
+            .chain(&mut self.cache)
+            .chain(&mut self.chat_template)
+            .chain(&mut self.model_config)
+            .chain(sources)
+        {
             *path = path::absolute(base.join(&path))?;
+        }
+        for task in self.task.iter_mut().flatten() {
+            let (name, file) = if base.join(&task).exists() { (None, &**task) } else { name_and_file(task) };
+            let mut anchored = OsString::from(name.map(|name| format!("{name}=")).unwrap_or_default());
+            anchored.push(path::absolute(base.join(file))?);
+            *task = anchored.into();
         }
         Ok(self)
     }
 
-    fn or(self, mut other: Self) -> Self {
+    pub fn or(self, mut other: Self) -> Self {
         if self.steps.is_some() || self.epochs.is_some() {
             (other.steps, other.epochs) = (None, None);
+        }
+        // Weights go with their sources, unless those are only being moved.
+        let count = |flags: &Self| flags.data.as_ref().map(Vec::len).or(flags.source.as_ref().map(Vec::len));
+        if count(&self).is_some() {
+            other.mix.take_if(|weights| self.source.is_some() || Some(weights.len()) != count(&self));
+            (other.data, other.source) = (None, None);
         }
         macro_rules! merged {
             ($($name:ident)*) => { Self { $($name: self.$name.or(other.$name)),* } };
         }
         merged! {
-            arch device precision preset seed prompt sample_bytes recompute replay save_every keep peak_tflops
+            arch attention_every model_config memory mix task task_limit source device precision preset seed prompt sample_bytes recompute replay save_every keep peak_tflops
             init_from lora lora_alpha lora_targets train_in_full adapter tune_state train_only freeze
             data val_data text_field prompt_field answer_field messages_field chat_template tokenizer cache
             exclude skip_bad_records chat_template_kwargs
@@ -306,11 +288,11 @@ impl Flags {
     }
 }
 
-fn paths<'a, D: Deserializer<'a>>(value: D) -> Result<Option<Vec<PathBuf>>, D::Error> {
+pub fn paths<'a, D: Deserializer<'a>>(value: D) -> Result<Option<Vec<PathBuf>>, D::Error> {
     one_or_many(value, "expected a path or a list of paths")
 }
 
-fn patterns<'a, D: Deserializer<'a>>(value: D) -> Result<Option<Vec<String>>, D::Error> {
+pub fn patterns<'a, D: Deserializer<'a>>(value: D) -> Result<Option<Vec<String>>, D::Error> {
     one_or_many(value, "expected a pattern or a list of patterns")
 }
 

@@ -30,7 +30,7 @@ pub struct Language {
 }
 
 impl Language {
-    /// `resumed` is the folder of a run that goes on.
+    /// `resumed` is the folder of a run that goes on, or of the checkpoint that this one branches from.
     pub fn open(flags: &Flags, resumed: Option<&Path>) -> Result<Self> {
         let adapted = flags
             .init_from
@@ -59,20 +59,24 @@ impl Language {
         Ok(Self { tokenizer, template, is_chat: false, kept_files })
     }
 
-    /// Takes over the variables on which the corpus's conversations agree, so that the model is prompted as it
+    /// Takes over the variables on which all conversations agree, so that the model is prompted as it
     /// was trained.
-    pub fn adopt_variables(&mut self, corpus: &Corpus) {
-        let Some(variables) = corpus.chat_variables() else { return };
+    pub fn adopt_variables(&mut self, corpora: &[Corpus]) {
+        let all = Vec::from_iter(corpora.iter().filter_map(Corpus::chat_variables));
+        let Some(first) = all.first() else { return };
         self.is_chat = true;
-        for (name, value) in variables {
+        for (name, value) in
+            first.iter().filter(|&(name, value)| all.iter().all(|other| other.get(name) == Some(value)))
+        {
             self.template = self.template.take().map(|template| template.with_variable(name, value.clone()));
         }
     }
 
     /// A template writes its own start, so an export must be told if the data did not go through it.
-    pub fn learning_from(mut self, corpus: &Corpus) -> Self {
+    pub fn learning_from<'a>(mut self, mut corpora: impl Iterator<Item = &'a Corpus>) -> Self {
         let start = self.tokenizer.start_token();
-        if self.template.is_some() && (corpus.longest_record().is_none() || corpus.read(0..1) == [start]) {
+        let has_start = |corpus: &Corpus| corpus.longest_record().is_none() || corpus.read(0..1) == [start];
+        if self.template.is_some() && corpora.all(has_start) {
             self.kept_files.push(("text_start.json", format!("{{\"start_token\": {start}}}\n").into()));
         }
         self

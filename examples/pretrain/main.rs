@@ -5,17 +5,24 @@
 //! cargo run --example pretrain -- --data books --out runs/books
 //! cargo run --example pretrain -- --resume --out runs/books
 //! cargo run --example pretrain -- --init-from runs/books --data answers.jsonl --lora 8
+//! cargo run --example pretrain -- --branch-from runs/books --data books poems --mix 1 3
 //! ```
 
 mod banner;
+mod branch;
+pub mod command;
 #[path = "../shared/console.rs"]
 pub mod console;
 pub mod corpus;
 pub mod flags;
 mod language;
+mod model;
 mod sample;
 pub mod settings;
 mod sizes;
+mod sources;
+#[path = "../shared/tasks.rs"]
+mod tasks;
 mod tuning;
 mod validation;
 
@@ -30,10 +37,10 @@ use burn_recurrent::{
     train::{Batch, Ranks},
 };
 
-use self::{corpus::Data, flags::Command, settings::Settings};
+use self::{command::Command, corpus::Data, settings::Settings};
 
-const MEMORY_ADVICE: &str = "lower --batch-size. To train the same, raise --accumulate by the same factor, unless a \
-                             preset from 125m up is choosing it. Or add --recompute or --replay false, or lower \
+const MEMORY_ADVICE: &str = "say how much is free with --memory, or lower --batch-size. To train the same, raise --accumulate by \
+                             the same factor, unless a preset from 125m up is choosing it. Or add --recompute or --replay false, or lower \
                              --context, or take a smaller --preset";
 
 #[cfg(not(test))]

@@ -16,7 +16,7 @@ const TEMPERATURE: f64 = 0.8;
 /// The prompt and its continuation. After training on answers, that stops at the end token. Otherwise it has the full length.
 pub fn sample(model: &LanguageModel, data: &Data, run: &Path, flags: &Flags) -> Result<Option<String>> {
     let length @ 1.. = flags.sample_bytes.unwrap_or(400) else { return Ok(None) };
-    let (tokenizer, prompt) = (data.training.tokenizer(), flags.prompt.as_deref());
+    let (tokenizer, prompt) = (&data.language.tokenizer, flags.prompt.as_deref());
     let mut special = SpecialTokens::open(run, model, tokenizer)?;
     let (mut text, own) = match data.language.template.as_ref().filter(|_| data.language.is_chat) {
         Some(template) => {
@@ -36,7 +36,7 @@ pub fn sample(model: &LanguageModel, data: &Data, run: &Path, flags: &Flags) -> 
     let mut ends = special.ends().to_vec();
     ends.retain(|&end| (end as usize) < model.config().vocabulary);
     let config = GenerationConfig::new(length).with_tokenizer(tokenizer).with_temperature(TEMPERATURE);
-    let config = match data.training.longest_record() {
+    let config = match data.corpora().filter_map(|corpus| corpus.longest_record()).max() {
         Some(_) => config.with_end_tokens(&ends),
         None => config.with_banned_tokens(&ends),
     };

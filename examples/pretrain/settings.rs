@@ -13,24 +13,29 @@ use burn::tensor::{DType, Device};
 use burn_recurrent::{
     blocks::Precision,
     checkpoints::Adapter,
-    data::{Loader, LoaderConfig},
+    data::{Corpus, LoaderConfig, Mixture},
     device,
     models::{Architecture, LanguageModel},
-    run::{BASE_FOLDER, Preset, Recipe, Run, RunConfig},
+    run::{BASE_FOLDER, Footprint, Preset, Recipe, Run, RunConfig},
     train::{MuonConfig, Ranks, Schedule, Trainer},
 };
 
 use super::{
+    branch::{self, CARRY, ROW_SHARES, SKIPPED_TOKENS},
+    command::Command,
     corpus::{DATA_ROLE, Data},
-    flags::{Command, FLAGS_FILE, Flags, Optimizer, Products},
+    flags::{FLAGS_FILE, Flags, Optimizer, Products},
+    model::{Described, MODEL_CONFIG_FILE},
     sizes,
     tuning::{base, tuning},
-    validation::{SAMPLE_ROLE, Validator},
+    validation::Validator,
 };
 
 pub struct Settings {
     pub recipe: Recipe,
-    pub training: Loader,
+    pub training: Mixture,
+    /// Why the batch is smaller than usual, or is recomputed.
+    pub fit: Option<String>,
     /// The longest record, if that is past the context and gets a longer batch.
     pub longest_row: Option<usize>,
     pub validator: Validator,
@@ -47,47 +52,52 @@ impl Settings {
     pub fn new(command: &Command, data: &Data, device: &Device, ranks: Ranks) -> Result<Self> {
         let (flags, is_cuda) = (&command.flags, device::name(device).ends_with("(cuda)"));
         let (tuning, language) = (tuning(flags)?, &data.language);
-        let has_bf16 = device.supports_dtype(DType::BF16);
-        let products = flags.precision.unwrap_or(if device::has_tensor_cores(device) {
-            Products::Bf16
-        } else {
-            Products::F32
-        });
-        ensure!(products == Products::F32 || has_bf16, "this device has no bf16: give --precision f32");
+        let products = products(flags, device)?;
         let precision = if products == Products::Bf16 { Precision::Bf16 } else { Precision::Input };
         let adapter =
             flags.adapter.as_ref().map(Adapter::load).transpose().context("cannot load --adapter")?;
         let base = base(flags, adapter.as_ref(), &language.tokenizer, device)?
             .map(|model| model.with_precision(precision));
 
-        let preset = flags.preset.unwrap_or(if is_cuda { Preset::Small } else { Preset::Tiny });
-        let recipe = match &base {
-            Some(base) => sizes::fitted(Recipe::fine_tuning(base.config(), &tuning), command, &data.training),
-            None => preset.recipe(flags.arch.unwrap_or(Architecture::Rwkv7)),
-        };
-        let recipe = sizes::overridden(recipe, flags)?;
-        let Recipe { batch_size, context, windows, .. } = recipe;
-        let (rows, seed) = (sizes::rows_per_step(flags, &recipe, ranks)?, flags.seed.unwrap_or(0));
-        let longest_row = sizes::longest_row(flags, &recipe, &data.training)?;
-        let loader = LoaderConfig::new(rows, context).with_seed(seed).with_windows(windows);
-        let loader = loader.with_skip_long_records(flags.skip_bad_records == Some(true));
-        let training = loader.with_max_context(sizes::max_context(flags)).shuffled(&data.training);
-        let training = match data.training.longest_record() {
-            Some(_) => {
-                training.context("a record is too long: raise --max-context, or give --skip-bad-records")?
-            }
-            None => training?,
-        };
-        let validator = Validator::new(&data.held_out, [batch_size, context], command.saved.as_ref())?;
-        let recipe = sizes::timed(recipe, flags, &training)?;
+        let described = Described::open(flags, &language.tokenizer)?;
 
-        let model = match &base {
-            Some(base) => base.config().clone(),
-            None => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
+        let usual_preset = if is_cuda { Preset::Small } else { Preset::Tiny };
+        let preset = flags.preset.or(described.as_ref().map(Described::preset)).unwrap_or(usual_preset);
+        let architecture = described.as_ref().map(|described| described.config.architecture).or(flags.arch);
+        let recipe = match &base {
+            Some(base) => sizes::fitted(Recipe::fine_tuning(base.config(), &tuning), command, data),
+            None => preset.recipe(architecture.unwrap_or(Architecture::Rwkv7)),
         };
-        let batch_tokens = batch_size * longest_row.unwrap_or(context);
-        sizes::ensure_fit(flags, &model, batch_tokens, rows / ranks.count() * context, device)?;
-        let mut trainer = recipe.trainer().with_recompute(flags.recompute.unwrap_or(false));
+        let mut recipe = sizes::overridden(recipe, flags)?;
+        let Recipe { context, windows, .. } = recipe;
+        let (rows, seed) = (sizes::rows_per_step(flags, &recipe, ranks)?, flags.seed.unwrap_or(0));
+        let longest_row = sizes::longest_row(flags, &recipe, data)?;
+        let skipped = branch::skipped_tokens(command, data);
+        let loader = LoaderConfig::new(rows, context).with_seed(seed).with_windows(windows);
+        let training =
+            skipped.iter().fold(mixture(flags, loader, data)?, |mixture, tokens| mixture.skipping(tokens));
+
+        let model = match (&base, &described) {
+            (Some(base), _) => base.config().clone(),
+            (None, Some(described)) => described.config.clone().with_precision(precision),
+            (None, None) => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
+        };
+        let footprint = base.iter().fold(Footprint::new(&model, &tuning)?, Footprint::with_weights_of);
+        let row_tokens = longest_row.unwrap_or(context);
+        let (fit, reason) = sizes::fit(flags, &footprint, [recipe.batch_size, row_tokens], device)?;
+        let batch_size = fit.batch_size;
+        recipe.batch_size = batch_size;
+        sizes::ensure_fit(
+            flags,
+            (&model, fit.recompute),
+            batch_size * row_tokens,
+            rows / ranks.count() * context,
+            device,
+        )?;
+        let validator = Validator::new(command, data, [batch_size, context])?;
+        let recipe = sizes::timed(recipe, flags, &training, skipped.is_some())?;
+
+        let mut trainer = recipe.trainer().with_recompute(fit.recompute);
         trainer.replay = flags.replay.unwrap_or(true);
         trainer.muon = (flags.optimizer == Some(Optimizer::Muon)).then(MuonConfig::new);
         let mut schedule = recipe.schedule().with_decay_steps(flags.decay_steps);
@@ -99,6 +109,7 @@ impl Settings {
             precision: Some(products),
             preset: base.is_none().then_some(preset),
             init_from: base.as_ref().map(|_| Path::new(".").join(BASE_FOLDER)),
+            model_config: described.as_ref().map(|_| Path::new(".").join(MODEL_CONFIG_FILE)),
             adapter: None,
             tokenizer: Some(".".into()),
             chat_template: language.template.as_ref().map(|_| ".".into()),
@@ -107,10 +118,7 @@ impl Settings {
         let mut config = RunConfig::new(model, trainer, schedule.clone(), [rows, context])
             .with_tuning(tuning)
             .with_seed(seed)
-            .with_corpus(DATA_ROLE, &data.training)
-            .with_corpus("val-data", &data.held_out)
-            .with_corpus(SAMPLE_ROLE, &validator.sample)
-            .with_fact("carry", windows)
+            .with_fact(CARRY, windows)
             .with_file(
                 FLAGS_FILE,
                 toml::to_string(&saved_flags).context("cannot keep the flags for a resume")?,
@@ -122,6 +130,18 @@ impl Settings {
             .with_peak_tflops(flags.peak_tflops)
             .with_ranks(ranks)
             .with_signals(true);
+        for (index, corpus) in data.corpora().enumerate() {
+            config = config.with_corpus(&data.role(DATA_ROLE, index), corpus);
+        }
+        config = validator.named_in(config);
+        if data.parts.len() > 1 {
+            config = config.with_fact(ROW_SHARES, training.row_shares());
+        }
+        config = skipped.into_iter().fold(config, |config, tokens| config.with_fact(SKIPPED_TOKENS, tokens));
+        config = command.parent.iter().fold(config, RunConfig::with_parent);
+        config = described
+            .into_iter()
+            .fold(config, |config, described| config.with_file(MODEL_CONFIG_FILE, described.file));
         config =
             longest_row.into_iter().fold(config, |config, tokens| config.with_fact("longest_row", tokens));
         config = adapter.iter().fold(config, RunConfig::with_base_adapter);
@@ -132,6 +152,7 @@ impl Settings {
         config.validate()?;
         Ok(Self {
             training,
+            fit: reason,
             longest_row,
             validator,
             schedule,
@@ -153,6 +174,29 @@ impl Settings {
             (false, Some(base)) => self.config.start_from(&folder, base)?,
             (false, None) => self.config.start(&folder, device)?,
         })
+    }
+}
+
+fn products(flags: &Flags, device: &Device) -> Result<Products> {
+    let usual = if device::has_tensor_cores(device) { Products::Bf16 } else { Products::F32 };
+    let products = flags.precision.unwrap_or(usual);
+    ensure!(
+        products == Products::F32 || device.supports_dtype(DType::BF16),
+        "this device has no bf16: give --precision f32"
+    );
+    Ok(products)
+}
+
+fn mixture(flags: &Flags, loader: LoaderConfig, data: &Data) -> Result<Mixture> {
+    let loader = loader
+        .with_skip_long_records(flags.skip_bad_records == Some(true))
+        .with_max_context(sizes::max_context(flags));
+    let is_text = |corpus: &&Corpus| corpus.longest_record().is_none();
+    data.corpora().filter(is_text).try_for_each(|text| loader.shuffled(text).map(drop))?;
+    let mixture = loader.mixed(data.parts.iter().map(|part| (&part.training, part.share)));
+    match data.corpora().all(|corpus| is_text(&corpus)) {
+        true => Ok(mixture?),
+        false => mixture.context("a record is too long: raise --max-context, or give --skip-bad-records"),
     }
 }
 

@@ -5,15 +5,19 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use burn::tensor::Device;
 use burn_recurrent::{
-    data::{Corpus, Loader},
+    data::{Corpus, Mixture},
+    device,
     models::LanguageModelConfig,
-    run::Recipe,
+    run::{Fit, Footprint, Recipe},
     train::Ranks,
 };
+use indicatif::HumanBytes;
 
 use super::{
-    console::memory::ensure_room,
-    flags::{Command, Flags},
+    command::Command,
+    console::{self, memory::ensure_room},
+    corpus::Data,
+    flags::Flags,
 };
 
 /// Far past what any GPU holds, and small enough for the host to make the batch and be told so.
@@ -27,19 +31,22 @@ const MIN_RECORD_CONTEXT: usize = 256;
 /// A longer record needs a flag, since memory may not suffice.
 const MAX_RECORD_CONTEXT: usize = 8192;
 const FINE_TUNING_EPOCHS: f64 = 3.0;
-const FINE_TUNING_VALIDATIONS: usize = 5;
+const FEWEST_VALIDATIONS: usize = 5;
+/// What a CUDA context and its compiled kernels take of a card.
+const DRIVER_BYTES: u64 = 1 << 30;
 
-/// A fine-tuning recipe with a context that holds most records, if the corpus has any. A resumed run keeps its own.
-pub fn fitted(mut recipe: Recipe, command: &Command, corpus: &Corpus) -> Recipe {
+/// A fine-tuning recipe with a context that holds most records, if the data has any. A resumed run keeps its own.
+pub fn fitted(mut recipe: Recipe, command: &Command, data: &Data) -> Recipe {
     let most = max_context(&command.flags);
     let skips_long = command.flags.skip_bad_records == Some(true) && command.flags.carry.is_none();
-    recipe.context = match (&command.saved, corpus.usual_record().zip(corpus.longest_record())) {
-        (Some(saved), _) => saved.dims()[1],
-        (None, None) => recipe.context,
+    let suiting = |corpus: &Corpus| match corpus.usual_record().zip(corpus.longest_record()) {
+        None => recipe.context,
         // That record can only span the windows of --carry, which should then be as long as they may be.
-        (None, Some((_, longest))) if longest > most as u64 && !skips_long => most,
-        (None, Some((usual, _))) => (usual as usize).next_multiple_of(64).max(MIN_RECORD_CONTEXT).min(most),
+        Some((_, longest)) if longest > most as u64 && !skips_long => most,
+        Some((usual, _)) => (usual as usize).next_multiple_of(64).max(MIN_RECORD_CONTEXT).min(most),
     };
+    let saved = command.saved.as_ref().map(|saved| saved.dims()[1]);
+    recipe.context = saved.or(data.corpora().map(suiting).max()).unwrap_or(recipe.context);
     recipe
 }
 
@@ -50,8 +57,8 @@ pub fn max_context(flags: &Flags) -> usize {
 }
 
 /// The longest record, if it is past the context and so lengthens its batch.
-pub fn longest_row(flags: &Flags, recipe: &Recipe, corpus: &Corpus) -> Result<Option<usize>> {
-    let longest = corpus.longest_record().unwrap_or(0) as usize;
+pub fn longest_row(flags: &Flags, recipe: &Recipe, data: &Data) -> Result<Option<usize>> {
+    let longest = data.corpora().filter_map(Corpus::longest_record).max().unwrap_or(0) as usize;
     let longest =
         if flags.skip_bad_records == Some(true) { longest.min(max_context(flags)) } else { longest };
     if longest <= recipe.context || longest > max_context(flags) {
@@ -64,10 +71,41 @@ pub fn longest_row(flags: &Flags, recipe: &Recipe, corpus: &Corpus) -> Result<Op
     Ok(Some(longest))
 }
 
+/// The batch and the recomputation that fit the device, as far as the flags leave them open. With it comes a
+/// reason, if they are not the usual ones.
+pub fn fit(
+    flags: &Flags,
+    footprint: &Footprint,
+    dims @ [rows, _]: [usize; 2],
+    device: &Device,
+) -> Result<(Fit, Option<String>)> {
+    let is_cpu = device.clone().without_autodiff() == Device::flex();
+    let given = flags.memory.unwrap_or(1.0);
+    ensure!(given > 0.0 && given.is_finite(), "--memory is {given}, but needs to be positive and finite");
+    let found = if is_cpu { console::memory::installed() } else { device::memory(device) };
+    let memory = flags.memory.map(|gib| (gib * f64::from(1 << 30)) as u64).or(found).unwrap_or(u64::MAX);
+    let room = memory.saturating_sub(if device::memory(device).is_some() { DRIVER_BYTES } else { 0 });
+    let fit = footprint.fit(room, dims, flags.batch_size.map(NonZeroUsize::get), flags.recompute);
+    let [needed, memory] = [fit.bytes, memory].map(HumanBytes);
+    if fit.bytes > room && (!is_cpu || flags.memory.is_some()) {
+        console::warn(format!("a step may not fit: it needs up to {needed}, of {memory}"));
+    }
+    let changes = [
+        (fit.batch_size < rows).then(|| format!("batches of {} rows in place of {rows}", fit.batch_size)),
+        (fit.recompute && flags.recompute.is_none()).then(|| "recomputation".into()),
+    ];
+    let changes = Vec::from_iter(changes.into_iter().flatten()).join(", and ");
+    Ok((
+        fit,
+        (!changes.is_empty())
+            .then(|| format!("{changes}, to fit {memory}. That trains the same, in about {needed}")),
+    ))
+}
+
 /// Refuses sizes that the host's memory cannot hold. Each figure is a lower bound, in values of 4 bytes.
 pub fn ensure_fit(
     flags: &Flags,
-    model: &LanguageModelConfig,
+    (model, recompute): (&LanguageModelConfig, bool),
     batch_tokens: usize,
     step_tokens: usize,
     device: &Device,
@@ -75,11 +113,18 @@ pub fn ensure_fit(
     let is_cpu = device.clone().without_autodiff() == Device::flex();
     let all_learns = flags.init_from.is_none() && flags.train_only.is_none() && flags.freeze.is_none();
     // The weight, its gradient and the optimizer's state. A GPU's weights pass through the host when saved.
-    let weights = model.parameters()? as f64 * if is_cpu && all_learns { 3.0 } else { 1.0 };
+    let copies = match (is_cpu, flags.init_from.is_some()) {
+        (true, false) if all_learns => 3.0,
+        // Frozen weights may be in half precision.
+        (true, true) => 0.5,
+        (false, true) if flags.lora.is_some() => 0.0,
+        _ => 1.0,
+    };
+    let weights = model.parameters()? as f64 * copies;
     ensure_room(4.0 * weights, "the model", "lower --width or --layers, or take a smaller --preset")?;
 
     // What each block keeps for its backward.
-    let keeps_all = all_learns && flags.recompute != Some(true);
+    let keeps_all = all_learns && !recompute;
     let copies = 4 * if keeps_all { model.blocks.len() + 1 } else { 1 };
     let activations = if is_cpu { batch_tokens as f64 * (model.width * copies) as f64 } else { 0.0 };
     // The inputs and the targets of the steps that are read ahead.
@@ -105,11 +150,17 @@ pub fn overridden(mut recipe: Recipe, flags: &Flags) -> Result<Recipe> {
         *size = flag.map_or(*size, NonZeroUsize::get);
     }
     recipe.head_size = flags.head_size.map(NonZeroUsize::get).or(recipe.head_size);
+    recipe.attention_every = flags.attention_every.map(NonZeroUsize::get);
     recipe.learning_rate = flags.learning_rate.unwrap_or(recipe.learning_rate);
     recipe.weight_decay = flags.weight_decay.unwrap_or(recipe.weight_decay);
     recipe.final_share = flags.final_share.unwrap_or(recipe.final_share);
 
     let (Recipe { layers, learning_rate: rate, .. }, bytes) = (&recipe, flags.sample_bytes.unwrap_or(0));
+    let period = recipe.attention_every.unwrap_or(0);
+    ensure!(
+        period <= *layers,
+        "--attention-every is {period}, but the model has only {layers} mixers: raise --layers"
+    );
     ensure!(*layers <= MAX_LAYERS, "--layers is {layers}, but needs to be at most {MAX_LAYERS}");
     ensure!(
         *rate > 0.0 && rate.is_finite(),
@@ -122,8 +173,8 @@ pub fn overridden(mut recipe: Recipe, flags: &Flags) -> Result<Recipe> {
     Ok(recipe)
 }
 
-/// The recipe with the steps that --epochs takes, and for fine-tuning with validations to suit them.
-pub fn timed(mut recipe: Recipe, flags: &Flags, loader: &Loader) -> Result<Recipe> {
+/// The recipe with the steps that --epochs takes, and for fine-tuning or a branch with validations to suit them.
+pub fn timed(mut recipe: Recipe, flags: &Flags, loader: &Mixture, is_branch: bool) -> Result<Recipe> {
     ensure!(flags.steps.is_none() || flags.epochs.is_none(), "--steps and --epochs cannot be used together");
     let is_fine_tuning = flags.init_from.is_some();
     if let Some(epochs) =
@@ -139,8 +190,8 @@ pub fn timed(mut recipe: Recipe, flags: &Flags, loader: &Loader) -> Result<Recip
         recipe.steps <= MAX_STEPS,
         "--steps or --epochs is too large: a run can have at most {MAX_STEPS} steps"
     );
-    if is_fine_tuning && flags.val_every.is_none() {
-        recipe.interval = recipe.interval.min(recipe.steps.div_ceil(FINE_TUNING_VALIDATIONS));
+    if (is_fine_tuning || is_branch) && flags.val_every.is_none() {
+        recipe.interval = recipe.interval.min(recipe.steps.div_ceil(FEWEST_VALIDATIONS));
     }
     Ok(recipe)
 }

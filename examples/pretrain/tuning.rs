@@ -70,7 +70,12 @@ pub fn base(
         .context("cannot use --adapter")
 }
 
-fn check(flags: &Flags, tokenizer: &Tokenizer, model: &LanguageModelConfig) -> Result<()> {
+/// Refuses flags that contradict a model whose sizes are given.
+pub fn check(flags: &Flags, tokenizer: &Tokenizer, model: &LanguageModelConfig) -> Result<()> {
+    ensure!(
+        flags.attention_every.is_none(),
+        "--attention-every shapes a preset's model, but this one has its blocks"
+    );
     if let Some(arch) = flags.arch {
         ensure!(arch == model.architecture, "--arch is {arch}, but the model's is {}", model.architecture);
     }

@@ -5,7 +5,7 @@ mod template;
 
 use std::{
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,13 +17,14 @@ use burn_recurrent::{
     device::{self, DeviceChoice},
     models::LanguageModel,
 };
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 
-#[derive(Args)]
+// The methods are about the first `model`. Only `evaluate` takes more.
+#[derive(Args, Clone)]
 pub struct ModelFlags {
     /// A checkpoint's folder, a weights file, or a name on the Hugging Face hub
-    #[arg(long, value_name = "SOURCE")]
-    model: PathBuf,
+    #[arg(long, value_name = "SOURCE", required = true, action = ArgAction::Set)]
+    pub model: Vec<PathBuf>,
     /// `bytes`, a file, a folder or a hub name [default: the model's]
     #[arg(long, value_name = "SOURCE")]
     tokenizer: Option<PathBuf>,
@@ -46,7 +47,7 @@ pub struct ModelFlags {
     #[arg(long)]
     precision: Option<Products>,
     #[arg(skip)]
-    adapted: OnceLock<AdaptedSidecars>,
+    adapted: OnceLock<Arc<AdaptedSidecars>>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -60,7 +61,7 @@ impl ModelFlags {
         let device = device::open(self.device)?;
         let adapter =
             self.adapter.as_ref().map(Adapter::load).transpose().context("cannot load --adapter")?;
-        let model = checkpoints::load_frozen(&self.model, &device).context("cannot load --model")?;
+        let model = checkpoints::load_frozen(&self.model[0], &device).context("cannot load --model")?;
         let model = adapter
             .iter()
             .try_fold(model, |model, adapter| adapter.merge_into(model))
@@ -102,13 +103,13 @@ impl ModelFlags {
 
     /// The source of the tokenizer, the template and the end tokens.
     fn sidecars(&self) -> Result<&Path> {
-        let Some(adapter) = &self.adapter else { return Ok(&self.model) };
+        let Some(adapter) = &self.adapter else { return Ok(&self.model[0]) };
         if let Some(adapted) = self.adapted.get() {
-            return Ok(adapted.as_ref());
+            return Ok(AdaptedSidecars::as_ref(adapted));
         }
         let adapted =
-            AdaptedSidecars::gather(&self.model, adapter).context("cannot load --model with --adapter")?;
-        Ok(self.adapted.get_or_init(|| adapted).as_ref())
+            AdaptedSidecars::gather(&self.model[0], adapter).context("cannot load --model with --adapter")?;
+        Ok(AdaptedSidecars::as_ref(self.adapted.get_or_init(|| adapted.into())))
     }
 
     fn template_file(&self) -> Result<Option<ChatTemplate>> {

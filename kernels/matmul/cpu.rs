@@ -198,7 +198,13 @@ struct Scratch<F> {
 impl<F: Float> Scratch<F> {
     fn new([height, depth, width]: [usize; 3], is_left_transposed: bool) -> Self {
         let left = is_left_transposed.then(|| Matrix::new(depth, height));
-        Self { left, right: Matrix::new(depth, width), sums: Matrix::new(height, width), widened: Default::default(), depth }
+        Self {
+            left,
+            right: Matrix::new(depth, width),
+            sums: Matrix::new(height, width),
+            widened: Default::default(),
+            depth,
+        }
     }
 
     fn compute(

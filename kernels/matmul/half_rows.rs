@@ -21,13 +21,14 @@ impl HalfRows {
     }
 
     pub fn new(matrix: FlexTensor) -> Self {
-        let is_in_order = matches!(matrix.layout().strides(), [0.., 1]);
+        let is_in_order = matches!(matrix.layout().strides(), [step, 1] if *step >= 0);
         Self(if is_in_order { matrix } else { matrix.to_contiguous() })
     }
 
     pub fn lines(&self) -> HalfLines<'_> {
         let (layout, bits) = (self.0.layout(), bytemuck::cast_slice::<_, u16>(self.0.bytes()));
-        let rows = Line::strided(&bits[layout.start_offset()..], layout.strides()[0] as usize, self.0.shape()[1]);
+        let rows =
+            Line::strided(&bits[layout.start_offset()..], layout.strides()[0] as usize, self.0.shape()[1]);
         HalfLines { rows, is_bf16: self.0.dtype() == DType::BF16 }
     }
 }
@@ -40,7 +41,12 @@ pub struct HalfLines<'a> {
 
 impl HalfLines<'_> {
     /// The part with this first element and these sides. `F` must be f32.
-    pub fn widen<F: Float>(self, [row, column]: [usize; 2], [rows, columns]: [usize; 2], buffer: &mut Vec<F>) -> Line<'_, F> {
+    pub fn widen<F: Float>(
+        self,
+        [row, column]: [usize; 2],
+        [rows, columns]: [usize; 2],
+        buffer: &mut Vec<F>,
+    ) -> Line<'_, F> {
         assert_eq!(F::DTYPE, DType::F32);
         buffer.resize(buffer.len().max(rows * columns), F::zero());
         let part = self.rows.skip(row).skip_columns(column).take_columns(columns);

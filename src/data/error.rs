@@ -54,11 +54,11 @@ impl DataError {
         move |error| Self::Io { path: path.into(), error }
     }
 
-    pub(super) fn invalid(path: &Path, reason: impl Display) -> Self {
+    pub(crate) fn invalid(path: &Path, reason: impl Display) -> Self {
         Self::Invalid { path: path.into(), place: None, reason: reason.to_string() }
     }
 
-    pub(super) fn invalid_at(path: &Path, place: impl Display, reason: impl Display) -> Self {
+    pub(crate) fn invalid_at(path: &Path, place: impl Display, reason: impl Display) -> Self {
         Self::Invalid { path: path.into(), place: Some(place.to_string()), reason: reason.to_string() }
     }
 

@@ -16,7 +16,9 @@ use crate::{
         init::Init,
         names::{NamedMapper, map_named},
     },
-    checkpoints::{CheckpointError, differences::differences, invalid, io_error, manifest, steps::BASE_FOLDER},
+    checkpoints::{
+        CheckpointError, differences::differences, invalid, io_error, manifest, steps::BASE_FOLDER,
+    },
     durable::{StagedFolder, sync_folder},
     models::LanguageModel,
     train::Task,
@@ -47,9 +49,9 @@ pub(super) fn keep(run: &Path, config: &Described, base: &impl Task) -> Result<(
     Ok(fs::rename(&folder, &whole).and_then(|()| sync_folder(run)).map_err(io_error(&whole))?)
 }
 
-/// Removes the copy of a run that never finished a step, unless someone has changed it.
-pub(super) fn remove(run: &Path) -> Result<(), CheckpointError> {
-    let whole = run.join(BASE_FOLDER);
+/// Removes a run's copy of a model under this name, unless someone has changed it.
+pub(super) fn remove(run: &Path, name: &str) -> Result<(), CheckpointError> {
+    let whole = run.join(name);
     if whole.symlink_metadata().is_err() {
         return Ok(());
     }

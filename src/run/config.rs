@@ -1,8 +1,8 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use serde_json::Value;
 
-use super::{RunError, TaskConfig, folder};
+use super::{Lineage, Parent, RunError, TaskConfig, folder};
 use crate::{
     Error,
     blocks::limits::Limits,
@@ -20,6 +20,8 @@ pub struct RunConfig<C = LanguageModelConfig> {
     pub(super) model: C,
     /// The fingerprint of the model that the run starts from, unless that is the seed's.
     pub(super) base: Option<String>,
+    /// With the checkpoint that the first step goes on from.
+    pub(super) parent: Option<(Lineage, PathBuf)>,
     pub(super) tuning: Tuning,
     pub(super) trainer: TrainerConfig,
     pub(super) schedule: Schedule,
@@ -50,6 +52,7 @@ impl<C: TaskConfig> RunConfig<C> {
         Self {
             model,
             base: None,
+            parent: None,
             tuning: Tuning::default(),
             trainer,
             schedule,
@@ -79,6 +82,15 @@ impl<C: TaskConfig> RunConfig<C> {
     /// What of the model learns. The default is all its weights.
     pub fn with_tuning(self, tuning: Tuning) -> Self {
         Self { tuning, ..self }
+    }
+
+    /// Makes a run that is started a branch: it takes the checkpoint's weights and its optimizer's state, and counts
+    /// its own steps from 1. The model, the tuning, the tokenizer and the kind of optimizer must be the parent's. The
+    /// data, `dims` and the schedule are free.
+    ///
+    /// The folder records the parent, and a resume needs neither it nor this call.
+    pub fn with_parent(self, parent: &Parent) -> Self {
+        Self { parent: Some((parent.lineage(), parent.checkpoint().into())), ..self }
     }
 
     /// Names a corpus that the run reads. The first one's tokenizer is saved with the weights.
@@ -171,6 +183,7 @@ impl<C: TaskConfig> RunConfig<C> {
         let Self {
             model: _,
             base,
+            parent,
             tuning,
             trainer,
             schedule,
@@ -193,6 +206,7 @@ impl<C: TaskConfig> RunConfig<C> {
         Ok(RunConfig {
             model,
             base,
+            parent,
             tuning,
             trainer,
             schedule,

@@ -13,6 +13,7 @@ use super::{
     events::EVENTS_FOLDER,
     identity::Identity,
     metrics::{self, METRICS_FILE},
+    parent::PARENT_FOLDER,
     saves,
 };
 use crate::{
@@ -29,8 +30,8 @@ use crate::{
 const RESULTS: [&str; 6] =
     [METRICS_FILE, STEPS_FOLDER, CONFIG_FILE, WEIGHTS_FILE, START_STATES_FILE, CURVE_FILE];
 /// What it writes before its first step, besides the caller's files.
-const PREPARATIONS: [&str; 6] =
-    [RUN_FILE, BASE_FOLDER, EVENTS_FOLDER, TOKENIZER_META, "tokenizer.json", "rwkv_vocab.txt"];
+const PREPARATIONS: [&str; 7] =
+    [RUN_FILE, BASE_FOLDER, PARENT_FOLDER, EVENTS_FOLDER, TOKENIZER_META, "tokenizer.json", "rwkv_vocab.txt"];
 /// Format 1 did not list the caller's files. These were `pretrain`'s.
 const FORMAT_1_FILES: [&str; 5] = [
     "flags.toml",
@@ -99,7 +100,7 @@ impl Claim {
         let is_format_1 = listed.is_empty() && folder.join(TOKENIZER_META).exists();
         let own = listed.lines().chain(FORMAT_1_FILES.into_iter().filter(|_| is_format_1));
         let own = own.filter(|name| is_plain(name) && !is_reserved(name));
-        base::remove(folder)?;
+        [BASE_FOLDER, PARENT_FOLDER].into_iter().try_for_each(|name| base::remove(folder, name))?;
         // Without `run.json`, nobody resumes what a kill leaves of this.
         for path in [RUN_FILE].into_iter().chain(own).chain(PREPARATIONS).map(|name| folder.join(name)) {
             let removed = match path.ends_with(EVENTS_FOLDER) {

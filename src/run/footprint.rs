@@ -108,7 +108,8 @@ impl Footprint {
             false => 0.0,
         };
         // One block's backward is under way in either case.
-        let kept = if recompute { self.block_inputs + self.largest_block } else { self.all_blocks } + self.largest_block;
+        let kept = if recompute { self.block_inputs + self.largest_block } else { self.all_blocks }
+            + self.largest_block;
         let activations = MARGIN * (tokens * kept + tokens.min(CHUNK_TOKENS as f64) * self.logits);
         (LEARNING_BYTES * self.trainable + self.frozen_bytes * frozen + rounded + activations) as u64
     }
@@ -117,7 +118,13 @@ impl Footprint {
     /// recomputation only if one row is too much without it. If nothing fits, it is the leanest way.
     ///
     /// A `batch_size` or a `recompute` that is given stays as it is.
-    pub fn fit(&self, memory: u64, [rows, context]: [usize; 2], batch_size: Option<usize>, recompute: Option<bool>) -> Fit {
+    pub fn fit(
+        &self,
+        memory: u64,
+        [rows, context]: [usize; 2],
+        batch_size: Option<usize>,
+        recompute: Option<bool>,
+    ) -> Fit {
         let divisors = || (1..=rows.max(1)).rev().filter(|&size| rows.is_multiple_of(size)).collect();
         let sizes: Vec<_> = batch_size.map_or_else(divisors, |size| vec![size]);
         let choices = recompute.map_or(vec![false, true], |chosen| vec![chosen]);
@@ -125,7 +132,8 @@ impl Footprint {
             let bytes = self.bytes(batch_size.saturating_mul(context), recompute);
             Fit { batch_size, recompute, bytes }
         };
-        let ways = choices.into_iter().flat_map(|recompute| sizes.iter().map(move |&size| way(recompute, size)));
+        let ways =
+            choices.into_iter().flat_map(|recompute| sizes.iter().map(move |&size| way(recompute, size)));
         let ways = Vec::from_iter(ways);
         *ways.iter().find(|way| way.bytes <= memory).unwrap_or(&ways[ways.len() - 1])
     }

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, fs, path::Path};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{RunConfig, config::Described};
+use super::{Lineage, RunConfig, config::Described};
 use crate::{
+    blocks::Precision,
     checkpoints::{CheckpointError, differences::differences, invalid, io_error, steps::RUN_FILE},
     data::Summary,
     durable::write_whole,
@@ -23,6 +24,8 @@ pub(super) struct Identity {
     format_version: u64,
     pub corpora: BTreeMap<String, Summary>,
     pub settings: Value,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Lineage>,
 }
 
 impl Identity {
@@ -46,7 +49,14 @@ impl Identity {
             settings["tuning"] = config.tuning.settings();
         }
         let corpora = config.corpora.iter().map(|(role, corpus)| (role.clone(), corpus.summary().clone()));
-        Self { format: FORMAT.into(), format_version: FORMAT_VERSION, corpora: corpora.collect(), settings }
+        let parent = config.parent.clone().map(|(lineage, _)| lineage);
+        Self {
+            format: FORMAT.into(),
+            format_version: FORMAT_VERSION,
+            corpora: corpora.collect(),
+            settings,
+            parent,
+        }
     }
 
     pub fn read(folder: &Path) -> Result<Self, CheckpointError> {
@@ -126,16 +136,32 @@ impl Identity {
         let dropped = dropped.map(|(role, before)| format!("`{role}` was {before} and is now unset"));
         changed.chain(dropped).chain(differences(&saved.settings, &self.settings)).collect()
     }
+
+    /// Those of the settings that the weights and the optimizer's state are tied to.
+    pub fn differences_from_parent(self, parent: Self) -> Vec<String> {
+        let is_lora = self.settings["tuning"]["method"] == "lora";
+        let [own, parents] = [self, parent].map(|Self { mut settings, corpora, .. }| {
+            drop_precision(&mut settings["model"]);
+            json!({
+                "model": settings["model"],
+                "tuning": settings["tuning"],
+                "start_weights": is_lora.then(|| &settings["start_weights"]),
+                "optimizer": if settings["muon"].is_null() { "adamw" } else { "muon" },
+                "tokenizer": corpora.values().next().map(|corpus| &corpus.tokenizer_fingerprint),
+            })
+        });
+        differences(&parents, &own)
+    }
 }
 
 fn drop_precision(config: &mut Value) {
-    if let Some(Value::Array(blocks)) = config.get_mut("blocks") {
-        blocks.iter_mut().for_each(drop_precision);
+    let is_ours = |value: &&mut Value| Precision::deserialize(&**value).is_ok();
+    config.get_mut("precision").filter(is_ours).map(Value::take);
+    match config {
+        Value::Array(items) => items.iter_mut().for_each(drop_precision),
+        Value::Object(settings) => settings.values_mut().for_each(drop_precision),
+        _ => {}
     }
-    for mixer in ["mamba", "attention"] {
-        config.get_mut(mixer).map(drop_precision);
-    }
-    config.get_mut("precision").map(Value::take);
 }
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, CheckpointError> {

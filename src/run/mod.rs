@@ -31,6 +31,7 @@
 //! A module of your own takes the language model's place through [`TaskConfig`].
 
 mod base;
+mod comparison;
 mod config;
 mod curve;
 mod error;
@@ -42,6 +43,7 @@ mod journal;
 mod memory;
 mod metrics;
 mod opening;
+mod parent;
 mod preset;
 mod progress;
 mod saved;
@@ -51,10 +53,12 @@ mod steps;
 mod task_config;
 mod transition;
 
+pub use comparison::plot_runs;
 pub use config::RunConfig;
 pub use error::RunError;
 pub use footprint::{Fit, Footprint};
 pub use memory::with_memory_advice;
+pub use parent::{Lineage, Parent};
 pub use preset::{Preset, Recipe};
 pub use saved::SavedRun;
 pub use steps::{Ending, Run};

@@ -5,9 +5,10 @@ use std::{fs, path::Path};
 use burn::{module::Module, tensor::Device};
 
 use super::{
-    BASE_FOLDER, Run, RunConfig, RunError, TaskConfig, base,
+    BASE_FOLDER, Run, RunConfig, RunError, SavedRun, TaskConfig, base,
     folder::Claim,
     identity::Identity,
+    parent::{self, PARENT_FOLDER},
     saves::{self, Position},
     transition::Transition,
 };
@@ -17,7 +18,7 @@ use crate::{
     checkpoints::{
         self, Adapter,
         adapter::BASE_ADAPTER_FILE,
-        io_error,
+        io_error, manifest,
         steps::{self, Newest},
     },
     models::LanguageModel,
@@ -95,15 +96,26 @@ impl<C: TaskConfig> RunConfig<C> {
         self.check_ranks_agree(&Identity::of(&described))?;
         let own_files = self.files.keys().chain(self.model_files.keys());
         let claim = self.is_writer().then(|| Claim::fresh(folder, own_files)).transpose()?;
-        let trainer = self.trainer_of(self.start_model(base.clone(), device))?;
+        self.parent
+            .iter()
+            .try_for_each(|(_, checkpoint)| parent::check(checkpoint, Identity::of(&described)))?;
+        let trainer = self.first_trainer(|| self.start_model(base.clone(), device), device)?;
         if let Some(claim) = &claim {
             claim.clear(folder)?;
             base.iter().try_for_each(|base| base::keep(folder, &described, base))?;
+            self.parent.iter().try_for_each(|(_, checkpoint)| parent::keep(folder, checkpoint))?;
         }
         Ok((Run::open(self, folder, claim, Position::default(), &trainer)?, trainer))
     }
 
     fn open_existing(&self, folder: &Path, base: Option<C::Task>, device: &Device) -> Opened<C::Task> {
+        // A folder that cannot be read is reported below.
+        let lineage = SavedRun::open(folder).ok().and_then(|saved| saved.parent().cloned());
+        let parent = lineage.map(|lineage| (lineage, folder.join(PARENT_FOLDER)));
+        Self { parent, ..self.clone() }.reopen(folder, base, device)
+    }
+
+    fn reopen(&self, folder: &Path, base: Option<C::Task>, device: &Device) -> Opened<C::Task> {
         let described = self.described()?;
         self.check_ranks_agree(&Identity::of(&described))?;
         let claim = self.is_writer().then(|| Claim::existing(folder)).transpose()?;
@@ -129,7 +141,10 @@ impl<C: TaskConfig> RunConfig<C> {
         }
         let start_model = move || self.start_model(base, device);
         let (trainer, position) = match self.ranks.max(found.step) {
-            0 => (self.trainer_of(start_model())?, Position::default()),
+            0 => {
+                self.parent.iter().try_for_each(|(_, copy)| manifest::verify(copy, &saves::FILES))?;
+                (self.first_trainer(start_model, device)?, Position::default())
+            }
             step => {
                 let (trainer, position) = saves::load(folder, step, self, start_model, device)?;
                 (trainer, self.with_transition(&steps::path(folder, step), position)?)
@@ -173,8 +188,16 @@ impl<C: TaskConfig> RunConfig<C> {
         base.unwrap_or_else(|| self.model.init_with_seed(self.seed, device))
     }
 
-    fn trainer_of(&self, model: C::Task) -> Result<Trainer<C::Task>, Error> {
-        self.trainer_of_tuned(C::tune(model, &self.tuning, self.seed)?)
+    /// That of the run's first step.
+    fn first_trainer(
+        &self,
+        start_model: impl FnOnce() -> C::Task,
+        device: &Device,
+    ) -> Result<Trainer<C::Task>, RunError> {
+        match &self.parent {
+            Some((_, checkpoint)) => saves::load_trainer(checkpoint, self, start_model, device),
+            None => Ok(self.trainer_of_tuned(C::tune(start_model(), &self.tuning, self.seed)?)?),
+        }
     }
 
     pub(super) fn trainer_of_tuned(&self, model: C::Task) -> Result<Trainer<C::Task>, Error> {

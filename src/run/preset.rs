@@ -61,6 +61,8 @@ pub struct Recipe {
     pub layers: usize,
     /// If unset, the architecture's own.
     pub head_size: Option<usize>,
+    /// If set, the model is a [hybrid](LanguageModelConfig::with_attention_every).
+    pub attention_every: Option<usize>,
     /// The rows that a device takes at once.
     pub batch_size: usize,
     /// The rows of a step, over all its batches and ranks. If unset, one batch on each rank.
@@ -112,6 +114,7 @@ impl Preset {
             width,
             layers,
             head_size: None,
+            attention_every: None,
             batch_size,
             rows_per_step: Some(LARGE_DIMS[0]),
             context: LARGE_DIMS[1],
@@ -140,6 +143,7 @@ impl Preset {
             width,
             layers: if architecture == Architecture::Mamba2 { layers * 3 / 2 } else { layers },
             head_size: Some(head_size),
+            attention_every: None,
             batch_size,
             rows_per_step: None,
             context,
@@ -165,6 +169,7 @@ impl Recipe {
             width: model.width,
             layers: model.blocks.iter().filter(|block| !block.is_feed_forward()).count(),
             head_size: None,
+            attention_every: None,
             batch_size: 4,
             rows_per_step: None,
             context: 1024,
@@ -188,6 +193,7 @@ impl Recipe {
     pub fn model(&self, vocabulary: usize) -> LanguageModelConfig {
         let vocabulary = vocabulary.next_multiple_of(64);
         let model = LanguageModelConfig::preset(self.architecture, vocabulary, self.width, self.layers);
+        let model = self.attention_every.into_iter().fold(model, LanguageModelConfig::with_attention_every);
         self.head_size.into_iter().fold(model, LanguageModelConfig::with_head_size)
     }
 

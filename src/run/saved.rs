@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use super::{RunError, identity::Identity};
+use serde_json::Value;
+
+use super::{Lineage, RunError, identity::Identity};
 use crate::{checkpoints::steps, data::Summary, train::Schedule};
 
 /// The settings and the corpora of the run in a folder.
@@ -36,6 +38,24 @@ impl SavedRun {
     /// The corpus that the run [named](super::RunConfig::with_corpus) so.
     pub fn corpus(&self, role: &str) -> Option<&Summary> {
         self.identity.corpora.get(role)
+    }
+
+    /// What the run [named](super::RunConfig::with_fact) so.
+    pub fn fact(&self, name: &str) -> Option<&Value> {
+        self.identity.settings["facts"].get(name)
+    }
+
+    /// What the run [branched from](super::RunConfig::with_parent).
+    pub fn parent(&self) -> Option<&Lineage> {
+        self.identity.parent.as_ref()
+    }
+
+    /// The tokens that the model has been trained on after this step, with its parents'. Padding counts.
+    pub fn tokens_after(&self, step: usize) -> u64 {
+        let own = [step, self.dims[0], self.dims[1]]
+            .into_iter()
+            .fold(1, |tokens: u64, size| tokens.saturating_mul(size as u64));
+        own.saturating_add(self.parent().map_or(0, |parent| parent.tokens))
     }
 
     /// The `[rows, context]` of a step.

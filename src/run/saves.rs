@@ -13,22 +13,24 @@ use super::{
     RunConfig, RunError, TaskConfig,
     config::Described,
     identity::{Identity, read_json, write_json},
+    parent::PARENT_FOLDER,
     transition::Transition,
 };
 use crate::{
     checkpoints::{
-        self, CONFIG_FILE, CheckpointError, START_STATES_FILE, WEIGHTS_FILE, invalid, io_error, lora_step, manifest,
+        self, CONFIG_FILE, CheckpointError, START_STATES_FILE, WEIGHTS_FILE, invalid, io_error, lora_step,
+        manifest,
         steps::{self, ADAPTERS_FILE, BASE_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
     },
     durable::{StagedFolder, sync_folder, write_whole},
     train::{Array, Method, Schedule, Stored, Task, Trainer, restore_adapters},
 };
 
-const POSITION_FILE: &str = "position.json";
+pub(super) const POSITION_FILE: &str = "position.json";
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 const CARRIED_FILE: &str = "carried.safetensors";
 /// Those of every checkpoint, besides its weights.
-const FILES: [&str; 5] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, OPTIMIZER_FILE, CARRIED_FILE];
+pub(super) const FILES: [&str; 5] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, OPTIMIZER_FILE, CARRIED_FILE];
 
 /// Whether a checkpoint may use this name.
 pub(super) fn has_file(name: &str) -> bool {
@@ -83,6 +85,10 @@ pub(super) fn save(
     let whole = path(run, position.step);
     fs::rename(&folder, &whole).and_then(|()| sync_folder(&saves)).map_err(io_error(&whole))?;
 
+    if config.parent.is_some() && position.skips_in_a_row == 0 && run.join(PARENT_FOLDER).exists() {
+        fs::rename(run.join(PARENT_FOLDER), partial.path().join("parent"))
+            .map_err(io_error(&run.join(PARENT_FOLDER)))?;
+    }
     // Weights that give no finite gradient must not push the good checkpoints out.
     let keep = if position.skips_in_a_row == 0 { config.keep } else { usize::MAX };
     // Renamed first, so that a kill leaves no half of one under its own name.
@@ -134,7 +140,7 @@ pub(super) fn retire_export(run: &Path, step: usize) -> Result<(), CheckpointErr
     }
 }
 
-/// `start_model` gives the model that the run began with.
+/// Goes on after `step`. `start_model` gives the model that the run began with.
 pub(super) fn load<C: TaskConfig>(
     run: &Path,
     step: usize,
@@ -143,25 +149,40 @@ pub(super) fn load<C: TaskConfig>(
     device: &Device,
 ) -> Result<(Trainer<C::Task>, Position), RunError> {
     let folder = path(run, step);
-    let [position, optimizer, carried, adapters] =
-        [POSITION_FILE, OPTIMIZER_FILE, CARRIED_FILE, ADAPTERS_FILE].map(|name| folder.join(name));
+    let (mut trainer, carried) =
+        (load_trainer(&folder, config, start_model, device)?, folder.join(CARRIED_FILE));
+    trainer.restore_carried(read_arrays(&carried)?).map_err(invalid(&carried))?;
+    match position(&folder)? {
+        found @ Position { step: saved, .. } if saved == step => Ok((trainer, found)),
+        Position { step: saved, .. } => {
+            Err(invalid(&folder)(format!("holds step {saved}: restore its name")).into())
+        }
+    }
+}
+
+/// With a checkpoint's weights and its optimizer's state, but without the state that its rows carried.
+pub(super) fn load_trainer<C: TaskConfig>(
+    checkpoint: &Path,
+    config: &RunConfig<C>,
+    start_model: impl FnOnce() -> C::Task,
+    device: &Device,
+) -> Result<Trainer<C::Task>, RunError> {
+    let [optimizer, adapters] = [OPTIMIZER_FILE, ADAPTERS_FILE].map(|name| checkpoint.join(name));
     let model = if let Method::Lora { .. } = config.tuning.method {
         let model = C::tune(start_model(), &config.tuning, config.seed)?;
         restore_adapters(model, read_arrays(&adapters)?).map_err(invalid(&adapters))?
     } else {
         // It may hold a whole model.
         drop(start_model);
-        C::tune(config.model.load(&folder, config.seed, device)?, &config.tuning, config.seed)?
+        C::tune(config.model.load(checkpoint, config.seed, device)?, &config.tuning, config.seed)?
     };
     let mut trainer = config.trainer_of_tuned(model)?;
     trainer.restore_optimizer(read_arrays(&optimizer)?).map_err(invalid(&optimizer))?;
-    trainer.restore_carried(read_arrays(&carried)?).map_err(invalid(&carried))?;
-    match read_json(&position)? {
-        found @ Position { step: saved, .. } if saved == step => Ok((trainer, found)),
-        Position { step: saved, .. } => {
-            Err(invalid(&folder)(format!("holds step {saved}: restore its name")).into())
-        }
-    }
+    Ok(trainer)
+}
+
+pub(super) fn position(checkpoint: &Path) -> Result<Position, CheckpointError> {
+    read_json(&checkpoint.join(POSITION_FILE))
 }
 
 /// What a resume goes on from.

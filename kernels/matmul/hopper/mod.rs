@@ -70,7 +70,8 @@ impl Linears {
             _ => return None,
         };
         // The backward keeps the joined weights, and that copy would undo what half precision saves.
-        let is_taken = |weight: &Spec| weight.dtype == DType::F32 || weights.len() == 1 && weight.dtype == x.dtype;
+        let is_taken =
+            |weight: &Spec| weight.dtype == DType::F32 || weights.len() == 1 && weight.dtype == x.dtype;
         let can_join = (1..=MOST_WEIGHTS).contains(&weights.len())
             && weights.iter().all(|weight| is_taken(weight) && weight.elements() > 0);
         if !can_join || !matches!(hardware(device), Ok((Engine::Wgmma, _))) {

@@ -30,6 +30,16 @@ impl Corpus {
         Self { leads: leads.into(), ..self.part("sampled", places) }
     }
 
+    /// A corpus for each of the [sources](Self::sources) that has tokens, under that source's name.
+    pub fn by_source(&self) -> Vec<Self> {
+        let whole = |origin: &Origin| {
+            let mut source = self.part("source", &Places::sorted(origin.places.ranges()));
+            Arc::make_mut(&mut source.summary).name = origin.name.clone();
+            source
+        };
+        self.origins.iter().filter(|origin| origin.places.tokens() > 0).map(whole).collect()
+    }
+
     /// These sorted places, which hold whole records if the corpus has any.
     fn part(&self, role: &str, places: &Places) -> Self {
         let part = self.select(places);

@@ -1,5 +1,6 @@
 //! Cuts a corpus into batches. Each row is a function of the corpus, the settings, the step and its number.
 
+mod mixture;
 mod packing;
 mod permutation;
 mod prefetch;
@@ -7,6 +8,7 @@ mod rows;
 
 use std::{ops::Range, sync::Arc};
 
+pub use mixture::Mixture;
 use packing::{Packing, Placed};
 pub(super) use permutation::mix;
 use permutation::permute;
@@ -72,6 +74,11 @@ impl LoaderConfig {
     /// A corpus of answers is packed into passages of whole records, and an epoch reads each record once.
     /// One that is longer than both a passage and the [longest row](Self::with_max_context) is an error.
     pub fn shuffled(&self, corpus: &Corpus) -> Result<Loader> {
+        self.shuffled_with(corpus, |_| true)
+    }
+
+    /// A passage's number of windows must be `is_allowed`, as 1 and the configured number must.
+    fn shuffled_with(&self, corpus: &Corpus, is_allowed: impl Fn(u64) -> bool) -> Result<Loader> {
         self.validate()?;
         if let Some(records) = corpus.records() {
             let (context, longest_row) = (self.context as u64, self.max_context.max(self.context) as u64);
@@ -81,20 +88,22 @@ impl LoaderConfig {
                 longest_row.max(context.saturating_mul(self.windows as u64)),
             )?;
             let longest = records.iter().map(Record::length).max().unwrap_or(0);
-            let windows = if longest <= longest_row { 1 } else { longest.div_ceil(context) };
+            let fewest = if longest <= longest_row { 1 } else { longest.div_ceil(context) };
+            let windows = (fewest..self.windows as u64).find(|&windows| is_allowed(windows));
+            let windows = windows.unwrap_or(self.windows as u64);
             Self { context: longest.div_ceil(windows).max(1) as usize, ..*self }.validate()?;
             let packing = Some(Arc::new(Packing::tight(records, windows * context, self.seed)));
             return Ok(Loader { packing, ..self.loader(corpus, windows, Some(self.seed)) });
         }
-        let windows = (self.windows as u64).min(corpus.tokens() / self.context as u64);
-        if windows == 0 {
+        let most = (self.windows as u64).min(corpus.tokens() / self.context as u64);
+        let Some(windows) = (1..=most).rfind(|&windows| is_allowed(windows)) else {
             let reason = format!(
                 "has {}, too few for a context of {}: add data or shorten the context",
                 count(corpus.tokens(), "token"),
                 self.context
             );
             return Err(DataError::unusable(&corpus.summary().name, reason));
-        }
+        };
         Ok(self.loader(corpus, windows, Some(self.seed)))
     }
 
@@ -183,7 +192,7 @@ impl Loader {
     ///
     /// If `rows` is empty or reaches past the batch.
     pub fn read(&self, step: u64, rows: Range<usize>) -> Rows {
-        self.check(&rows);
+        check_rows(&rows, self.rows);
         let Some(packing) = &self.packing else {
             return Rows::new(&self.corpus, self.context, rows.map(|row| self.window(step, row)));
         };
@@ -208,11 +217,8 @@ impl Loader {
     ///
     /// If a range is empty or reaches past the batch.
     pub fn prefetch(&self, first_step: u64, ranges: impl IntoIterator<Item = Range<usize>>) -> Prefetch {
-        let (loader, ranges): (_, Vec<_>) = (self.clone(), ranges.into_iter().collect());
-        ranges.iter().for_each(|rows| self.check(rows));
-        Prefetch::new(first_step, move |step| {
-            ranges.iter().map(|rows| loader.read(step, rows.clone())).collect()
-        })
+        let loader = self.clone();
+        Prefetch::new(first_step, ranges, self.rows, move |step, rows| loader.read(step, rows))
     }
 
     /// The part of the corpus that the first steps read, in the corpus's own order.
@@ -234,14 +240,6 @@ impl Loader {
             }
         }
         self.corpus.sample_at(&Places::sorted(places))
-    }
-
-    fn check(&self, rows: &Range<usize>) {
-        assert!(
-            !rows.is_empty() && rows.end <= self.rows,
-            "Loader: rows {rows:?} are not among {}",
-            self.rows
-        );
     }
 
     fn passage_length(&self) -> u64 {
@@ -284,4 +282,8 @@ impl Loader {
             }
         }
     }
+}
+
+fn check_rows(rows: &Range<usize>, all: usize) {
+    assert!(!rows.is_empty() && rows.end <= all, "Loader: rows {rows:?} are not among {all}");
 }

@@ -62,6 +62,11 @@ impl Packing {
         self.0.len() as u64
     }
 
+    /// The places that records take, in all passages.
+    pub fn filled(&self) -> u64 {
+        self.0.iter().flatten().map(|record| record.places.end - record.places.start).sum()
+    }
+
     /// The length of the longest passage.
     pub fn length(&self) -> u64 {
         (0..self.passages()).map(|passage| self.end_of(passage)).max().unwrap_or(0)

@@ -1,4 +1,5 @@
 use std::{
+    ops::Range,
     sync::{
         Mutex, PoisonError,
         mpsc::{self, Receiver},
@@ -6,7 +7,7 @@ use std::{
     thread,
 };
 
-use super::Rows;
+use super::{Rows, check_rows};
 
 /// Rides out a slow disk.
 const STEPS_AHEAD: usize = 8;
@@ -19,7 +20,16 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    pub(super) fn new(first_step: u64, read: impl Fn(u64) -> Vec<Rows> + Send + 'static) -> Self {
+    /// `read` gives one of the `ranges` of a step, which has `all_rows`.
+    pub(super) fn new(
+        first_step: u64,
+        ranges: impl IntoIterator<Item = Range<usize>>,
+        all_rows: usize,
+        read: impl Fn(u64, Range<usize>) -> Rows + Send + 'static,
+    ) -> Self {
+        let ranges = Vec::from_iter(ranges);
+        ranges.iter().for_each(|rows| check_rows(rows, all_rows));
+        let read = move |step| ranges.iter().map(|rows| read(step, rows.clone())).collect();
         let (sender, steps) = mpsc::sync_channel(STEPS_AHEAD);
         thread::spawn(move || (first_step..).try_for_each(|step| sender.send(read(step))));
         Self { steps: Mutex::new(steps) }

@@ -84,6 +84,27 @@ impl Rows {
         rows.with_documents(&resets)
     }
 
+    /// Single rows, one below the other. The padding behind a shorter one counts as part of its last document.
+    pub(super) fn stacked(singles: &[Self]) -> Self {
+        let time = singles.iter().map(|single| single.dims[1]).max().expect("there is a row");
+        let mut rows = Self::blank([singles.len(), time]);
+        let mut resets = vec![false; rows.inputs.len()];
+        for (first, single) in (0..).step_by(time).zip(singles) {
+            rows.inputs[first..][..single.inputs.len()].copy_from_slice(&single.inputs);
+            rows.targets[first..][..single.targets.len()].copy_from_slice(&single.targets);
+            single
+                .documents
+                .iter()
+                .flat_map(Documents::spans)
+                .for_each(|span| resets[first + span.start] = true);
+            rows.continues.extend(&single.continues);
+            rows.counted_targets += single.counted_targets;
+            rows.bytes += single.bytes;
+            rows.holds_records |= single.holds_records;
+        }
+        rows.with_documents(&resets)
+    }
+
     fn blank(dims @ [rows, time]: [usize; 2]) -> Self {
         Self {
             dims,
