@@ -9,7 +9,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use super::{
     CheckpointError,
-    files::{self, Contents, Float, Tensors, read_tensors},
+    files::{self, Contents, Tensors, read_tensors},
     invalid,
 };
 use crate::{

@@ -16,3 +16,4 @@ pub mod matmul;
 pub mod orthogonal;
 pub mod recurrence;
 pub mod rnn;
+pub mod rotary;

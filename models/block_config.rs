@@ -8,9 +8,9 @@ use super::{any_block::AnyBlock, custom::CustomConfig};
 use crate::{
     Error,
     blocks::{
-        GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig, GruConfig, Mamba2Config,
-        ParallelHybridConfig, Precision, RnnConfig, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig,
-        SelfAttentionConfig, SquaredReluMlpConfig, Stackable, init::Init,
+        GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig, GruConfig, KimiDeltaAttentionConfig,
+        Mamba2Config, Mamba3Config, ParallelHybridConfig, Precision, RnnConfig, Rwkv7ChannelMixConfig,
+        Rwkv7TimeMixConfig, SelfAttentionConfig, SquaredReluMlpConfig, Stackable, init::Init,
     },
 };
 
@@ -66,7 +66,9 @@ block_config!(
     Rnn(RnnConfig),
     SelfAttention(SelfAttentionConfig),
     SquaredReluMlp(SquaredReluMlpConfig),
-    ParallelHybrid(ParallelHybridConfig)
+    ParallelHybrid(ParallelHybridConfig),
+    KimiDeltaAttention(KimiDeltaAttentionConfig),
+    Mamba3(Mamba3Config)
 );
 
 impl BlockConfig {

@@ -62,8 +62,8 @@ impl LanguageModelConfig {
         let config = Self { norm, norm_epsilon, ..Self::new(architecture, vocabulary, width, blocks) };
         match architecture {
             Architecture::Rwkv7 => config.with_embedding_norm(true),
-            Architecture::GatedDelta => config,
-            Architecture::Mamba2 => config.with_tied_head(true),
+            Architecture::GatedDelta | Architecture::Kda => config,
+            Architecture::Mamba2 | Architecture::Mamba3 => config.with_tied_head(true),
         }
     }
 
@@ -135,8 +135,8 @@ impl LanguageModelConfig {
                 let gain = 0.5 * (vocabulary as f64 / width as f64).max(1.0).sqrt();
                 (Fill::Uniform(1e-4), Fill::Orthogonal(gain))
             }
-            Architecture::GatedDelta => (Fill::Normal(0.02), Fill::Normal(0.02)),
-            Architecture::Mamba2 => (Fill::Normal(0.02), Fill::fan_in(width)),
+            Architecture::GatedDelta | Architecture::Kda => (Fill::Normal(0.02), Fill::Normal(0.02)),
+            Architecture::Mamba2 | Architecture::Mamba3 => (Fill::Normal(0.02), Fill::fan_in(width)),
         };
         let stack = self.stack();
         let model = LanguageModel {

@@ -6,8 +6,8 @@ use super::{Architecture, BlockConfig, Stack, stack::Residual};
 use crate::{
     Error,
     blocks::{
-        GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Precision,
-        Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SelfAttentionConfig,
+        GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig, KimiDeltaAttentionConfig, Mamba2Config,
+        Mamba3Config, Precision, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig, SelfAttentionConfig,
         methods::init_methods,
         parts::{Init, Limits, Norm},
     },
@@ -64,12 +64,22 @@ impl StackConfig {
                 vec![GatedDeltaNetConfig::new(width).into(), GatedMlpConfig::new(width).into()]
             }
             Architecture::Mamba2 => vec![Mamba2Config::new(width).with_residual_blocks(layers).into()],
+            Architecture::Kda => {
+                vec![KimiDeltaAttentionConfig::new(width).into(), GatedMlpConfig::new(width).into()]
+            }
+            Architecture::Mamba3 => vec![
+                Mamba3Config::new(width).with_residual_blocks(layers.saturating_mul(2)).into(),
+                // mamba-ssm rounds an MLP's width so.
+                GatedMlpConfig::new(width)
+                    .with_hidden_width(Some(width.div_ceil(64).saturating_mul(128)))
+                    .into(),
+            ],
         };
         let config = Self::new(width, (0..layers).flat_map(layer).collect());
         match architecture {
             Architecture::Rwkv7 => config.with_norm(NormKind::Layer),
-            Architecture::GatedDelta => config.with_norm_epsilon(1e-6),
-            Architecture::Mamba2 => config,
+            Architecture::GatedDelta | Architecture::Kda => config.with_norm_epsilon(1e-6),
+            Architecture::Mamba2 | Architecture::Mamba3 => config,
         }
     }
 
@@ -80,7 +90,9 @@ impl StackConfig {
         let mixers = self.blocks.iter_mut().filter(|block| !block.is_feed_forward());
         for (_, block) in (1usize..).zip(mixers).filter(|(number, _)| number.is_multiple_of(period)) {
             *block = match block {
-                BlockConfig::Mamba2(_) => SelfAttentionConfig::new(self.width).into(),
+                BlockConfig::Mamba2(_) | BlockConfig::Mamba3(_) => {
+                    SelfAttentionConfig::new(self.width).into()
+                }
                 _ => GatedAttentionConfig::new(self.width).into(),
             };
         }

@@ -14,6 +14,8 @@ use crate::{
 
 pub(super) const MLP: &Fields = &[("gate", "gate_proj"), ("up", "up_proj"), ("down", "down_proj")];
 
+pub(super) const RESOLVED: &str = "a model's configuration has every size written out";
+
 const MIXER: &Fields = &[
     ("step", "a_proj"),
     ("step_bias", "dt_bias"),
@@ -47,8 +49,12 @@ fn in_fused_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
 
 pub(super) fn in_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layout {
     let BlockConfig::GatedDeltaNet(config) = block else { return renamed(MLP, name, dims) };
-    let keys =
-        config.key_heads.expect("a model's configuration has every size written out") * config.key_size;
+    let keys = config.key_heads.expect(RESOLVED) * config.key_size;
+    in_mixer(MIXER, keys, name, dims)
+}
+
+/// Of a delta rule whose queries have this many channels. `q`, `k` and `v` each have a projection and a convolution.
+pub(super) fn in_mixer(fields: &Fields, keys: usize, name: &str, dims: &[usize]) -> Layout {
     let parts = |module: &str, channels: usize, rest: &[usize]| {
         let part =
             |(letter, count)| Part::new(format!("{letter}_{module}.weight"), &[&[count], rest].concat());
@@ -57,22 +63,39 @@ pub(super) fn in_block(block: &BlockConfig, name: &str, dims: &[usize]) -> Layou
     match name {
         "qkv.weight" => parts("proj", dims[1], &[dims[0]]).transposed(),
         "conv.weight" => parts("conv1d", dims[0], &[1, dims[1]]),
-        _ => renamed(MIXER, name, dims),
+        _ => renamed(fields, name, dims),
     }
 }
 
 pub(super) fn read(settings: &mut Settings) -> Result<LanguageModelConfig, String> {
-    let (width, layers) = (settings.size("hidden_size")?, settings.layers("num_hidden_layers")?);
+    let mixer = read_mixer(settings, 2.0)?;
+    read_around(settings, Architecture::GatedDelta, mixer.norm_epsilon, mixer.into())
+}
+
+/// `usual_expansion` is the default of `expand_v`.
+pub(super) fn read_mixer(
+    settings: &mut Settings,
+    usual_expansion: f64,
+) -> Result<GatedDeltaNetConfig, String> {
     let (heads, key_size) = (settings.size("num_heads")?, settings.size("head_dim")?);
-    let epsilon = settings.number_or("norm_eps", 1e-6)?;
-    let mixer = GatedDeltaNetConfig::new(width)
+    Ok(GatedDeltaNetConfig::new(settings.size("hidden_size")?)
         .with_key_heads(Some(heads))
         .with_value_heads(Some(settings.size_or("num_v_heads", heads)?))
         .with_key_size(key_size)
-        .with_value_size((key_size as f64 * settings.number_or("expand_v", 2.0)?) as usize)
+        .with_value_size((key_size as f64 * settings.number_or("expand_v", usual_expansion)?) as usize)
         .with_conv_width(settings.size_or("conv_size", 4)?)
         .with_negative_eigenvalues(settings.flag_or("allow_neg_eigval", false)?)
-        .with_norm_epsilon(epsilon);
+        .with_norm_epsilon(settings.number_or("norm_eps", 1e-6)?))
+}
+
+/// The model whose layers have this mixer and an MLP.
+pub(super) fn read_around(
+    settings: &mut Settings,
+    architecture: Architecture,
+    epsilon: f64,
+    mixer: BlockConfig,
+) -> Result<LanguageModelConfig, String> {
+    let (width, layers) = (mixer.get().width(), settings.layers("num_hidden_layers")?);
     let usual_hidden = (width as f64 * settings.number_or("hidden_ratio", 4.0)? * 2.0 / 3.0).floor();
     let hidden = settings.size_or("intermediate_size", ((usual_hidden / 256.0).ceil() * 256.0) as usize)?;
     for key in ["hidden_act", "output_gate_activation", "qk_activation"] {
@@ -87,9 +110,9 @@ pub(super) fn read(settings: &mut Settings) -> Result<LanguageModelConfig, Strin
     settings.only("qk_norm", ["l2"])?;
     settings.only("norm_first", [false])?;
     settings.only("expand_k", [1])?;
-    let layer = [mixer.into(), GatedMlpConfig::new(width).with_hidden_width(Some(hidden)).into()];
+    let layer = [mixer, GatedMlpConfig::new(width).with_hidden_width(Some(hidden)).into()];
     Ok(LanguageModelConfig::new(
-        Architecture::GatedDelta,
+        architecture,
         settings.size("vocab_size")?,
         width,
         vec![layer; layers].concat(),

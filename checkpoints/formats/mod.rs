@@ -5,7 +5,9 @@ mod falcon_h1;
 mod gated_delta_net;
 mod granite;
 mod hybrid;
+mod kda;
 mod mamba2;
+mod mamba3;
 mod mamba_ssm;
 mod names;
 mod nemotron_h;
@@ -39,7 +41,7 @@ pub enum Format {
     /// `mamba2`: transformers' `Mamba2ForCausalLM`.
     #[strum(serialize = "mamba2")]
     Mamba2,
-    /// `mamba-ssm`: mamba-ssm's `MambaLMHeadModel` with Mamba2 layers, and perhaps gated MLPs.
+    /// `mamba-ssm`: mamba-ssm's `MambaLMHeadModel` with Mamba2 or Mamba-3 layers, and perhaps gated MLPs.
     MambaSsm,
     /// `rwkv7`: flash-linear-attention's `RWKV7ForCausalLM`. The RWKV project's `Rwkv7ForCausalLM` loads too.
     #[strum(serialize = "rwkv7")]
@@ -62,12 +64,20 @@ pub enum Format {
     FalconH1,
     /// `olmo-hybrid`: transformers' `OlmoHybridForCausalLM`.
     OlmoHybrid,
+    /// `kda`: flash-linear-attention's `KDAForCausalLM`.
+    Kda,
+    /// `mamba3`: flash-linear-attention's `Mamba3ForCausalLM`, in its SISO form.
+    #[strum(serialize = "mamba3")]
+    Mamba3,
 }
 
 impl Format {
     /// The format whose refusal says most about a model that none can hold.
     pub(super) fn nearest(model: &LanguageModelConfig) -> Self {
         match model.blocks[0] {
+            BlockConfig::KimiDeltaAttention(_) => Self::Kda,
+            BlockConfig::Mamba3(_) => Self::MambaSsm,
+            BlockConfig::Rwkv7TimeMix(_) => Self::Rwkv7,
             _ if qwen::attention(model).is_some() => Self::Qwen35,
             BlockConfig::ParallelHybrid(_) => Self::FalconH1,
             _ if first!(model, SquaredReluMlp).is_some() => Self::NemotronH,
@@ -76,7 +86,6 @@ impl Format {
                 None => Self::Granite,
             },
             BlockConfig::Mamba2(_) => Self::Mamba2,
-            BlockConfig::Rwkv7TimeMix(_) => Self::Rwkv7,
             _ => Self::GatedDeltaNet,
         }
     }
@@ -112,6 +121,8 @@ impl Format {
             Self::NemotronH => nemotron_h::names(has),
             Self::FalconH1 => falcon_h1::NAMES,
             Self::OlmoHybrid => olmo_hybrid::NAMES,
+            Self::Kda => kda::NAMES,
+            Self::Mamba3 => mamba3::NAMES,
         }
     }
 
@@ -128,6 +139,8 @@ impl Format {
             Self::NemotronH => nemotron_h::write(model),
             Self::FalconH1 => falcon_h1::write(model),
             Self::OlmoHybrid => olmo_hybrid::write(model),
+            Self::Kda => kda::write(model),
+            Self::Mamba3 => mamba3::write(model),
         };
         config.map(Some).ok_or("its blocks are of other kinds".into())
     }
@@ -155,11 +168,13 @@ pub(super) fn read_config(config: Value) -> Result<(Format, LanguageModelConfig)
         Some("nemotron_h") => (Format::NemotronH, nemotron_h::read),
         Some("falcon_h1") => (Format::FalconH1, falcon_h1::read),
         Some("olmo_hybrid") => (Format::OlmoHybrid, olmo_hybrid::read),
+        Some("kda") => (Format::Kda, kda::read),
+        Some("mamba3") => (Format::Mamba3, mamba3::read),
         Some(kind) if kind.contains("_moe") => {
             return Err(format!("`model_type` is {kind:?}, a mixture of experts, which is not implemented"));
         }
         Some(kind) => {
-            let known = "mamba2, rwkv7, gated_deltanet, qwen3_5, qwen3_5_text, granitemoehybrid, \
+            let known = "mamba2, mamba3, rwkv7, gated_deltanet, kda, qwen3_5, qwen3_5_text, granitemoehybrid, \
                          nemotron_h, falcon_h1 and olmo_hybrid";
             return Err(format!("`model_type` is {kind:?}, but only {known} are implemented"));
         }

@@ -45,7 +45,7 @@ pub enum Products {
 #[derive(Args, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Flags {
-    /// rwkv7, gated-delta or mamba2 [default: rwkv7]
+    /// rwkv7, gated-delta, kda, mamba2 or mamba3 [default: rwkv7]
     #[arg(long)]
     pub arch: Option<Architecture>,
     /// Makes every Nth mixer attention

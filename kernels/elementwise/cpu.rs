@@ -97,7 +97,7 @@ impl<F: Float> Runner<FlexTensor> for Interpreter<F> {
     ) -> Vec<FlexTensor> {
         let channels = layout.channels;
         let rows = |input: &FlexTensor| match input.shape()[..] {
-            [_, time, _] => (Rows::new(Some(input), channels), time),
+            [_, time, width] => (Rows::new(Some(input), width), time),
             _ => (Rows::new(Some(input), layout.period), 1),
         };
         let inputs: Vec<_> = inputs.iter().map(rows).collect();
@@ -111,9 +111,10 @@ impl<F: Float> Runner<FlexTensor> for Interpreter<F> {
         let mut tasks: Vec<Vec<_>> = (0..tokens.div_ceil(task_tokens)).map(|_| Vec::new()).collect();
         let mut gathered = Vec::new();
         for (index, (store, result)) in zip(&program.stores, &mut results).enumerate() {
-            if store.place == Place::Token {
-                let rows = &mut result.spare_capacity_mut()[..tokens * channels];
-                let parts = rows.chunks_mut(task_tokens * channels).map(Part::Tokens);
+            if store.place.fills_tokens() {
+                let width = specs[index].shape[2];
+                let rows = &mut result.spare_capacity_mut()[..tokens * width];
+                let parts = rows.chunks_mut(task_tokens * width).map(Part::Tokens);
                 zip(&mut tasks, parts).for_each(|(task, part)| task.push(part));
                 continue;
             }
@@ -147,10 +148,11 @@ impl<F: Float> Runner<FlexTensor> for Interpreter<F> {
                 *result = sum_rows(&sums, layout.period);
             }
         }
-        for (_, result) in zip(&program.stores, &mut results).filter(|(store, _)| store.place == Place::Token)
-        {
-            // SAFETY: the tasks' tiles cover all tokens, and each tile writes all of its rows.
-            unsafe { result.set_len(tokens * channels) };
+        for ((store, spec), result) in zip(zip(&program.stores, &specs), &mut results) {
+            if store.place.fills_tokens() {
+                // SAFETY: the tasks' tiles cover all tokens, and each tile writes all of its rows.
+                unsafe { result.set_len(spec.elements()) };
+            }
         }
         zip(results, &specs).map(|(values, spec)| finish(values, spec)).collect()
     }
@@ -190,6 +192,13 @@ impl<'a, F: Float> Job<'a, F> {
             for (store, part) in zip(&self.program.stores, &mut *parts) {
                 let values = &slots[self.slots[store.node]].values()[..length];
                 match part {
+                    Part::Tokens(rows) if store.place == Place::Group => {
+                        let group = self.layout.group;
+                        let rows = &mut rows[(first - tokens.start) * channels / group..];
+                        for (result, &value) in zip(rows, values.iter().step_by(group)) {
+                            result.write(value);
+                        }
+                    }
                     Part::Tokens(rows) => {
                         rows[(first - tokens.start) * channels..][..length].write_copy_of_slice(values);
                     }
@@ -231,6 +240,17 @@ impl<'a, F: Float> Job<'a, F> {
             Node::Load(input, Place::Channel) => {
                 let weights = self.inputs[input].0.along(0, [0; 3]).row(0);
                 result.chunks_exact_mut(weights.len()).for_each(|part| part.copy_from_slice(weights));
+            }
+            Node::Load(input, Place::Group) => {
+                let ((rows, time), group) = (&self.inputs[input], self.layout.group);
+                for (token, part) in zip(first_token.., result.chunks_exact_mut(self.layout.channels)) {
+                    let row = self
+                        .row(token, Place::Group)
+                        .map(|row| rows.along(1, [row / time, 0, 0]).row(row % time));
+                    for (index, channels) in part.chunks_exact_mut(group).enumerate() {
+                        channels.fill(row.map_or(F::zero(), |row| row[index]));
+                    }
+                }
             }
             Node::Load(input, place) => {
                 let ((rows, time), channels) = (&self.inputs[input], self.layout.channels);

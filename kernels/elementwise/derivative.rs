@@ -10,6 +10,7 @@ use super::{Binary, Node, Place, Program, Recorder, Unary, Value};
 /// which have these `dtypes`, then each result's gradient, which is 0 unless `given`, then the kept results.
 pub fn backward(
     forward: &Program,
+    group: usize,
     dtypes: &[DType],
     wanted: impl Iterator<Item = bool>,
     given: impl Iterator<Item = bool>,
@@ -23,7 +24,12 @@ pub fn backward(
     for (input, (store, _)) in
         zip(dtypes.len().., zip(&forward.stores, given)).filter(|(_, (_, given))| *given)
     {
-        accumulate(&mut node_grads[store.node], recorder.load(input, store.place));
+        // A group's channels share the gradient of their one result.
+        let grad = recorder.load(input, store.place);
+        accumulate(
+            &mut node_grads[store.node],
+            if store.place == Place::Group { grad * (group as f64).recip() } else { grad },
+        );
     }
     let (one, value) = (recorder.constant(1.0), |node| recorder.value(node));
     for (index, &node) in forward.nodes.iter().enumerate().rev() {
@@ -31,6 +37,7 @@ pub fn backward(
         match node {
             Node::Constant(_) => {}
             Node::Load(input, Place::Previous) => accumulate(&mut input_grads[input], grad.at_next_token()),
+            Node::Load(input, Place::Group) => accumulate(&mut input_grads[input], grad.sum()),
             Node::Load(input, _) => accumulate(&mut input_grads[input], grad),
             Node::Sum(x) => accumulate(&mut node_grads[x], grad.sum()),
             Node::Unary(function, x) => {

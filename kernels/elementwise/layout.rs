@@ -43,7 +43,7 @@ impl Mark {
         match place {
             Place::Channel => Some(0),
             _ if !has(Self::IN_SEQUENCE) => None,
-            Place::Token => Some(token),
+            Place::Token | Place::Group => Some(token),
             Place::Previous => (!has(Self::FIRST)).then(|| token - 1),
             Place::Next => (!has(Self::LAST)).then_some(token + 1),
             Place::First => has(Self::FIRST).then_some(sequence),
@@ -57,6 +57,7 @@ impl Layout {
         let Sequences { batch, time, .. } = self.sequences;
         match place {
             Place::Token | Place::Previous | Place::Next => Spec::new([batch, time, self.channels], dtype),
+            Place::Group => Spec::new([batch, time, self.channels / self.group], dtype),
             Place::First | Place::Last => Spec::new([self.sequences.count(), 1, self.channels], dtype),
             Place::Channel => Spec::new([self.period], dtype),
         }

@@ -53,7 +53,13 @@ impl<T: TensorMetadata, R: Runner<T>> Kernel<T> for FusedKernel<R> {
 
     fn keeps(&self, input: usize) -> bool {
         let read = self.read.get_or_init(|| {
-            let program = derivative::backward(&self.program, &self.dtypes, repeat(true), repeat(true));
+            let program = derivative::backward(
+                &self.program,
+                self.layout.group,
+                &self.dtypes,
+                repeat(true),
+                repeat(true),
+            );
             program.only(&program.stores).1
         });
         read.contains(&input)
@@ -73,7 +79,13 @@ impl<T: TensorMetadata, R: Runner<T>> Kernel<T> for FusedKernel<R> {
         wanted: &[bool],
     ) -> Vec<Option<T>> {
         let given = output_grads.iter().map(Option::is_some);
-        let program = derivative::backward(&self.program, &self.dtypes, wanted.iter().copied(), given);
+        let program = derivative::backward(
+            &self.program,
+            self.layout.group,
+            &self.dtypes,
+            wanted.iter().copied(),
+            given,
+        );
         inputs.extend(output_grads.into_iter().chain(saved.into_iter().map(Some)));
         let mut grads = self.results(&program, &program.stores, &inputs).into_iter();
         wanted.iter().map(|&wanted| if wanted { grads.next() } else { None }).collect()

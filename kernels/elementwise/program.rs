@@ -7,6 +7,8 @@ use burn::tensor::DType;
 pub enum Place {
     /// Its own.
     Token,
+    /// Its own, which has one number for each group of channels. What is stored must be the same in all of those.
+    Group,
     /// That of the token before it in its sequence.
     Previous,
     /// That of the token after it in its sequence.
@@ -21,7 +23,12 @@ pub enum Place {
 
 impl Place {
     fn follows_sequences(self) -> bool {
-        !matches!(self, Self::Token | Self::Channel)
+        !matches!(self, Self::Token | Self::Group | Self::Channel)
+    }
+
+    /// Whether a store writes a row for every token, padding included.
+    pub(super) fn fills_tokens(self) -> bool {
+        matches!(self, Self::Token | Self::Group)
     }
 }
 
@@ -126,8 +133,10 @@ impl Program {
         self.stores.iter().copied().filter(|store| store.is_kept)
     }
 
+    /// Whether it matters where groups begin and end.
     pub fn has_sums(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node, Node::Sum(_)))
+        self.nodes.iter().any(|node| matches!(node, Node::Sum(_) | Node::Load(_, Place::Group)))
+            || self.stores.iter().any(|store| store.place == Place::Group)
     }
 
     /// The rows that this input has: one for each token, one for each sequence, or one in all.

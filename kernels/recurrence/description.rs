@@ -5,9 +5,16 @@ use super::Form;
 /// A recurrence with its options. The outputs are always `[y, final state]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
-    Wkv7 { min_log_decay: Option<f64> },
-    GatedDelta { scale: f64, l2_norm_epsilon: Option<f64> },
+    Wkv7 {
+        min_log_decay: Option<f64>,
+    },
+    GatedDelta {
+        scale: f64,
+        l2_norm_epsilon: Option<f64>,
+    },
     Ssd,
+    /// What is left of Mamba-3 once its keys are turned and shifted.
+    GatedLinear,
 }
 
 impl Operation {
@@ -16,6 +23,7 @@ impl Operation {
             Self::Wkv7 { .. } => &Description::WKV7,
             Self::GatedDelta { .. } => &Description::GATED_DELTA,
             Self::Ssd => &Description::SSD,
+            Self::GatedLinear => &Description::GATED_LINEAR,
         }
     }
 
@@ -24,7 +32,7 @@ impl Operation {
         match self {
             Self::Wkv7 { min_log_decay } => Options { min_log_decay, ..plain },
             Self::GatedDelta { scale, l2_norm_epsilon } => Options { scale, l2_norm_epsilon, ..plain },
-            Self::Ssd => plain,
+            Self::Ssd | Self::GatedLinear => plain,
         }
     }
 }
@@ -103,6 +111,19 @@ impl Description {
         min_split_gain: 1,
     };
 
+    pub const GATED_LINEAR: Self = Self {
+        form: Form::Linear,
+        inputs: &[
+            Input { name: "q", role: Role::Query },
+            Input { name: "k", role: Role::Key },
+            Input { name: "x", role: Role::Value },
+            Input { name: "g", role: Role::LogDecay },
+            Input { name: "strength", role: Role::Strength },
+            Input { name: "state", role: Role::State },
+        ],
+        ..Self::SSD
+    };
+
     /// The index of the input with this role, if the recurrence has one.
     pub fn find(&self, role: Role) -> Option<usize> {
         self.inputs.iter().position(|input| input.role == role)
@@ -115,7 +136,12 @@ impl Description {
 
     /// The role of the input that sets the decay.
     pub fn decay_role(&self) -> Role {
-        if self.find(Role::DecayRate).is_some() { Role::DecayRate } else { Role::LogDecay }
+        if self.has_rate() { Role::DecayRate } else { Role::LogDecay }
+    }
+
+    /// Whether a rate for each head stands for the tokens' log-decays.
+    pub fn has_rate(&self) -> bool {
+        self.find(Role::DecayRate).is_some()
     }
 
     /// Sorts a kernel's inputs by their roles. A role that the recurrence lacks is absent.

@@ -4,8 +4,8 @@ use burn::{
 };
 
 use super::{
-    GatedAttention, GatedDeltaNet, GatedMlp, Gru, Mamba2, ParallelHybrid, Precision, Rnn, Rwkv7ChannelMix,
-    Rwkv7TimeMix, SelfAttention, SquaredReluMlp, State, methods::or_panic,
+    GatedAttention, GatedDeltaNet, GatedMlp, Gru, KimiDeltaAttention, Mamba2, Mamba3, ParallelHybrid,
+    Precision, Rnn, Rwkv7ChannelMix, Rwkv7TimeMix, SelfAttention, SquaredReluMlp, State, methods::or_panic,
 };
 use crate::{Documents, Error, ops::Path};
 
@@ -168,7 +168,9 @@ implement!(
     GatedAttention,
     GatedDeltaNet,
     Gru,
+    KimiDeltaAttention,
     Mamba2,
+    Mamba3,
     ParallelHybrid,
     Rnn,
     Rwkv7ChannelMix,

@@ -213,9 +213,7 @@ impl Pass<'_> {
     #[track_caller]
     pub fn zero_padding(&self, x: Tensor<3>) -> Tensor<3> {
         assert_eq!(x.dims()[..2], self.dims(), "{}: `x` must have the pass's batch and time", self.name());
-        let Some(padding) = self.padding() else { return x };
-        let padding = padding.unsqueeze_dim::<3>(2).expand(x.dims());
-        x.mask_fill(padding, 0.0)
+        ops::zero_padding(x, &self.sequences())
     }
 
     /// Casts to the [wide dtype](Self::wide_dtype).

@@ -10,6 +10,17 @@ pub(crate) fn padding_flags(sequences: &Sequences, device: &Device) -> Tensor<2,
     flags(sequences, "padding", Sequences::padding, sequences.tokens(), device).reshape(dims)
 }
 
+/// Sets the padding of a `[batch, time, ...]` tensor to zero, whatever it held.
+pub(crate) fn zero_padding<const D: usize>(x: Tensor<D>, sequences: &Sequences) -> Tensor<D> {
+    if !sequences.has_padding() {
+        return x;
+    }
+    let (dims, mut flag_dims) = (x.dims(), [1; D]);
+    flag_dims[..2].copy_from_slice(&dims[..2]);
+    let padding = padding_flags(sequences, &x.device().without_autodiff());
+    x.mask_fill(padding.reshape(flag_dims).expand(dims), 0.0)
+}
+
 /// `[sequences]`: true for those without tokens.
 pub(crate) fn empty_flags(sequences: &Sequences, device: &Device) -> Tensor<1, Bool> {
     let are_empty = |own: &Sequences| own.spans().map(|span| span.is_empty()).collect();

@@ -75,18 +75,7 @@ impl Call<GatedDelta, 4> {
 fn check(call: &Call<GatedDelta, 4>) -> Result<Checked, Error> {
     let GatedDelta { inputs: GatedDeltaInputs { q, k, v, g, beta }, scale, l2_norm_epsilon, head_mapping } =
         &call.op;
-    if let Some(scale) = scale.filter(|&scale| !(scale as f32).is_finite()) {
-        return Err(Error::invalid(OP, "scale", format!("is {scale}"), "to be finite in f32"));
-    }
-    if let Some(epsilon) = l2_norm_epsilon.filter(|&epsilon| epsilon <= 0.0 || !(epsilon as f32).is_normal())
-    {
-        return Err(Error::invalid(
-            OP,
-            "l2_norm",
-            format!("has epsilon {epsilon:?}"),
-            "one that is positive and finite in f32",
-        ));
-    }
+    check_options(OP, *scale, *l2_norm_epsilon)?;
     let mut arguments = Arguments::new(OP, "q", q, call.documents.as_ref())?;
     let [_, _, key_heads, key_size] = q.dims();
     let [_, _, value_heads, value_size] = v.dims();
@@ -108,4 +97,25 @@ fn check(call: &Call<GatedDelta, 4>) -> Result<Checked, Error> {
     arguments.described(&problem, Some(g))?;
     arguments.described(&problem, Some(beta))?;
     arguments.finish(problem, call.state.as_ref())
+}
+
+/// Checks the options that the delta rules share.
+pub(super) fn check_options(
+    op: &'static str,
+    scale: Option<f64>,
+    l2_norm_epsilon: Option<f64>,
+) -> Result<(), Error> {
+    if let Some(scale) = scale.filter(|&scale| !(scale as f32).is_finite()) {
+        return Err(Error::invalid(op, "scale", format!("is {scale}"), "to be finite in f32"));
+    }
+    if let Some(epsilon) = l2_norm_epsilon.filter(|&epsilon| epsilon <= 0.0 || !(epsilon as f32).is_normal())
+    {
+        return Err(Error::invalid(
+            op,
+            "l2_norm",
+            format!("has epsilon {epsilon:?}"),
+            "one that is positive and finite in f32",
+        ));
+    }
+    Ok(())
 }

@@ -90,8 +90,8 @@ fn check_operands(context: &'static str, x: &Tensor<3>, weights: &[Tensor<2>]) -
             let needed = format!("[{inputs}, at least 1] to multiply a tensor of shape {dims:?}");
             return invalid("weight", format!("has shape {shape:?}"), needed);
         }
-        if ![dtype, DType::F32].contains(&weight.dtype()) && !(is_frozen_half(weight) && dtype != DType::F64)
-        {
+        let stays_half = is_frozen_half(weight) && dtype != DType::F64;
+        if ![dtype, DType::F32].contains(&weight.dtype()) && !stays_half {
             let needed = format!("f32 or the dtype of `x`, which is {}", dtype.name());
             return invalid("weight", format!("is {}", weight.dtype().name()), needed);
         }

@@ -35,10 +35,13 @@ mod causal_conv;
 mod flags;
 mod formula;
 mod gated_delta;
+mod kda;
 mod linear;
+mod mamba3;
 mod plan;
 mod reference;
 mod rnn;
+mod rotary;
 mod split;
 mod ssd;
 mod stateful;
@@ -50,9 +53,10 @@ pub use attention::{Attention, AttentionInputs, KeyValueCache, attention};
 pub use call::Call;
 pub(crate) use causal_conv::MAX_WIDTH as MAX_CONV_WIDTH;
 pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
-pub(crate) use flags::{empty_flags, padding_flags};
+pub(crate) use flags::{empty_flags, padding_flags, zero_padding};
 pub use formula::{Formula, Stored, Value};
 pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
+pub use kda::{Kda, KdaInputs, kda};
 pub(crate) use kernels::{
     common::Sequences,
     elementwise::Mark,
@@ -63,9 +67,11 @@ pub use kernels::{recurrence::HeadMapping, rnn::Cell};
 pub(crate) use linear::feed_forward;
 pub(crate) use linear::{check_linear, is_frozen_half, linear_in_parts, linear_unchecked, linears_for};
 pub use linear::{linear, linears};
+pub use mamba3::{Mamba3Call, Mamba3Inputs, Mamba3State, mamba3};
 pub use plan::{Path, Plan};
 pub(crate) use plan::{Plannable, plan_ahead};
 pub use rnn::{Rnn, RnnInputs, rnn};
+pub(crate) use rotary::repeat_heads;
 pub(crate) use split::{check_widths, split_channels};
 pub use ssd::{Ssd, SsdInputs, ssd};
 pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};

@@ -14,6 +14,7 @@ use kernels::{
 };
 
 use super::{Plannable, reference};
+use crate::Error;
 
 pub(super) trait Stateful: Plannable {
     /// The output and the final state.
@@ -21,6 +22,11 @@ pub(super) trait Stateful: Plannable {
 
     /// Computes the results with Burn's tensor operations. All of `inputs` are wide.
     fn reference(&self, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2];
+
+    /// The inputs of the kernel, if that is another op's.
+    fn lowered(&self, inputs: Vec<Option<DispatchTensor>>) -> Result<Vec<Option<DispatchTensor>>, Error> {
+        Ok(inputs)
+    }
 }
 
 impl Plannable for recurrence::Problem {

@@ -95,7 +95,7 @@ impl Preset {
 
     /// The larger presets follow the rates and schedules that the architecture's authors train with.
     pub fn recipe(self, architecture: Architecture) -> Recipe {
-        // The peak rates are RWKV-7's and Mamba2's.
+        // The peak rates are RWKV-7's and Mamba's.
         let (width, layers, batch_size, steps, peaks) = match self {
             Self::Tiny | Self::Small => return self.short_recipe(architecture),
             Self::Million125 => (768, 12, 8, 4_800, [6e-4, 3e-3]),
@@ -106,8 +106,9 @@ impl Preset {
         // A Mamba2 layer is one block, where the others' are two.
         let (layers, learning_rate, warm_up_share, final_share, logit_penalty) = match architecture {
             Architecture::Rwkv7 => (layers, peaks[0], 0.0, 0.1, 1e-4),
-            Architecture::GatedDelta => (layers, 4e-4, 0.01, 0.1, 0.0),
+            Architecture::GatedDelta | Architecture::Kda => (layers, 4e-4, 0.01, 0.1, 0.0),
             Architecture::Mamba2 => (2 * layers, peaks[1], 0.1, 1e-5 / peaks[1], 0.0),
+            Architecture::Mamba3 => (layers, peaks[1], 0.1, 1e-5 / peaks[1], 0.0),
         };
         Recipe {
             architecture,

@@ -47,7 +47,9 @@ impl ClippedAdamWConfig {
     pub fn recipe(architecture: Architecture) -> Self {
         match architecture {
             Architecture::Rwkv7 => Self::new().with_beta_2(0.99).with_epsilon(1e-18),
-            Architecture::GatedDelta | Architecture::Mamba2 => Self::new(),
+            Architecture::GatedDelta | Architecture::Kda | Architecture::Mamba2 | Architecture::Mamba3 => {
+                Self::new()
+            }
         }
     }
 

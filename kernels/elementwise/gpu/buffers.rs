@@ -13,6 +13,8 @@ pub enum Slot {
     /// bf16 that is loaded as pairs in `u32`s. NVIDIA's compiler unpacks a vector of bf16 right after the
     /// load, which would stall a prefetch.
     Pairs(usize),
+    /// f32 that is indexed by numbers. Each fills a whole vector.
+    Scalars(usize),
 }
 
 /// A vector has `N` numbers, which are `W` pairs.
@@ -22,16 +24,18 @@ pub struct Buffers<N: Size, W: Size> {
     bf16s: Sequence<Box<[Vector<bf16, N>]>>,
     f16s: Sequence<Box<[Vector<f16, N>]>>,
     pairs: Sequence<Box<[Vector<u32, W>]>>,
+    scalars: Sequence<Box<[f32]>>,
 }
 
-/// Returns the argument, and where each tensor is in it.
+/// Returns the argument, and where each tensor is in it. A tensor's flag says that it holds [`Slot::Scalars`].
 pub fn bind<'a, N: Size, W: Size>(
-    tensors: impl Iterator<Item = &'a CubeTensor>,
+    tensors: impl Iterator<Item = (&'a CubeTensor, bool)>,
     in_pairs: bool,
 ) -> (BuffersLaunch<N, W>, Vec<Slot>) {
-    let (mut lists, mut slots): ([Vec<BufferArg>; 4], Vec<Slot>) = Default::default();
-    for tensor in tensors {
+    let (mut lists, mut slots): ([Vec<BufferArg>; 5], Vec<Slot>) = Default::default();
+    for (tensor, has_scalars) in tensors {
         let (list, slot): (usize, fn(usize) -> Slot) = match tensor.dtype {
+            _ if has_scalars => (4, Slot::Scalars),
             DType::BF16 if in_pairs => (3, Slot::Pairs),
             DType::BF16 => (1, Slot::Bf16),
             DType::F16 => (2, Slot::F16),
@@ -40,8 +44,17 @@ pub fn bind<'a, N: Size, W: Size>(
         slots.push(slot(lists[list].len()));
         lists[list].push(tensor.clone().into_buffer_arg());
     }
-    let [f32s, bf16s, f16s, pairs] = lists.map(Vec::into_iter);
-    (BuffersLaunch::new(f32s.collect(), bf16s.collect(), f16s.collect(), pairs.collect()), slots)
+    let [f32s, bf16s, f16s, pairs, scalars] = lists.map(Vec::into_iter);
+    (
+        BuffersLaunch::new(
+            f32s.collect(),
+            bf16s.collect(),
+            f16s.collect(),
+            pairs.collect(),
+            scalars.collect(),
+        ),
+        slots,
+    )
 }
 
 /// A load in flight, held in the one list that has its dtype. Widening it to f32 waits for the load.
@@ -58,6 +71,7 @@ impl<N: Size, W: Size> Pending<N, W> {
     pub fn widened(&self, #[comptime] slot: Slot) -> Vector<f32, N> {
         match slot {
             Slot::F32(_) => self.f32s.index(0usize).read(),
+            Slot::Scalars(_) => self.f32s.index(0usize).read(),
             Slot::Bf16(_) => Vector::cast_from(self.bf16s.index(0usize).read()),
             Slot::F16(_) => Vector::cast_from(self.f16s.index(0usize).read()),
             Slot::Pairs(_) => {
@@ -87,6 +101,9 @@ impl<N: Size, W: Size> Buffers<N, W> {
             Slot::Bf16(index) => pending.bf16s.push(RuntimeCell::new(self.bf16s.index(index)[at])),
             Slot::F16(index) => pending.f16s.push(RuntimeCell::new(self.f16s.index(index)[at])),
             Slot::Pairs(index) => pending.pairs.push(RuntimeCell::new(self.pairs.index(index)[at])),
+            Slot::Scalars(index) => {
+                pending.f32s.push(RuntimeCell::new(Vector::new(self.scalars.index(index)[at])))
+            }
         }
         pending
     }
@@ -96,6 +113,7 @@ impl<N: Size, W: Size> Buffers<N, W> {
             Slot::F32(index) => self.f32s.index_mut(index)[at] = value,
             Slot::Bf16(index) => self.bf16s.index_mut(index)[at] = Vector::cast_from(value),
             Slot::F16(index) => self.f16s.index_mut(index)[at] = Vector::cast_from(value),
+            Slot::Scalars(index) => self.scalars.index_mut(index)[at] = value.extract(0usize),
             Slot::Pairs(_) => panic!("pairs are only read"),
         }
     }

@@ -158,8 +158,13 @@ impl Kernel<CubeTensor> for FeedForward {
         let [joined, output] = unpack(saved);
 
         // The derivative's inputs are the activation's arguments, its gradient, and itself if it is kept.
-        let mut program =
-            derivative::backward(&self.activation, &vec![result.dtype; weights], repeat(true), repeat(true));
+        let mut program = derivative::backward(
+            &self.activation,
+            1,
+            &vec![result.dtype; weights],
+            repeat(true),
+            repeat(true),
+        );
         program.stores.extend((wanted[weights + 1] && !result.is_kept).then_some(result));
         let (program, loaded) = program.only(&program.stores);
         let mut operands = Vec::new();

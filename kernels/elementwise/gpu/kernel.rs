@@ -90,8 +90,11 @@ fn request<N: Size, W: Size>(
     #[unroll]
     for index in 0..comptime!(config.loads().len() * config.partition.repeats) {
         let (input, place) = comptime!(config.loads()[index / config.partition.repeats]);
-        let at = token.row(place) * *pitches.index(input)
-            + *columns.index(comptime!(index % config.partition.repeats));
+        let mut column = *columns.index(comptime!(index % config.partition.repeats));
+        if comptime!(place == Place::Group) {
+            column /= comptime!(config.partition.vectors);
+        }
+        let at = token.row(place) * *pitches.index(input) + column;
         pending.push(inputs.request(comptime!(config.inputs[input]), at));
     }
     pending
@@ -211,6 +214,12 @@ pub fn formula<N: Size, W: Size>(
                 let value = *values.index(comptime!(store.node * repeats + repeat));
                 if comptime!(store.place == Place::Channel) {
                     sums[comptime!(weight * repeats + repeat)] += select(is_due, value, zero);
+                } else if comptime!(store.place == Place::Group) {
+                    if comptime!(repeat == 0) && is_due && (UNIT_POS as usize).is_multiple_of(partition.lanes)
+                    {
+                        let at = token.row(store.place) * extent.groups + own_partition % extent.groups;
+                        outputs.write(comptime!(config.outputs[index - weight]), at, value);
+                    }
                 } else if is_due
                     && *owns.index(repeat)
                     && (token.meets(store.place) || comptime!(store.place == Place::Token))

@@ -139,25 +139,37 @@ impl Runner<CubeTensor> for Compiler {
         let partial_dims = [runs * (layout.channels / layout.period), 1, weights * stride];
         let partials = (weights > 0).then(|| empty(beside, &Spec::new(partial_dims, DType::F32)));
 
-        let rows = |input: CubeTensor| match input.meta.num_dims() {
-            1 => (contiguous(input), 0),
-            _ => token_rows(input, vector),
+        let rows = |(index, input): (usize, CubeTensor)| match program.place_of(index) {
+            Place::Channel => (contiguous(input), 0),
+            Place::Group => token_rows(input, 1),
+            _ => {
+                let (input, pitch) = token_rows(input, vector);
+                (input, pitch / vector)
+            }
         };
-        let (inputs, pitches): (Vec<_>, Vec<_>) = inputs.into_iter().map(rows).unzip();
+        let (inputs, pitches): (Vec<_>, Vec<_>) = inputs.into_iter().enumerate().map(rows).unzip();
         // No token writes the row of an empty sequence, so it must start as zeros.
         let has_empty = program.follows_sequences() && layout.sequences.has_empty();
         let mut results = Vec::new();
         for store in program.stores.iter().filter(|store| store.place != Place::Channel) {
-            let allocate = if has_empty && store.place != Place::Token { zeros } else { empty };
-            results.push(allocate(beside, &layout.spec(store.place, store.dtype)));
+            let allocate = if has_empty && !store.place.fills_tokens() { zeros } else { empty };
+            results.push((
+                allocate(beside, &layout.spec(store.place, store.dtype)),
+                store.place == Place::Group,
+            ));
         }
         let words = |own: &Sequences| Mark::of_each_token(own).into_iter().map(|mark| mark.0).collect();
         let marks =
             program.follows_sequences().then(|| layout.sequences.table(beside, ("marks", Vec::new()), words));
 
         let approximate = self.is_cuda && inputs.iter().any(|input| input.dtype != DType::F32);
-        let ((read, inputs), (written, outputs)) =
-            (bind(inputs.iter(), vector > 1), bind(results.iter().chain(&partials), false));
+        let read =
+            inputs.iter().enumerate().map(|(index, input)| (input, program.place_of(index) == Place::Group));
+        let written = results.iter().map(|(result, has_scalars)| (result, *has_scalars));
+        let ((read, inputs), (written, outputs)) = (
+            bind(read, vector > 1),
+            bind(written.chain(partials.iter().map(|partials| (partials, false))), false),
+        );
         let config = Config { program: program.clone(), partition, partitions, approximate, inputs, outputs };
         let time = layout.sequences.time;
         // SAFETY: the buffers have the layout's shapes at the pitches given. Loads are clamped to them,
@@ -170,7 +182,7 @@ impl Runner<CubeTensor> for Compiler {
                 vector,
                 vector.div_ceil(2),
                 read,
-                pitches.into_iter().map(|pitch| pitch / vector).collect(),
+                pitches.into_iter().collect(),
                 written,
                 marks.flatten().map(CubeTensor::into_buffer_arg).into(),
                 ExtentLaunch::new(tokens, time, run, groups, layout.period / vector, stride / vector),
@@ -181,7 +193,7 @@ impl Runner<CubeTensor> for Compiler {
         let sums = partials.map(|partials| column_sums(&partials, partial_dims, 0..1, &[weights * stride]));
         let mut sums =
             (0..weights).filter_map(|index| view(sums.as_ref()?, index * stride, [layout.period], &[1]));
-        let mut results = results.into_iter();
+        let mut results = results.into_iter().map(|(result, _)| result);
         let next = |place| if place == Place::Channel { sums.next() } else { results.next() };
         program.stores.iter().map(|store| store.place).filter_map(next).collect()
     }

@@ -28,7 +28,7 @@ impl Token {
     /// example.
     pub fn meets(&self, #[comptime] place: Place) -> bool {
         let (flags, needed) = comptime!(match place {
-            Place::Token | Place::Channel => (0, 0),
+            Place::Token | Place::Group | Place::Channel => (0, 0),
             Place::Previous => (Mark::FIRST, 0),
             Place::Next => (Mark::LAST, 0),
             Place::First => (Mark::FIRST, Mark::FIRST),

@@ -6,6 +6,7 @@
 mod chunk;
 mod gated;
 mod gated_delta;
+mod gated_linear;
 mod low_rank;
 mod pass;
 mod rule;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 
 use burn::{backend::flex::FlexTensor, tensor::DType};
 
-use self::{gated_delta::GatedDelta, scan::Scan, ssd::Ssd, wkv7::Wkv7};
+use self::{gated_delta::GatedDelta, gated_linear::GatedLinear, scan::Scan, ssd::Ssd, wkv7::Wkv7};
 use super::{Operation, Problem};
 use crate::common::{Kernel, Planned, cpu::float::Float, stepping};
 
@@ -35,5 +36,6 @@ fn kernel<F: Float>(problem: &Problem) -> Arc<dyn Kernel<FlexTensor>> {
             stepping(&problem.sequences, || Scan::new(problem, rule()))
         }
         Operation::Ssd => stepping(&problem.sequences, || Scan::<F, _, _>::new(problem, Ssd)),
+        Operation::GatedLinear => stepping(&problem.sequences, || Scan::<F, _, _>::new(problem, GatedLinear)),
     }
 }

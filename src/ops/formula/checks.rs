@@ -20,7 +20,10 @@ impl Formula {
     ) -> Result<Layout, Error> {
         let invalid =
             |name, found: String, needed: String| Err(Error::invalid(self.name, name, found, needed));
-        let Some(tokens) = inputs.iter().find(|input| input.rank() == 3) else {
+        let has_channels = |&(index, input): &(usize, &DispatchTensor)| {
+            input.rank() == 3 && program.place_of(index) != Place::Group
+        };
+        let Some((_, tokens)) = inputs.iter().enumerate().find(has_channels) else {
             return invalid("formula", "reads no tensor of tokens".into(), "at least one".into());
         };
         if inputs.len() > MAX_INPUTS {
@@ -56,6 +59,7 @@ impl Formula {
             let place = program.place_of(index);
             let name = match place {
                 Place::Channel => "weights",
+                Place::Group => "groups",
                 Place::First | Place::Last => "history",
                 Place::Token | Place::Previous | Place::Next => "tokens",
             };

@@ -48,6 +48,7 @@ use crate::Error;
 /// # Shapes
 ///
 /// - tokens and results: all `[batch, time, channels]`, with the pass's batch and time
+/// - groups and stored sums: `[batch, time, channels / group]`
 /// - weights: all `[channels]`, or all `[group]` to be shared by the groups
 pub struct Formula {
     /// Of the module, for errors and warnings.
@@ -86,6 +87,13 @@ impl Formula {
     /// Reads a tensor with a row for each token.
     pub fn tokens(&self, x: Tensor<3>) -> Value<'_> {
         self.load(self.add(x), Place::Token)
+    }
+
+    /// Reads a tensor with a number for each [group](Self::in_groups) of each token, such as a gate for each head.
+    /// Every channel of a group gets its number.
+    pub fn groups(&self, x: Tensor<3>) -> Value<'_> {
+        let x = if x.dtype() == self.wide_dtype { x } else { x.cast(self.wide_dtype) };
+        self.load(self.add(x), Place::Group)
     }
 
     /// Reads a vector that is the same for every token.

@@ -66,6 +66,11 @@ impl<'f> Value<'f> {
         self.stored_at(Place::Token, dtype)
     }
 
+    /// Makes its [`sum`](Self::sum) a result with one number for each group, in the wide dtype.
+    pub fn stored_sum(self) -> Stored<'f> {
+        self.sum().stored_at(Place::Group, self.formula.wide_dtype)
+    }
+
     pub(crate) fn needs_only_itself(self) -> bool {
         self.node.needs_only_itself()
     }

@@ -11,7 +11,7 @@ pub fn run(layout: &Layout, program: &Program, inputs: &[DispatchTensor], dtype:
     let dims @ [tokens, channels] = [layout.sequences.tokens(), layout.channels];
     let (device, marks) =
         (Tensor::<3>::from_dispatch(inputs[0].clone()).device(), Mark::of_each_token(&layout.sequences));
-    let mut values: Vec<Tensor<2>> = Vec::new();
+    let (groups, mut values) = ([tokens, channels / layout.group, layout.group], Vec::<Tensor<2>>::new());
     for &node in &program.nodes {
         let value = |node: usize| values[node].clone();
         values.push(match node {
@@ -24,15 +24,17 @@ pub fn run(layout: &Layout, program: &Program, inputs: &[DispatchTensor], dtype:
             }
             Node::Load(input, place) => {
                 let rows = Tensor::<3>::from_dispatch(inputs[input].clone()).cast(dtype).flatten(0, 1);
-                match program.follows_sequences() {
+                let rows = match program.follows_sequences() {
                     true => pick(rows, marks.iter().enumerate().map(|(token, mark)| mark.row(token, place))),
                     false => rows,
+                };
+                if place == Place::Group {
+                    rows.unsqueeze_dim::<3>(2).expand(groups).reshape(dims)
+                } else {
+                    rows
                 }
             }
-            Node::Sum(x) => {
-                let groups = [tokens, channels / layout.group, layout.group];
-                value(x).reshape(groups).sum_dim(2).expand(groups).reshape(dims)
-            }
+            Node::Sum(x) => value(x).reshape(groups).sum_dim(2).expand(groups).reshape(dims),
             Node::Unary(function, x) => unary(function, value(x)),
             Node::Binary(function, left, right) => binary(function, value(left), value(right)),
         });
@@ -41,6 +43,9 @@ pub fn run(layout: &Layout, program: &Program, inputs: &[DispatchTensor], dtype:
         let mut value = values[store.node].clone();
         if store.place == Place::Last {
             value = pick(value, layout.sequences.spans().map(Iterator::last));
+        }
+        if store.place == Place::Group {
+            value = value.reshape(groups).narrow(2, 0, 1).squeeze_dim(2);
         }
         value.reshape(layout.spec(store.place, store.dtype).shape.dims::<3>()).cast(store.dtype)
     });

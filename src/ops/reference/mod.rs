@@ -6,28 +6,21 @@ mod cell;
 mod equations;
 pub(super) mod formula;
 
+use std::iter::zip;
+
 use burn::{backend::DispatchTensor, tensor::Tensor};
 use kernels::{
     common::{Sequences, Spec},
     recurrence::{HeadMapping, Operation, Problem},
 };
 
+use super::{Mamba3Inputs, Mamba3State};
+
 /// Returns the output and the final state. All of `inputs` have the problem's wide dtype.
 pub(super) fn recurrence(problem: &Problem, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
     let mut inputs = Inputs(inputs.into_iter());
     let layout = Layout { sequences: &problem.sequences, output: problem.output(), state: problem.state() };
-    let for_value_heads = |keys: Tensor<4>| {
-        let [batch, time, key_heads, size] = keys.dims();
-        let group = problem.value_heads / key_heads;
-        let copies: Tensor<5> = match problem.head_mapping {
-            HeadMapping::Consecutive => {
-                keys.unsqueeze_dim::<5>(3).expand([batch, time, key_heads, group, size])
-            }
-            HeadMapping::Cyclic => keys.unsqueeze_dim::<5>(2).expand([batch, time, group, key_heads, size]),
-            other => unreachable!("{other:?} has no reference"),
-        };
-        copies.reshape([batch, time, problem.value_heads, size])
-    };
+    let for_value_heads = |keys| for_value_heads(problem, keys);
 
     let (output, state) = match problem.operation {
         Operation::Wkv7 { .. } => {
@@ -53,8 +46,80 @@ pub(super) fn recurrence(problem: &Problem, inputs: Vec<Option<DispatchTensor>>)
                 (skip.iter().fold(y, |y, skip| y + skip.clone() * x.clone()), state.swap_dims(2, 3))
             })
         }
+        Operation::GatedLinear => {
+            unreachable!("only Mamba-3's kernels take it, and that has equations of its own")
+        }
     };
     [output.into_dispatch(), state.into_dispatch()]
+}
+
+/// As [`recurrence`], for Kimi Delta Attention. `problem` has its sizes.
+pub(super) fn kda(
+    problem: &Problem,
+    scale: f64,
+    l2_norm_epsilon: Option<f64>,
+    inputs: Vec<Option<DispatchTensor>>,
+) -> [DispatchTensor; 2] {
+    let mut inputs = Inputs(inputs.into_iter());
+    let layout = Layout { sequences: &problem.sequences, output: problem.output(), state: problem.state() };
+    let [q, k] = [inputs.next(), inputs.next()].map(|x| for_value_heads(problem, x));
+    let tokens = [q, k, inputs.next(), inputs.next(), inputs.gate()];
+    let (output, state) = each_sequence(layout, tokens, inputs.optional(), |[q, k, v, g, beta], state| {
+        let [q, k] = [q, k].map(|x| l2_norm_epsilon.into_iter().fold(x, equations::l2_norm));
+        equations::gated_delta([q * scale, k, v, g, beta], state)
+    });
+    [output.into_dispatch(), state.into_dispatch()]
+}
+
+/// `problem` has the call's sizes. All tensors have its wide dtype.
+pub(super) fn mamba3(
+    problem: &Problem,
+    inputs: Mamba3Inputs,
+    skip: Option<Tensor<1>>,
+    start: Mamba3State,
+) -> (Tensor<4>, Mamba3State) {
+    let Mamba3Inputs { x, g, dt, trap, theta, b, c, b_bias, c_bias } = inputs;
+    let (&Problem { value_heads: heads, key_size, value_size, .. }, count) =
+        (problem, problem.sequences.count());
+    let widths = [value_size * key_size, theta.dims()[2], key_size, value_size];
+    let parts = [start.recurrent.map(|m| m.flatten(2, 3)), start.angle, start.key, start.value];
+    let or_zeros = |(part, width): (Option<Tensor<3>>, usize)| {
+        part.unwrap_or_else(|| Tensor::zeros([count, heads, width], (&x.device(), x.dtype())))
+    };
+    let state = Tensor::cat(zip(parts, widths).map(or_zeros).collect(), 2).unsqueeze_dim::<4>(2);
+
+    let layout = Layout {
+        sequences: &problem.sequences,
+        output: problem.output(),
+        state: Spec::new(state.dims(), x.dtype()),
+    };
+    let [g, dt, trap] = [g, dt, trap].map(|gate| gate.unsqueeze_dim(3));
+    let [theta, b, c] = [theta.unsqueeze_dim(2), b, c].map(|x| for_value_heads(problem, x));
+    let (output, end) = each_sequence(
+        layout,
+        [x, g, dt, trap, theta, b, c],
+        Some(state),
+        |[x, g, dt, trap, theta, b, c], state| {
+            let [b, c] = [b + b_bias.clone().unsqueeze(), c + c_bias.clone().unsqueeze()];
+            let (y, state) = equations::mamba3([x.clone(), g, dt, trap, theta, b, c], state);
+            (skip.iter().fold(y, |y, skip| y + skip.clone().reshape([1, 1, heads, 1]) * x.clone()), state)
+        },
+    );
+    let mut parts = end.squeeze_dim::<3>(2).split_with_sizes(widths.into(), 2).into_iter();
+    let recurrent = parts.next().map(|m| m.reshape([count, heads, value_size, key_size]));
+    (output, Mamba3State { recurrent, angle: parts.next(), key: parts.next(), value: parts.next() })
+}
+
+/// Each value head's copy of its key head's vector.
+fn for_value_heads(problem: &Problem, keys: Tensor<4>) -> Tensor<4> {
+    let [batch, time, key_heads, size] = keys.dims();
+    let group = problem.value_heads / key_heads;
+    let copies: Tensor<5> = match problem.head_mapping {
+        HeadMapping::Consecutive => keys.unsqueeze_dim::<5>(3).expand([batch, time, key_heads, group, size]),
+        HeadMapping::Cyclic => keys.unsqueeze_dim::<5>(2).expand([batch, time, group, key_heads, size]),
+        other => unreachable!("{other:?} has no reference"),
+    };
+    copies.reshape([batch, time, problem.value_heads, size])
 }
 
 /// As [`recurrence`], for the causal convolution.

@@ -62,7 +62,7 @@ fn the_template_gets_the_variables_of_the_flag() {
             "--chat-template-kwargs",
             variables,
         ];
-        let corpus = Data::open(&command(&flags)?)?.training;
+        let corpus = Data::open(&command(&flags)?)?.parts.remove(0).training;
         Ok(corpus.tokenizer().decode(&corpus.read(0..corpus.tokens())))
     };
     assert_eq!(whole(open(r#"{"mood": "glad "}"#)).unwrap(), "glad QA");

@@ -8,7 +8,7 @@ use clap::Parser;
 
 use super::{
     assert_same, cpu,
-    example::{corpus::Data, flags::Command, settings::Settings},
+    example::{command::Command, corpus::Data, settings::Settings},
     process::{Desk, failed},
 };
 use crate::blocks::harness::refused;
@@ -64,14 +64,21 @@ fn held_out_files_are_trained_on_only_if_they_are_all() {
     for (data, held_out, tokens) in cases {
         let flags = [&["--cache", &cache, "--val-data", held_out, "--data"], data].concat();
         let opened = Data::open(&command(&flags).unwrap()).unwrap();
-        assert_eq!([opened.training.tokens(), opened.held_out.tokens()], tokens, "{flags:?}");
+        assert_eq!(
+            [opened.parts[0].training.tokens(), opened.parts[0].held_out.tokens()],
+            tokens,
+            "{flags:?}"
+        );
     }
 }
 
 #[test]
 fn bad_flags_are_named() {
     let novels = Data::open(&command(&[]).unwrap()).unwrap();
-    assert_eq!([novels.training.tokens(), novels.held_out.tokens()], [3_558_175 + 5, 466_854 + 1]);
+    assert_eq!(
+        [novels.parts[0].training.tokens(), novels.parts[0].held_out.tokens()],
+        [3_558_175 + 5, 466_854 + 1]
+    );
     let settings = |flags: &[&str]| {
         whole(command(flags).and_then(|it| Settings::new(&it, &novels, &cpu(), Ranks::default())))
     };

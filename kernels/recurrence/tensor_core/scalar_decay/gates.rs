@@ -137,8 +137,8 @@ impl PairWeights {
     }
 }
 
-/// Writes each chunk's vectors, but for those that need the delta rule's norms. `decay` is the
-/// log-decay of each token and head for the delta rule, and Mamba2's rate for each head otherwise.
+/// Writes each chunk's vectors, but for those that need the delta rule's norms. `decay` is a
+/// rate for each head if `has_rate`, and otherwise the log-decay of each token and head.
 #[cube(launch_unchecked)]
 pub fn gather(
     launch: Launch,
@@ -147,11 +147,12 @@ pub fn gather(
     strength: &[f32],
     gates: &mut [f32],
     #[comptime] delta: bool,
+    #[comptime] has_rate: bool,
 ) {
     let smem = SharedMemory::open(launch, 0u32);
     let item = WarpItem::new(&geometry);
     let strength = item.read(strength);
-    let log_decay = if delta { item.read(decay) } else { strength * Rows::new(decay[item.head as usize]) };
+    let log_decay = if has_rate { strength * Rows::new(decay[item.head as usize]) } else { item.read(decay) };
     let log2_decay = log_decay * Rows::new(std::f32::consts::LOG2_E);
     // Not `max`, which would hide a NaN.
     let lowest = Rows::new(LOWEST_LOG2_DECAY);

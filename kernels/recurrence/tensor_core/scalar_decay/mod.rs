@@ -26,7 +26,7 @@ use crate::{
         gpu::{cube::unpack, dense::contiguous},
         tile::arguments::{Grid, buffer, matrix, readable, tiles},
     },
-    recurrence::{Form, Role},
+    recurrence::Form,
 };
 
 #[derive(Debug)]
@@ -36,9 +36,8 @@ impl ScalarDecay {
     pub fn new(plan: Plan) -> Result<Self, String> {
         let (description, options) = (plan.problem.description(), plan.problem.operation.options());
         let delta = description.form == Form::Delta;
-        let implemented =
-            if delta { (Role::LogDecay, 1) } else { (Role::DecayRate, LINEAR_INTERVAL as usize) };
-        if (description.decay_role(), description.checkpoint_interval) != implemented {
+        let interval = if delta { 1 } else { LINEAR_INTERVAL as usize };
+        if description.checkpoint_interval != interval || delta && description.has_rate() {
             return Err(format!("its kernels do not implement {description:?}"));
         }
         let (scale, epsilon) = (options.scale as f32, options.l2_norm_epsilon.unwrap_or(0.0) as f32);
@@ -101,6 +100,7 @@ impl Kernel<CubeTensor> for ScalarDecay {
                 buffer(&inputs.strength),
                 buffer(&pass.gates),
                 delta,
+                plan.problem.description().has_rate(),
             );
         }
         if delta {
