@@ -61,10 +61,14 @@ impl<O, const D: usize> Call<O, D> {
         // A kernel may then be the only holder of the state, and change it in place.
         drop(self);
 
-        let results = problem.results();
+        let (mut results, is_widened) =
+            (problem.results(), kernel.is_none() || problem.is_widened_on(plan.path()));
         let wide_dtype = results[1].dtype;
+        if is_widened {
+            results[0].dtype = wide_dtype;
+        }
         let inputs = tensors.into_iter().zip(are_wide).map(|(tensor, is_wide)| {
-            tensor.map(|tensor| if is_wide || kernel.is_none() { cast(tensor, wide_dtype) } else { tensor })
+            tensor.map(|tensor| if is_wide || is_widened { cast(tensor, wide_dtype) } else { tensor })
         });
         let inputs = inputs.collect();
         let [output, state] = match kernel {

@@ -10,9 +10,10 @@ use kernels::{
 };
 
 use super::{
-    Call, Formula, HeadMapping, Plannable,
+    Call, Formula, HeadMapping, Path, Plannable,
     arguments::{Arguments, Checked},
     gated_delta::check_options,
+    lowered::Lowered,
     reference, repeat_heads,
     stateful::Stateful,
     zero_padding,
@@ -101,19 +102,19 @@ fn check(call: &Call<Kda, 4>) -> Result<Checked, Error> {
     arguments.wide("g", Some(g), &low_rank.dims(InputShape::Key))?;
     arguments.wide("beta", Some(beta), &low_rank.dims(InputShape::Gate))?;
     let scale = scale.unwrap_or((key_size as f64).powf(-0.5));
-    arguments.finish(AsWkv7 { low_rank, scale, l2_norm_epsilon }, call.state.as_ref())
+    arguments.finish(AsWkv7 { low_rank: Lowered(low_rank), scale, l2_norm_epsilon }, call.state.as_ref())
 }
 
 /// The call as one of `wkv7`, with `a = −exp(g) k`, and `beta k` as both `b` and the key.
 struct AsWkv7 {
-    low_rank: Problem,
+    low_rank: Lowered,
     scale: f64,
     l2_norm_epsilon: Option<f64>,
 }
 
 impl Plannable for AsWkv7 {
     fn dtype(&self) -> DType {
-        self.low_rank.dtype
+        self.low_rank.dtype()
     }
 
     fn suits_tensor_cores(&self) -> bool {
@@ -137,16 +138,20 @@ impl Plannable for AsWkv7 {
 
 impl Stateful for AsWkv7 {
     fn results(&self) -> [Spec; 2] {
-        self.low_rank.results()
+        self.low_rank.0.results()
+    }
+
+    fn is_widened_on(&self, path: Path) -> bool {
+        self.low_rank.on(path).dtype != self.dtype()
     }
 
     fn reference(&self, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
-        reference::kda(&self.low_rank, self.scale, self.l2_norm_epsilon, inputs)
+        reference::kda(&self.low_rank.0, self.scale, self.l2_norm_epsilon, inputs)
     }
 
     fn lowered(&self, inputs: Vec<Option<DispatchTensor>>) -> Result<Vec<Option<DispatchTensor>>, Error> {
-        let (Problem { sequences, value_heads, key_size, dtype, .. }, keys) =
-            (&self.low_rank, self.low_rank.dims(InputShape::Key));
+        let (Problem { sequences, value_heads, key_size, .. }, keys) =
+            (&self.low_rank.0, self.low_rank.0.dims(InputShape::Key));
         let [q, k, v, g, beta, state] = <[_; 6]>::try_from(inputs).expect("the check listed six");
         let [q, k, g] = [q, k, g]
             .map(|x| zero_padding(Tensor::<4>::from_dispatch(x.expect("it is required")), sequences));
@@ -154,13 +159,13 @@ impl Stateful for AsWkv7 {
         let (q, k) = (repeat_heads(OP, q, *value_heads)?, repeat_heads(OP, k, *value_heads)?);
 
         let formula = Formula::new(OP, sequences.clone(), g.device(), g.dtype(), None).in_groups(*key_size);
-        let wide = g.dtype();
+        let (dtype, wide) = (q.dtype(), g.dtype());
         let [q, k, g] = [q, k, g].map(|x| formula.tokens(x.flatten(2, 3)));
         let [q, k] = [q, k].map(|x| {
             self.l2_norm_epsilon.map_or(x, |epsilon| x * (x.square().sum() + epsilon).inverse_root())
         });
         let [r, written, a] =
-            [q * self.scale, k * formula.groups(beta), -(k * g.exp())].map(|x| x.stored(*dtype));
+            [q * self.scale, k * formula.groups(beta), -(k * g.exp())].map(|x| x.stored(dtype));
         // The formula hands on `g`, and `written` twice, so that its backward adds up their gradients.
         let vectors = formula.run([r, g.stored(wide), written, a, written])?;
         let [r, w, k, a, b] =

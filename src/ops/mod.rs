@@ -37,6 +37,7 @@ mod formula;
 mod gated_delta;
 mod kda;
 mod linear;
+mod lowered;
 mod mamba3;
 mod plan;
 mod reference;

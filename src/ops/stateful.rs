@@ -13,7 +13,7 @@ use kernels::{
     conv, recurrence, rnn,
 };
 
-use super::{Plannable, reference};
+use super::{Path, Plannable, reference};
 use crate::Error;
 
 pub(super) trait Stateful: Plannable {
@@ -22,6 +22,11 @@ pub(super) trait Stateful: Plannable {
 
     /// Computes the results with Burn's tensor operations. All of `inputs` are wide.
     fn reference(&self, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2];
+
+    /// Whether this path's kernel takes half-precision inputs in f32, and returns its output so.
+    fn is_widened_on(&self, _: Path) -> bool {
+        false
+    }
 
     /// The inputs of the kernel, if that is another op's.
     fn lowered(&self, inputs: Vec<Option<DispatchTensor>>) -> Result<Vec<Option<DispatchTensor>>, Error> {

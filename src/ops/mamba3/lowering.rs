@@ -83,11 +83,9 @@ pub(super) fn run(
     let (key, value) = (key.reshape([count, heads, key_size]), value.reshape([count, heads, value_size]));
     let written = (final_own.reshape([count, heads, 1]) * value.clone()).unsqueeze_dim::<4>(3)
         * key.clone().unsqueeze_dim(2);
-    let end = Mamba3State {
-        recurrent: Some(before + written),
-        angle: Some(angle),
-        key: Some(key),
-        value: Some(value),
-    };
+    // As with every op, all results are under autodiff if any input is.
+    let [angle, key, value] =
+        [angle, key, value].map(|part| Some(if before.is_autodiff() { part.autodiff() } else { part }));
+    let end = Mamba3State { recurrent: Some(before + written), angle, key, value };
     Ok((by_head(output, value_size), end))
 }

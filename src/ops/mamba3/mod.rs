@@ -9,6 +9,7 @@ use kernels::{
 use super::{
     HeadMapping, Path, Plan,
     arguments::Arguments,
+    lowered::Lowered,
     plan::{self, warn_of_fallback},
     reference,
 };
@@ -116,17 +117,16 @@ impl Mamba3Call {
     ///
     /// If a faster path was passed over, a warning says why through the `log` crate, once.
     pub fn run(self) -> Result<(Tensor<4>, Mamba3State), Error> {
-        let problem = self.check()?;
-        let (plan, kernel) = plan::choose(OP, &problem, &self.device(), self.path)?;
+        let lowered = self.check()?;
+        let (plan, kernel) = plan::choose(OP, &lowered, &self.device(), self.path)?;
         warn_of_fallback(OP, &plan);
-        let wide = wide_dtype(problem.dtype);
-        let Self { inputs, skip, state, .. } =
-            self.cast(if kernel.is_some() { problem.dtype } else { wide }, wide);
+        let problem = lowered.on(plan.path());
+        let Self { inputs, skip, state, .. } = self.cast(problem.dtype, wide_dtype(problem.dtype));
         let (output, state) = match kernel {
             Some(kernel) => lowering::run(&problem, kernel, inputs, skip, state)?,
             None => reference::mamba3(&problem, inputs, skip, state),
         };
-        Ok((cast(output, problem.dtype), state))
+        Ok((cast(output, lowered.0.dtype), state))
     }
 
     fn device(&self) -> Device {
@@ -134,7 +134,7 @@ impl Mamba3Call {
     }
 
     /// Returns the linear recurrence that does most of the work.
-    fn check(&self) -> Result<Problem, Error> {
+    fn check(&self) -> Result<Lowered, Error> {
         let Mamba3Inputs { x, g, dt, trap, theta, b, c, b_bias, c_bias } = &self.inputs;
         let mut arguments = Arguments::new(OP, "x", x, self.documents.as_ref())?;
         let ([batch, time, heads, head_size], [_, _, groups, size], angles) =
@@ -171,7 +171,7 @@ impl Mamba3Call {
         {
             arguments.wide(name, part.as_ref(), &[problem.sequences.count(), heads, width])?;
         }
-        Ok(problem)
+        Ok(Lowered(problem))
     }
 
     /// `x`, `B` and `C` become `narrow`, and all else `wide`.
