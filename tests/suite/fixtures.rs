@@ -33,10 +33,14 @@ fn fixtures() {
         let read = || Fixture::read(&file).map_err(|error| error.to_string());
         let Some(fixture) = report.attempt(file.display(), "reading", read) else { continue };
         match fixture.kind.as_str() {
-            "wkv7" | "gated_delta" | "ssd" | "causal_conv" => {
+            "wkv7" | "gated_delta" | "ssd" | "kda" | "mamba3" | "causal_conv" => {
                 ops::check_fixture(&fixture, &mut report, &mut counts);
             }
-            "rwkv7_time_mix" | "rwkv7_channel_mix" | "gated_delta_net" | "mamba2" => {
+            "rwkv7_time_mix"
+            | "rwkv7_channel_mix"
+            | "gated_delta_net"
+            | "kimi_delta_attention"
+            | "mamba2" => {
                 blocks::check_fixture(&fixture, &mut report, &mut counts);
             }
             "gdn2" => crate::custom_block::check_fixture(&fixture, &mut report, &mut counts),

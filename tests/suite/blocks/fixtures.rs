@@ -2,7 +2,10 @@
 
 use burn::tensor::DType;
 use burn_recurrent::{
-    blocks::{GatedDeltaNetConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig},
+    blocks::{
+        GatedDeltaNetConfig, KimiDeltaAttentionConfig, Mamba2Config, Rwkv7ChannelMixConfig,
+        Rwkv7TimeMixConfig,
+    },
     models::BlockConfig,
 };
 
@@ -13,7 +16,7 @@ use crate::{
 };
 
 /// Parts of upstream's names, and ours.
-const NAMES: [(&str, &str); 31] = [
+const NAMES: [(&str, &str); 37] = [
     ("shift_state", "history"),
     ("conv_state", "history"),
     ("state", "recurrent"),
@@ -35,6 +38,12 @@ const NAMES: [(&str, &str); 31] = [
     ("k_a", "rate_blend"),
     ("r_k", "bonus"),
     ("g_norm", "norm"),
+    ("o_norm", "norm"),
+    ("b_proj", "beta"),
+    ("f_a_proj", "step_down"),
+    ("f_b_proj", "step_up"),
+    ("g_a_proj", "gate_down"),
+    ("g_b_proj", "gate_up"),
     ("in_proj_qkv", "qkv"),
     ("in_proj_z", "gate"),
     ("in_proj_a", "step"),
@@ -103,6 +112,14 @@ fn config_of(fixture: &Fixture) -> BlockConfig {
             .with_conv_width(size("linear_conv_kernel_dim"))
             .with_norm_epsilon(number("rms_norm_eps"))
             .into(),
+        "kimi_delta_attention" => KimiDeltaAttentionConfig::new(width)
+            .with_value_heads(Some(size("linear_num_heads")))
+            .with_key_size(size("linear_head_dim"))
+            .with_value_size(size("linear_head_dim"))
+            .with_conv_width(size("linear_conv_kernel_dim"))
+            .with_gate_bias(false)
+            .with_norm_epsilon(number("rms_norm_eps"))
+            .into(),
         _ => Mamba2Config::new(width)
             .with_expand(size("expand"))
             .with_groups(size("n_groups"))
@@ -122,10 +139,12 @@ fn ours(arrays: &Arrays) -> Arrays {
     let convert = |(name, array): (&String, &Array)| {
         let rename = |part| NAMES.iter().find(|(theirs, _)| *theirs == part).map_or(part, |&(_, ours)| ours);
         let name = Vec::from_iter(name.split('.').map(rename)).join(".");
-        let name = name.replace("lora.0", "down").replace("lora.2", "up");
+        let name = name.replace("lora.0", "down").replace("lora.2", "up").replace("forget_gate.", "");
         let reshaped = |shape: &[usize]| Array::new(shape, array.values.clone());
         let array = match array.shape[..] {
-            _ if name.ends_with("_mix") || name.ends_with("bonus") => reshaped(&[array.values.len()]),
+            _ if name.ends_with("_mix") || name.ends_with("bonus") || name.ends_with("log_decay_rate") => {
+                reshaped(&[array.values.len()])
+            }
             [rows, channels] if name.ends_with("history") => reshaped(&[rows, 1, channels]),
             [channels, 1, width] if name.ends_with("conv.weight") => reshaped(&[channels, width]),
             [outputs, inputs] => Array::from_fn(&[inputs, outputs], |at| array.at(&[at[1], at[0]])),
@@ -133,5 +152,14 @@ fn ours(arrays: &Arrays) -> Arrays {
         };
         (name, array)
     };
-    arrays.iter().map(convert).collect()
+    let mut arrays: Arrays = arrays.iter().map(convert).collect();
+    // Only KDA has a projection of the queries alone.
+    for prefix in ["", "grad."] {
+        if arrays.contains_key(&format!("{prefix}q_proj.weight")) {
+            let parts = ["q_proj", "key", "value"]
+                .map(|name| arrays.remove(&format!("{prefix}{name}.weight")).unwrap());
+            arrays.insert(format!("{prefix}qkv.weight"), Array::concat(&parts.each_ref(), 1));
+        }
+    }
+    arrays
 }

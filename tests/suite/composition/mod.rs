@@ -31,6 +31,8 @@ macro_rules! for_each_block {
         $function(stirred(Rwkv7TimeMixConfig::new(WIDTH).with_head_size(4).init_with_seed(1, $device)) $(, $argument)*);
         $function(stirred(Rwkv7ChannelMixConfig::new(WIDTH).init_with_seed(1, $device)) $(, $argument)*);
         $function(stirred(delta.init_with_seed(1, $device)) $(, $argument)*);
+        $function(stirred(KimiDeltaAttentionConfig::new(WIDTH).with_key_size(4).with_value_size(4).init_with_seed(1, $device)) $(, $argument)*);
+        $function(stirred(Mamba3Config::new(WIDTH).with_head_size(4).with_state_size(4).init_with_seed(1, $device)) $(, $argument)*);
         $function($crate::composition::mamba2($device) $(, $argument)*);
         $function(stirred(GatedAttentionConfig::new(WIDTH).with_head_size(4).with_rotary_size(Some(2)).init_with_seed(1, $device)) $(, $argument)*);
         let attention = SelfAttentionConfig::new(WIDTH).with_head_size(4).with_rope_theta(Some(100.0));

@@ -48,6 +48,10 @@ fn each_direction_starts_from_its_half_of_a_state_that_was_built_for_it() {
             .with_history(end.history().cloned())
             .with_hidden(end.hidden().cloned())
             .with_cache(end.cache().cloned());
+        let own_parts = ["angle", "key", "value"]
+            .into_iter()
+            .filter_map(|name| Some((name, end.part::<3>(name)?.clone())));
+        let start = own_parts.fold(start, |start, (name, part)| start.with_part(name, part));
         let (got, _) = both.forward(next.clone(), Some(start));
         let (ahead, _) = forward.forward(next.clone(), Some(forward.forward(first.clone(), None).1));
         let (behind, _) = reverse.forward(next.flip([1]), Some(reverse.forward(first.flip([1]), None).1));

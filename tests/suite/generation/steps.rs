@@ -23,7 +23,7 @@ fn cases(op: Op) -> Vec<Case> {
     let sizes = op.sizes(3, 1);
     let usual = || Case::random(op, sizes);
     let grouped = || {
-        Case::random(op, if op == Op::GatedDelta || op == Op::Ssd { sizes.with_heads(2, 6) } else { sizes })
+        Case::random(op, if op == Op::Wkv7 || op == Op::CausalConv { sizes } else { sizes.with_heads(2, 6) })
     };
     let mut cases = vec![usual(), usual().without(&["state"]), usual().without(&["D", "bias"]), grouped()];
     cases.push(usual().without_options());

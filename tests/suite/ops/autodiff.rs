@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor};
 use burn_recurrent::ops::{CausalConvInputs, causal_conv};
 
-use super::harness::{Case, Op, Role, check};
+use super::harness::{Case, Op, check};
 use crate::support::{Array, Arrays, Report, Target, Tolerance, backward, gradient};
 
 test_each_op!(one_output, frozen_inputs, gradient_checkpointing, inputs_without_autodiff, pieces);
@@ -22,7 +22,7 @@ fn freezing(case: Case, frozen: impl Iterator<Item = &'static str>) -> Case {
 }
 
 fn one_output(op: Op) {
-    check([case(op).reading(&["y"]), case(op).reading(&["state"])]);
+    check(op.outputs().into_iter().map(|output| case(op).reading(&[output])));
 }
 
 /// Each input as the only one that takes a gradient, and the start state as the only one that does not.
@@ -33,7 +33,7 @@ fn frozen_inputs(op: Op) {
     let frozen = freezing(case(op), names(op));
     for target in op.kernels() {
         let outputs = frozen.call(&frozen.upload(&target), Some(target.path)).run().unwrap();
-        for output in outputs.map(Tensor::<1>::from_dispatch) {
+        for output in outputs.into_iter().map(Tensor::<1>::from_dispatch) {
             assert!(output.is_autodiff() && !output.is_tracked(), "{frozen} on {target}");
         }
     }
@@ -71,10 +71,10 @@ fn pieces(op: Op) {
 }
 
 fn run_in_pieces(case: &Case, lengths: &[usize], target: &Target) -> Arrays {
-    let follows_time = |name: &str| !matches!(case.op.role(name), Role::Weight | Role::Taps | Role::State);
+    let follows_time = |name: &str| !case.op.role(name).is_weight() && !case.op.role(name).is_state();
     let cotangent =
         |case: &Case, name| case.cotangents[name].upload(&target.device, Case::output_dtype(name, target));
-    let (mut leaves, mut pairs, mut carried, mut start) = (Vec::new(), Vec::new(), None, 0);
+    let (mut leaves, mut pairs, mut carried, mut start) = (Vec::new(), Vec::new(), Vec::new(), 0);
     for &length in lengths {
         let mut piece = case.clone();
         piece.sizes.time = length;
@@ -85,19 +85,21 @@ fn run_in_pieces(case: &Case, lengths: &[usize], target: &Target) -> Arrays {
         }
         let mut tensors = piece.upload(target);
         leaves.push(tensors.clone());
-        tensors.0.extend(carried.map(|state| ("state".into(), state)));
-        let [y, state] = piece.call(&tensors, Some(target.path)).run().unwrap();
-        pairs.push((y, cotangent(&piece, "y")));
-        (carried, start) = (Some(state), start + length);
+        tensors.0.extend(case.op.states().into_iter().map(String::from).zip(carried));
+        carried = piece.call(&tensors, Some(target.path)).run().unwrap();
+        pairs.push((carried.remove(0), cotangent(&piece, "y")));
+        start += length;
     }
 
     let join = |parts: Vec<Array>| Array::concat(&parts.iter().collect::<Vec<_>>(), 1);
-    let state = carried.expect("there is a piece");
-    let mut results = Arrays::from([
-        ("out.y".into(), join(pairs.iter().map(|(y, _)| Array::download(y.clone())).collect())),
-        ("out.state".into(), Array::download(state.clone())),
-    ]);
-    pairs.push((state, cotangent(case, "state")));
+    let mut results = Arrays::from([(
+        "out.y".into(),
+        join(pairs.iter().map(|(y, _)| Array::download(y.clone())).collect()),
+    )]);
+    for (name, state) in case.op.states().into_iter().zip(carried) {
+        results.insert(format!("out.{name}"), Array::download(state.clone()));
+        pairs.push((state, cotangent(case, name)));
+    }
     let gradients = backward(pairs);
     for name in case.inputs.keys() {
         let parts =

@@ -3,7 +3,7 @@
 use burn_recurrent::{Documents, Error};
 
 use super::{
-    harness::{Case, Op, Role},
+    harness::{Case, Op},
     refusals::assert_invalid,
 };
 use crate::support::{Array, Arrays, Report, Tolerance};
@@ -58,8 +58,8 @@ fn do_not_leak(op: Op) {
     let mut report = Report::default();
     for (documents, index, span) in layouts {
         let is_own = |name: &str, at: &[usize]| match op.role(name) {
-            Role::Weight | Role::Taps => true,
-            Role::State => at[0] == index,
+            role if role.is_weight() => true,
+            role if role.is_state() => at[0] == index,
             _ => span.contains(&at[1]),
         };
         let mix = |own: &Arrays, other: &dyn Fn(&str, &[usize]) -> f64| -> Arrays {

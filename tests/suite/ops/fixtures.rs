@@ -60,6 +60,7 @@ fn case_of(fixture: &Fixture) -> Case {
         scale: attrs["scale"].as_f64(),
         l2_norm: (attrs["l2norm"] == true).then(epsilon),
         silu: activation == "silu",
+        angles: inputs.get("theta").map_or(0, |theta| theta.shape[2]),
         inputs,
         ..Case::empty(op, sizes, fixture.documents.clone())
     };

@@ -195,7 +195,7 @@ fn ssd_counts_in_single_half_precision_steps() {
     for target in Op::Ssd.all_targets().iter().filter(|target| target.dtype == DType::BF16) {
         let mut tensors = step.upload(target);
         for _ in 0..1024 {
-            let [_, state] = step.call(&tensors, Some(target.path)).run().unwrap();
+            let state = step.call(&tensors, Some(target.path)).run().unwrap().remove(1);
             tensors.0.insert("state".into(), state);
         }
         assert_eq!(Array::download(tensors.0["state"].clone()).values[0], 1024.0, "on {target}");

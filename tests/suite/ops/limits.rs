@@ -6,7 +6,7 @@ use burn::{
 };
 use burn_recurrent::{Error, ops::Path};
 
-use super::harness::{Case, Op, Role, Sizes, Tensors};
+use super::harness::{Case, Op, Sizes, Tensors};
 use crate::support::{
     Array, Arrays, GPUS, Report, Target, Tolerance, backward, gradient, in_fresh_process, track,
 };
@@ -14,7 +14,7 @@ use crate::support::{
 test_each_op!(more_sequences_than_a_grid_axis_holds);
 
 fn is_shared(op: Op, name: &str) -> bool {
-    matches!(op.role(name), Role::Weight | Role::Taps)
+    op.role(name).is_weight()
 }
 
 fn repeated(row: DispatchTensor, batch: usize) -> DispatchTensor {
@@ -80,7 +80,7 @@ fn run_repeated(row: &Case, batch: usize, target: &Target) -> Result<Vec<(String
     let with_gradients = !row.cotangents.is_empty();
     leaves.0.values_mut().filter(|_| with_gradients).for_each(|tensor| *tensor = track(tensor.clone()));
     let outputs = row.call(&leaves, Some(target.path)).run().map_err(|error| error.to_string())?;
-    let outputs = ["y", "state"].into_iter().zip(outputs);
+    let outputs = row.op.outputs().into_iter().zip(outputs);
     let results = outputs.clone().map(|(name, output)| (format!("out.{name}"), output));
     if !with_gradients {
         return Ok(results.collect());
@@ -114,7 +114,8 @@ fn capacity(target: &Target) -> u64 {
 fn past_32_bit_indices_is_right_or_refused() {
     in_fresh_process(concat!(module_path!(), "::past_32_bit_indices_is_right_or_refused"), || {
         let mut report = Report::needing(GPUS);
-        for op in Op::ALL {
+        // KDA and Mamba-3 hold more copies of their inputs than any card has room for at these sizes.
+        for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd, Op::CausalConv] {
             let long = op.sizes(1, 256).with_heads(1, 1);
             let long = long.with_head_sizes(long.key_size, 512);
             // With its gradients, a larger case would not fit in 80 GB.

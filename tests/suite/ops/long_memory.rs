@@ -11,7 +11,8 @@ fn with_long_memory(mut case: Case) -> Case {
     let old = case.inputs.clone();
     let factors: &[_] = match case.op {
         Op::Wkv7 => &[("w", 0.004), ("b", 0.1)],
-        Op::GatedDelta => &[("g", 0.02), ("beta", 0.1)],
+        Op::GatedDelta | Op::Kda => &[("g", 0.02), ("beta", 0.1)],
+        Op::Mamba3 => &[("g", 0.02)],
         _ => &[("A", 0.02)],
     };
     for &(name, factor) in factors {
@@ -34,7 +35,7 @@ fn repeated_tokens(op: Op) {
     let old = Case::random(op, case.sizes).inputs;
     let repeated: &[_] = match op {
         Op::Wkv7 => &["k", "v", "a", "b"],
-        Op::GatedDelta => &["k", "v", "beta"],
+        Op::GatedDelta | Op::Kda => &["k", "v", "beta"],
         _ => &["B", "x"],
     };
     for &name in repeated {

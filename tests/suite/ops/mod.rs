@@ -1,4 +1,4 @@
-//! The four ops, on every path.
+//! The ops, on every path.
 
 /// Makes a test of each function for each op, named like `wkv7::lengths`.
 macro_rules! test_each_op {
@@ -13,6 +13,8 @@ macro_rules! test_each_recurrence {
         test_op!(wkv7, Wkv7, $($test),+);
         test_op!(gated_delta, GatedDelta, $($test),+);
         test_op!(ssd, Ssd, $($test),+);
+        test_op!(kda, Kda, $($test),+);
+        test_op!(mamba3, Mamba3, $($test),+);
     };
 }
 

@@ -67,6 +67,8 @@ fn sizes(op: Op) {
     };
     let mut report = Report::default();
     for &(key_size, value_size) in sizes {
+        // An angle turns two channels.
+        let key_size = if op == Op::Mamba3 { key_size.max(2) } else { key_size };
         let sizes = op.sizes(1, 70).with_head_sizes(key_size, value_size);
         let sizes = if key_size > 128 { sizes.with_heads(1, 1) } else { sizes };
         let mut case = Case::random(op, sizes);
@@ -84,7 +86,10 @@ fn heads_and_options(op: Op) {
     let mut cases = vec![Case::random(op, sizes).without_options()];
     match op {
         Op::Wkv7 => cases.push(grouped(3, 3)),
-        Op::Ssd => {
+        Op::Kda => {
+            cases.extend([Case { scale: Some(-0.7), l2_norm: Some(10.0), ..grouped(3, 3) }, grouped(2, 6)])
+        }
+        Op::Ssd | Op::Mamba3 => {
             cases = vec![grouped(3, 3), grouped(2, 6), Case::random(op, op.sizes(1, 70).with_heads(1, 24))]
         }
         Op::GatedDelta => cases.extend([
@@ -128,9 +133,10 @@ fn absent_inputs(op: Op) {
     let case = || Case::random(op, op.sizes(1, 70));
     let bare = || case().without(&["state", "D", "bias"]);
     let mut cases = vec![case().without(&["state"]), bare().reading(&["y"]), bare().reading(&[])];
-    if matches!(op, Op::Ssd | Op::CausalConv) {
+    if matches!(op, Op::Ssd | Op::CausalConv | Op::Mamba3) {
         cases.push(case().without(&["D", "bias"]));
     }
+    cases.extend(op.states()[1..].iter().map(|part| case().without(&[part])));
     check(cases);
 }
 
@@ -159,7 +165,7 @@ fn tensor_cores_planned_as_on_ada() {
     let test = concat!(module_path!(), "::tensor_cores_planned_as_on_ada");
     in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", "ada")], || {
         let mut report = Report::needing(&["cuda"]);
-        for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd] {
+        for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd, Op::Mamba3] {
             let mut targets = op.kernels();
             targets.retain(|target| target.path == Path::TensorCore);
             for size in [64, 100, 128] {

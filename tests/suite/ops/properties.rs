@@ -90,7 +90,9 @@ impl Draw {
         if self.cyclic && op == Op::GatedDelta {
             case.head_mapping = HeadMapping::Cyclic;
         }
-        if self.with_state { case } else { case.without(&["state"]) }
+        // With neither tokens nor a state, the reference has nothing to take a gradient of.
+        let is_empty = case.documents.iter().flat_map(Documents::spans).all(|span| span.is_empty());
+        if self.with_state || is_empty { case } else { case.without(&["state"]) }
     }
 }
 
@@ -102,7 +104,7 @@ fn for_each_draw(op: Op, test: impl Fn(Draw) -> Result<(), TestCaseError>) {
     let config = Config {
         cases: number("TEST_DRAWS", 12) as u32,
         max_shrink_iters: 24,
-        rng_seed: RngSeed::Fixed(seed.wrapping_mul(4).wrapping_add(op as u64)),
+        rng_seed: RngSeed::Fixed(seed.wrapping_mul(Op::ALL.len() as u64).wrapping_add(op as u64)),
         failure_persistence: None,
         ..Config::default()
     };
@@ -169,7 +171,8 @@ fn elementwise_results_agree(op: Op) {
         let mut case = Draw { layout: Layout::Contiguous, ..draw.clone() }.case(op);
         let silent: &[&str] = match op {
             Op::Wkv7 => &["k", "b"],
-            Op::GatedDelta => &["beta"],
+            Op::GatedDelta | Op::Kda => &["beta"],
+            Op::Mamba3 => &["x", "value_state"],
             Op::Ssd => &["x"],
             Op::CausalConv => &["bias"],
         };

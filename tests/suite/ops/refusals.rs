@@ -45,8 +45,13 @@ fn refusal(case: &Case, tensors: &Tensors) -> Result<(), Error> {
 }
 
 /// What the op's own documentation calls an input.
-fn argument(input: &str) -> String {
-    if input == "D" { "skip".into() } else { input.to_lowercase() }
+fn argument(op: Op, input: &str) -> String {
+    match (op, input, input.strip_suffix("_state")) {
+        (_, "D", _) => "skip".into(),
+        (Op::Mamba3, "state", _) => "state.recurrent".into(),
+        (_, _, Some(part)) => format!("state.{part}"),
+        _ => input.to_lowercase(),
+    }
 }
 
 /// Every input with each of its axes one too long. Where an input sets a size for the others, the
@@ -67,12 +72,12 @@ fn shapes(op: Op) {
             tensors.0.insert(name.clone(), array.resized(&shape).upload(&cpu().device, DType::F32));
             let result = refusal(&case, &tensors);
             let sets_a_size = name == op.inputs()[0].0
-                || matches!((name.as_str(), axis), ("v" | "B", 2 | 3) | ("weight", 1));
+                || matches!((name.as_str(), axis), ("v" | "B", 2 | 3) | ("weight", 1) | ("theta", 2));
             if sets_a_size {
                 assert!(matches!(result, Err(Error::Invalid { .. })), "{name} as {shape:?} gave {result:?}");
             } else {
                 let words = [format!("has shape {shape:?}"), format!("needs {:?}", array.shape)];
-                assert_invalid(result, op.name(), &argument(name), &[&words[0], &words[1]]);
+                assert_invalid(result, op.name(), &argument(op, name), &[&words[0], &words[1]]);
             }
         }
     }
@@ -86,7 +91,7 @@ fn dtypes(op: Op) {
             let mut tensors = case.upload(&target);
             tensors.0.insert(name.into(), case.inputs[name].upload(&target.device, dtype));
             let words = [&format!("is {}", dtype.name()), "needs bf16"];
-            assert_invalid(refusal(&case, &tensors), op.name(), &argument(name), &words);
+            assert_invalid(refusal(&case, &tensors), op.name(), &argument(op, name), &words);
         }
     }
 }
@@ -98,7 +103,7 @@ fn other_devices(op: Op) {
             let mut tensors = case.upload(&cpu());
             tensors.0.insert(name.into(), case.inputs[name].upload(&device, DType::F32));
             let words = [format!("is on {device:?}"), format!("needs {:?}", cpu().device)];
-            assert_invalid(refusal(&case, &tensors), op.name(), &argument(name), &[&words[0], &words[1]]);
+            assert_invalid(refusal(&case, &tensors), op.name(), &argument(op, name), &[&words[0], &words[1]]);
         }
     }
 }
@@ -106,7 +111,7 @@ fn other_devices(op: Op) {
 fn sizes(op: Op) {
     let base = small(op).sizes;
     let first = op.inputs()[0].0;
-    let (key, value) = if op == Op::Ssd { ("b", "x") } else { (first, "v") };
+    let (key, value) = if matches!(op, Op::Ssd | Op::Mamba3) { ("b", "x") } else { (first, "v") };
     let mut all = vec![
         (Sizes { time: 0, ..base }, first, ["[2, 0, ", "no empty dimension"]),
         (Sizes { batch: 0, ..base }, first, ["[0, 3, ", "no empty dimension"]),
@@ -124,7 +129,7 @@ fn sizes(op: Op) {
             (base.with_head_sizes(4, 0), value, ["0", "needs"]),
         ]),
     }
-    if matches!(op, Op::GatedDelta | Op::Ssd) {
+    if !matches!(op, Op::Wkv7 | Op::CausalConv) {
         all.push((base.with_heads(2, 3), value, ["3 heads", "multiple of the 2"]));
         all.push((base.with_heads(4, 2), value, ["2 heads", "multiple of the 4"]));
     }
@@ -147,7 +152,12 @@ fn documents(op: Op) {
     let one_row = with(Documents::from_lengths(&[3, 3]));
     assert_invalid(refusal(&one_row, &tensors), op.name(), "documents", &["[1, 6]", "needs [2, 3]"]);
     let three = with(Documents::from_reset_mask(&[true, true, false, true, false, false], [2, 3]));
-    assert_invalid(refusal(&three, &tensors), op.name(), "state", &["has shape [2, ", "needs [3, "]);
+    assert_invalid(
+        refusal(&three, &tensors),
+        op.name(),
+        &argument(op, "state"),
+        &["has shape [2, ", "needs [3, "],
+    );
 }
 
 #[test]
@@ -161,8 +171,17 @@ fn options() {
     }
     for scale in [f64::NAN, f64::NEG_INFINITY, 1e39] {
         refuse(Case { scale: Some(scale), ..small(Op::GatedDelta) }, "scale", scale);
+        refuse(Case { scale: Some(scale), ..small(Op::Kda) }, "scale", scale);
     }
     for epsilon in [0.0, -1e-6, 1e-60, f64::NAN, f64::INFINITY] {
         refuse(Case { l2_norm: Some(epsilon), ..small(Op::GatedDelta) }, "l2_norm", epsilon);
+        refuse(Case { l2_norm: Some(epsilon), ..small(Op::Kda) }, "l2_norm", epsilon);
     }
+}
+
+#[test]
+fn mamba3_turns_at_most_every_pair() {
+    let mut case = Case { angles: 3, ..small(Op::Mamba3) };
+    ["theta", "angle_state"].into_iter().for_each(|name| case.set(name, |_| 0.0));
+    assert_invalid(refusal(&case, &case.upload(&cpu())), "mamba3", "theta", &["3 angles", "1 to 2"]);
 }

@@ -46,7 +46,8 @@ fn follows_sizes_and_inputs(op: Op) {
     let usual = || Case::random(op, op.sizes(2, 70));
     let (key, gate, sign) = match op {
         Op::Wkv7 => ("k", "w", 1.0),
-        Op::GatedDelta => ("k", "g", 1.0),
+        Op::GatedDelta | Op::Kda => ("k", "g", 1.0),
+        Op::Mamba3 => ("B", "g", 1.0),
         _ => ("B", "dt", -1.0),
     };
     let changed = |name: &str, value: &dyn Fn(&[usize], f64) -> f64| {
@@ -70,7 +71,11 @@ fn follows_sizes_and_inputs(op: Op) {
             Some(Difficulty::StrongDecay),
         ),
     ];
-    if op == Op::GatedDelta {
+    if op == Op::Kda {
+        // Its kernels have to keep the fixed bounds at any decay.
+        cases.iter_mut().rev().take(3).for_each(|(_, difficulty)| *difficulty = None);
+    }
+    if matches!(op, Op::GatedDelta | Op::Kda) {
         cases.push((changed("beta", &|_, old| 2.0 * old), Some(Difficulty::Reflection)));
     }
     for (case, difficulty) in cases {

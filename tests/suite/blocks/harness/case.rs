@@ -3,7 +3,10 @@ use std::fmt;
 use burn::tensor::Device;
 use burn_recurrent::{
     Documents,
-    blocks::{GatedDeltaNetConfig, GatedMlpConfig, Mamba2Config, Rwkv7ChannelMixConfig, Rwkv7TimeMixConfig},
+    blocks::{
+        GatedDeltaNetConfig, GatedMlpConfig, KimiDeltaAttentionConfig, Mamba2Config, Rwkv7ChannelMixConfig,
+        Rwkv7TimeMixConfig,
+    },
     models::BlockConfig,
     ops::{HeadMapping, Path},
 };
@@ -35,6 +38,7 @@ pub fn every_kind(head_size: usize) -> Vec<BlockConfig> {
     let gated_delta = GatedDeltaNetConfig::new(width).with_key_size(head_size).with_value_size(head_size);
     let gated_delta = gated_delta.with_key_heads(Some(2)).with_value_heads(Some(4));
     let mamba2 = Mamba2Config::new(width).with_head_size(head_size).with_state_size(head_size);
+    let kda = KimiDeltaAttentionConfig::new(width).with_key_size(head_size).with_value_size(head_size);
     vec![
         time_mix.clone().into(),
         time_mix.with_layer(1).with_residual_rank(rank).into(),
@@ -42,6 +46,7 @@ pub fn every_kind(head_size: usize) -> Vec<BlockConfig> {
         gated_delta.with_head_mapping(HeadMapping::Cyclic).with_negative_eigenvalues(true).into(),
         mamba2.with_groups(2).with_bias(true).into(),
         GatedMlpConfig::new(width).with_hidden_width(Some(3 * width)).into(),
+        kda.with_key_heads(Some(1)).with_min_log_decay(Some(-1.0)).with_negative_eigenvalues(true).into(),
     ]
 }
 
@@ -95,6 +100,7 @@ impl Case {
         let head_sizes = match &self.config {
             BlockConfig::Rwkv7TimeMix(config) => [config.head_size; 2],
             BlockConfig::GatedDeltaNet(config) => [config.key_size, config.value_size],
+            BlockConfig::KimiDeltaAttention(config) => [config.key_size, config.value_size],
             BlockConfig::Mamba2(config) => [config.state_size, config.head_size],
             _ => return !target.is_chunked(),
         };

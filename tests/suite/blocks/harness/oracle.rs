@@ -7,7 +7,7 @@ use burn::tensor::{
 };
 use burn_recurrent::{
     Documents,
-    blocks::{GatedDeltaNetConfig, Mamba2Config, Rwkv7TimeMixConfig},
+    blocks::{GatedDeltaNetConfig, KimiDeltaAttentionConfig, Mamba2Config, Rwkv7TimeMixConfig},
     models::BlockConfig,
 };
 
@@ -47,6 +47,7 @@ impl Oracle<'_> {
         match config {
             BlockConfig::Rwkv7TimeMix(config) => self.time_mix(config, x),
             BlockConfig::GatedDeltaNet(config) => self.gated_delta_net(config, x),
+            BlockConfig::KimiDeltaAttention(config) => self.kda(config, x),
             BlockConfig::Mamba2(config) => self.mamba2(config, x),
             BlockConfig::Rwkv7ChannelMix(_) => {
                 let (windows, history) = self.windows(x.clone(), 2);
@@ -118,6 +119,27 @@ impl Oracle<'_> {
         });
         let y =
             self.linear("output", self.norm("norm", o, config.value_size, config.norm_epsilon) * silu(gate));
+        tensors!("y": y, "recurrent": recurrent, "history": history)
+    }
+
+    fn kda(&self, config: &KimiDeltaAttentionConfig, x: Tensor<3>) -> Tensors {
+        let (qkv, history) = self.conv(self.linear("qkv", x.clone()));
+        let [step, gate] = ["step", "gate"]
+            .map(|name| self.linear(&format!("{name}_up"), self.linear(&format!("{name}_down"), x.clone())));
+        let (values, keys) = (gate.dims()[2], (qkv.dims()[2] - gate.dims()[2]) / 2);
+        let [q, k, v] = qkv.split_with_sizes(vec![keys, keys, values], 2).try_into().unwrap();
+        let rate = self.vector("log_decay_rate").exp().unsqueeze_dim::<4>(3);
+        let g = match config.min_log_decay {
+            Some(bound) => sigmoid(rate * heads(step + self.vector("step_bias"), config.key_size)) * bound,
+            None => -rate * heads(self.step_size(step), config.key_size),
+        };
+        let beta = sigmoid(self.linear("beta", x)) * if config.negative_eigenvalues { 2.0 } else { 1.0 };
+
+        let (q, k, v) = (heads(q, config.key_size), heads(k, config.key_size), heads(v, config.value_size));
+        let inputs = tensors!("q": q, "k": k, "v": v, "g": g, "beta": beta);
+        let (o, recurrent) = self.recurrence(Op::Kda, ["k", "v"], inputs, |case| case.l2_norm = Some(1e-6));
+        let y = self
+            .linear("output", self.norm("norm", o, config.value_size, config.norm_epsilon) * sigmoid(gate));
         tensors!("y": y, "recurrent": recurrent, "history": history)
     }
 

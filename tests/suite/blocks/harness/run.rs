@@ -5,7 +5,9 @@ use burn::{
 };
 use burn_recurrent::{
     Documents, Error,
-    blocks::{GatedDeltaNet, GatedMlp, Mamba2, Precision, Rwkv7ChannelMix, Rwkv7TimeMix, State},
+    blocks::{
+        GatedDeltaNet, GatedMlp, KimiDeltaAttention, Mamba2, Precision, Rwkv7ChannelMix, Rwkv7TimeMix, State,
+    },
     models::BlockConfig,
     ops::Path,
 };
@@ -24,6 +26,7 @@ pub enum AnyBlock {
     GatedDelta(GatedDeltaNet),
     Mamba(Mamba2),
     Mlp(GatedMlp),
+    Kda(KimiDeltaAttention),
 }
 
 impl AnyBlock {
@@ -34,6 +37,7 @@ impl AnyBlock {
             BlockConfig::GatedDeltaNet(config) => Self::GatedDelta(config.init_with_seed(0, device)),
             BlockConfig::Mamba2(config) => Self::Mamba(config.init_with_seed(0, device)),
             BlockConfig::GatedMlp(config) => Self::Mlp(config.init_with_seed(0, device)),
+            BlockConfig::KimiDeltaAttention(config) => Self::Kda(config.init_with_seed(0, device)),
             other => panic!("the tests do not know {other:?}"),
         }
     }
@@ -44,6 +48,7 @@ impl AnyBlock {
             Self::ChannelMix(block) => Self::ChannelMix(block.with_path(path).with_precision(precision)),
             Self::GatedDelta(block) => Self::GatedDelta(block.with_path(path).with_precision(precision)),
             Self::Mamba(block) => Self::Mamba(block.with_path(path).with_precision(precision)),
+            Self::Kda(block) => Self::Kda(block.with_path(path).with_precision(precision)),
             Self::Mlp(block) => Self::Mlp(block.with_precision(precision)),
         }
     }
@@ -64,6 +69,7 @@ impl AnyBlock {
             Self::ChannelMix(block) => block.try_forward(x, documents, state)?,
             Self::GatedDelta(block) => block.try_forward(x, documents, state)?,
             Self::Mamba(block) => block.try_forward(x, documents, state)?,
+            Self::Kda(block) => block.try_forward(x, documents, state)?,
             Self::Mlp(block) => (block.try_forward(x)?, State::default()),
         };
         let outputs = [

@@ -12,9 +12,11 @@ pub struct Case {
     pub label: String,
     pub op: Op,
     pub sizes: Sizes,
+    /// Mamba-3's.
+    pub angles: usize,
     pub documents: Option<Documents>,
     pub inputs: Arrays,
-    /// For `y` and `state`. The loss does not read an output that has none, and with neither
+    /// For the outputs. The loss does not read an output that has none, and with none at all
     /// the call is made without autodiff.
     pub cotangents: Arrays,
     /// The inputs that take no gradient.
@@ -42,6 +44,7 @@ impl Case {
             label: String::new(),
             op,
             sizes,
+            angles: sizes.key_size.div_ceil(4),
             documents,
             inputs: Arrays::new(),
             cotangents: Arrays::new(),
@@ -63,9 +66,12 @@ impl Case {
         self
     }
 
-    /// Drops these inputs, where the op has them.
+    /// Drops these inputs, where the op has them. `state` stands for all its parts.
     pub fn without(mut self, inputs: &[&str]) -> Self {
-        self.inputs.retain(|name, _| !inputs.contains(&name.as_str()));
+        let is_named = |name: &str| {
+            inputs.contains(&name) || (self.op.role(name).is_state() && inputs.contains(&"state"))
+        };
+        self.inputs.retain(|name, _| !is_named(name));
         self.labelled(format_args!("without {inputs:?}"))
     }
 
@@ -97,7 +103,7 @@ impl Case {
     }
 
     pub fn shape(&self, name: &str) -> Vec<usize> {
-        self.op.shape(self.op.role(name), self.sizes, self.sequences())
+        self.op.shape(self.op.role(name), self.sizes, self.sequences(), self.angles)
     }
 
     pub fn padded_sizes(&self) -> Sizes {

@@ -50,7 +50,7 @@ impl Case {
             let usual = self.tolerance(name, target.dtype);
             // Each head's is one sum over all tokens, which may cancel. The benchmark's many heads
             // average that out, but with a few the textbook form itself misses the fixed bound.
-            let is_few_sums = name == "grad.A" && self.sizes.value_heads < 24;
+            let is_few_sums = ["grad.A", "grad.angle_state"].contains(&name) && self.sizes.value_heads < 24;
             if target.path != Path::TensorCore || !(is_few_sums || *is_difficult) {
                 return usual;
             }
@@ -64,7 +64,11 @@ impl Case {
             (DType::F64, _) if self.gate_dtype.is_none() => Tolerance::F64,
             (DType::F64 | DType::F32, _) => Tolerance::F32,
             (_, "out.y" | "out.state") => Tolerance::HALF_OUTPUT,
-            (_, "grad.w" | "grad.g" | "grad.beta" | "grad.dt" | "grad.A") => Tolerance::HALF_GATE_GRADIENT,
+            (
+                _,
+                "grad.w" | "grad.g" | "grad.beta" | "grad.dt" | "grad.A" | "grad.trap" | "grad.theta"
+                | "grad.angle_state",
+            ) => Tolerance::HALF_GATE_GRADIENT,
             _ => Tolerance::HALF_GRADIENT,
         }
     }

@@ -2,7 +2,9 @@
 //! which are rounded forward and backward. Its error is what tensor cores cost any implementation,
 //! and so the yardstick for inputs that the fixed half-precision bounds are not meant for.
 
-use burn::tensor::{DType, Tensor};
+use std::{array, f64::consts::PI};
+
+use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::ops::HeadMapping;
 
 use super::{Case, Op, Tensors};
@@ -11,7 +13,7 @@ use crate::support::{Array, Arrays, Target};
 const CHUNK: usize = 64;
 
 /// `[batch, heads, rows, columns]`, where the rows are tokens, or the keys of a state.
-type Matrices = Tensor<4>;
+pub(super) type Matrices = Tensor<4>;
 
 /// The results of a case with bf16 operands, in the dtypes that the target would return.
 pub fn rounded(case: &Case, target: &Target) -> Arrays {
@@ -41,39 +43,24 @@ impl ChunkedForm {
 
     pub fn run(self, case: &Case) -> Arrays {
         let results = case.run_with(&Target::oracle(), |tensors| {
+            if case.op == Op::Mamba3 {
+                return Ok(self.mamba3(case, tensors));
+            }
             let (y, state) = self.forward(case, tensors);
-            Ok([y.into_dispatch(), state.into_dispatch()])
+            Ok(vec![y.into_dispatch(), state.into_dispatch()])
         });
         results.expect("the chunked form runs every recurrence")
     }
 
-    /// What `case`'s op returns for these tensors.
+    /// What `case`'s op returns for these tensors, if its state has one part.
     pub fn forward(self, case: &Case, tensors: &Tensors) -> (Tensor<4>, Tensor<4>) {
-        let tokens = tokens(case, tensors);
-        let device = tokens[0].device();
-        let zeros = |name| Array::full(&case.shape(name), 0.0).to_tensor::<4>(&device, DType::F64);
         let keys_first = |state: Matrices| if case.op == Op::Ssd { state.transpose() } else { state };
-        let start = keys_first(tensors.optional("state").unwrap_or_else(|| zeros("state")));
-
-        let time = case.sizes.time;
-        let spans: Vec<_> = match &case.documents {
-            Some(documents) => documents.spans().collect(),
-            None => (0..case.sizes.batch).map(|row| row * time..(row + 1) * time).collect(),
-        };
-        let (mut y, mut states) = (zeros("y"), Vec::new());
-        for (index, span) in spans.into_iter().enumerate() {
-            let mut state = start.clone().narrow(0, index, 1);
-            for first in span.clone().step_by(CHUNK) {
-                let (row, column, length) = (first / time, first % time, CHUNK.min(span.end - first));
-                let own =
-                    |x: &Tensor<4>| x.clone().narrow(0, row, 1).narrow(1, column, length).swap_dims(1, 2);
-                let output;
-                (output, state) = self.chunk(case.op, &tokens.iter().map(own).collect::<Vec<_>>(), state);
-                y = y.slice_assign([row..row + 1, column..column + length], output.swap_dims(1, 2));
-            }
-            states.push(state);
-        }
-        (y, keys_first(Tensor::cat(states, 0)))
+        let start = keys_first(or_zeros(case, tensors, "state"));
+        let (y, [state]) = in_chunks(case, &tokens(case, tensors), [start], |tokens, [state]| {
+            let (y, state) = self.chunk(case.op, tokens, state);
+            (y, [state])
+        });
+        (y, keys_first(state))
     }
 
     fn chunk(self, op: Op, tokens: &[Matrices], state: Matrices) -> (Matrices, Matrices) {
@@ -88,6 +75,10 @@ impl ChunkedForm {
                     self.product(solve, v.clone() * beta.clone()) - self.product(erased, state.clone());
                 self.decayed_attention([q, k, &written, &total], state)
             }
+            (Op::Kda, [q, k, v, g, beta]) => {
+                let written = k.clone() * beta.clone();
+                self.wkv7([q, g, &written, v, &-(k.clone() * g.clone().exp()), &written], state)
+            }
             (Op::Ssd, [x, dt, log_decay, b, c, skipped]) => {
                 let (written, total) = (x.clone() * dt.clone(), log_decay.clone().cumsum(2));
                 let (y, state) = self.decayed_attention([c, b, &written, &total], state);
@@ -98,7 +89,11 @@ impl ChunkedForm {
     }
 
     /// `M = decay M + k ⊗ v; y = Mᵀq`, where `total` is the running sum of each head's log-decay.
-    fn decayed_attention(self, [q, k, v, total]: [&Matrices; 4], state: Matrices) -> (Matrices, Matrices) {
+    pub(super) fn decayed_attention(
+        self,
+        [q, k, v, total]: [&Matrices; 4],
+        state: Matrices,
+    ) -> (Matrices, Matrices) {
         let scores = self.product(q.clone(), k.clone().transpose()) * decay_between(total);
         let y =
             self.product(q.clone(), state.clone()) * total.clone().exp() + self.product(scores, v.clone());
@@ -146,9 +141,41 @@ impl ChunkedForm {
     }
 }
 
+/// Runs each sequence chunk by chunk, from its rows of `start`. Returns `y` and the final states.
+pub(super) fn in_chunks<const N: usize>(
+    case: &Case,
+    tokens: &[Tensor<4>],
+    start: [Matrices; N],
+    chunk: impl Fn(&[Matrices], [Matrices; N]) -> (Matrices, [Matrices; N]),
+) -> (Tensor<4>, [Matrices; N]) {
+    let time = case.sizes.time;
+    let spans: Vec<_> = match &case.documents {
+        Some(documents) => documents.spans().collect(),
+        None => (0..case.sizes.batch).map(|row| row * time..(row + 1) * time).collect(),
+    };
+    let (mut y, mut ends) = (or_zeros::<4>(case, &Tensors::default(), "y"), Vec::new());
+    for (index, span) in spans.into_iter().enumerate() {
+        let mut state = start.clone().map(|part| part.narrow(0, index, 1));
+        for first in span.clone().step_by(CHUNK) {
+            let (row, column, length) = (first / time, first % time, CHUNK.min(span.end - first));
+            let own = |x: &Tensor<4>| x.clone().narrow(0, row, 1).narrow(1, column, length).swap_dims(1, 2);
+            let output;
+            (output, state) = chunk(&tokens.iter().map(own).collect::<Vec<_>>(), state);
+            y = y.slice_assign([row..row + 1, column..column + length], output.swap_dims(1, 2));
+        }
+        ends.push(state);
+    }
+    (y, array::from_fn(|part| Tensor::cat(ends.iter().map(|state| state[part].clone()).collect(), 0)))
+}
+
+pub(super) fn or_zeros<const D: usize>(case: &Case, tensors: &Tensors, name: &str) -> Tensor<D> {
+    let zeros = || Array::full(&case.shape(name), 0.0).to_tensor(&Device::flex().autodiff(), DType::F64);
+    tensors.optional(name).unwrap_or_else(zeros)
+}
+
 /// The op's inputs as `[batch, time, value heads, size]`, with everything that is not a matrix
 /// product applied already.
-fn tokens(case: &Case, tensors: &Tensors) -> Vec<Tensor<4>> {
+pub(super) fn tokens(case: &Case, tensors: &Tensors) -> Vec<Tensor<4>> {
     let (key_heads, heads) = (case.sizes.key_heads, case.sizes.value_heads);
     let gate = |name| tensors.get::<3>(name).unsqueeze_dim::<4>(3);
     let key = |name| {
@@ -162,17 +189,30 @@ fn tokens(case: &Case, tensors: &Tensors) -> Vec<Tensor<4>> {
         };
         Tensor::cat((0..heads).map(|head| keys.clone().narrow(2, source(head), 1)).collect(), 2)
     };
+    let scale = case.scale.unwrap_or((case.sizes.key_size as f64).powf(-0.5));
+    let per_head = |name| tensors.optional::<1>(name).map(|x| x.reshape([1, 1, heads, 1]));
+    let skipped = |x: Tensor<4>| per_head("D").map_or(x.clone() * 0.0, |skip| skip * x);
     match case.op {
-        Op::GatedDelta => {
-            let scale = case.scale.unwrap_or((case.sizes.key_size as f64).powf(-0.5));
-            vec![key("q") * scale, key("k"), tensors.get("v"), gate("g"), gate("beta")]
-        }
+        Op::GatedDelta => vec![key("q") * scale, key("k"), tensors.get("v"), gate("g"), gate("beta")],
+        Op::Kda => vec![key("q") * scale, key("k"), tensors.get("v"), tensors.get("g"), gate("beta")],
         Op::Ssd => {
-            let per_head = |name| tensors.optional::<1>(name).map(|x| x.reshape([1, 1, heads, 1]));
-            let x = tensors.get::<4>("x");
-            let skipped = per_head("D").map_or(x.clone() * 0.0, |skip| skip * x.clone());
             let log_decay = gate("dt") * per_head("A").expect("ssd needs A");
-            vec![x, gate("dt"), log_decay, key("B"), key("C"), skipped]
+            vec![tensors.get("x"), gate("dt"), log_decay, key("B"), key("C"), skipped(tensors.get("x"))]
+        }
+        Op::Mamba3 => {
+            let [b, c] = [("B", "B_bias"), ("C", "C_bias")]
+                .map(|(name, bias)| key(name) + tensors.get::<2>(bias).unsqueeze());
+            let turns = tensors.get::<3>("theta").unsqueeze_dim::<4>(2).tanh() * PI * gate("dt");
+            vec![
+                tensors.get("x"),
+                gate("g"),
+                gate("dt"),
+                gate("trap"),
+                turns,
+                b,
+                c,
+                skipped(tensors.get("x")),
+            ]
         }
         _ => ["r", "w", "k", "v", "a", "b"].map(|name| tensors.get(name)).into(),
     }
@@ -183,7 +223,7 @@ fn only_gradient<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     x.clone() - x.detach()
 }
 
-fn last(total: &Matrices) -> Matrices {
+pub(super) fn last(total: &Matrices) -> Matrices {
     total.clone().narrow(2, total.dims()[2] - 1, 1)
 }
 

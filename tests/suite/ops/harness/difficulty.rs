@@ -31,8 +31,8 @@ pub enum Difficulty {
 impl Case {
     pub fn difficulty(&self) -> Option<Difficulty> {
         let keys = match self.op {
-            Op::Wkv7 | Op::GatedDelta => &self.inputs["k"],
-            Op::Ssd => &self.inputs["B"],
+            Op::Wkv7 | Op::GatedDelta | Op::Kda => &self.inputs["k"],
+            Op::Ssd | Op::Mamba3 => &self.inputs["B"],
             Op::CausalConv => return None,
         };
         let longest = self.documents.iter().flat_map(Documents::spans).map(|span| span.len()).max();
@@ -60,16 +60,16 @@ impl Case {
         .find_map(|(difficulty, holds)| holds.then_some(difficulty))
     }
 
-    /// None for RWKV-7 without a bound, whose kernels have to keep the fixed bounds at any decay.
+    /// None for KDA, and for RWKV-7 without a bound, whose kernels have to keep the fixed bounds at any decay.
     fn log_decays(&self) -> Vec<f64> {
         match self.op {
             Op::Wkv7 if self.min_log_decay.is_some() => self.inputs["w"].values.clone(),
-            Op::GatedDelta => self.inputs["g"].values.clone(),
+            Op::GatedDelta | Op::Mamba3 => self.inputs["g"].values.clone(),
             Op::Ssd => {
                 let rates = self.inputs["A"].values.iter().cycle();
                 zip(&self.inputs["dt"].values, rates).map(|(step, rate)| step * rate).collect()
             }
-            Op::Wkv7 | Op::CausalConv => Vec::new(),
+            Op::Wkv7 | Op::Kda | Op::CausalConv => Vec::new(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Random cases, distributed as the benchmark's inputs are.
 
+use std::f64::consts::PI;
+
 use burn::tensor::DType;
 use burn_recurrent::Documents;
 
@@ -27,7 +29,7 @@ impl Case {
         for (name, _) in op.inputs() {
             case.inputs.insert((*name).into(), random.normal(&case.shape(name)));
         }
-        for name in ["y", "state"] {
+        for name in op.outputs() {
             case.cotangents.insert(name.into(), random.normal(&case.shape(name)));
         }
 
@@ -49,7 +51,7 @@ impl Case {
                 case.set("b", |at| direction.at(at) * sigmoid(normal["b"].at(at)));
                 case.min_log_decay = Some(RWKV_MIN_LOG_DECAY);
             }
-            Op::GatedDelta => {
+            Op::GatedDelta | Op::Kda => {
                 case.set("g", |at| step("g", at) * rate(at[2]));
                 case.set("beta", |at| sigmoid(normal["beta"].at(at)));
                 case.l2_norm = Some(1e-6);
@@ -57,6 +59,11 @@ impl Case {
             Op::Ssd => {
                 case.set("dt", |at| step("dt", at));
                 case.set("A", |at| rate(at[0]));
+            }
+            Op::Mamba3 => {
+                case.set("dt", |at| step("dt", at));
+                case.set("g", |at| step("g", at) * rate(at[2]));
+                case.set("angle_state", |at| PI + normal["angle_state"].at(at));
             }
             Op::CausalConv => {
                 case.set("weight", |at| 0.5 * normal["weight"].at(at));

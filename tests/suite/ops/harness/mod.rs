@@ -1,8 +1,9 @@
-//! One description of a call for all four ops, and the means to run and judge it.
+//! One description of a call for every op, and the means to run and judge it.
 
 mod case;
 mod check;
 pub mod chunked_form;
+mod chunked_mamba3;
 mod difficulty;
 mod draw;
 mod op;

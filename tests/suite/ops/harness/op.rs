@@ -11,6 +11,8 @@ pub enum Op {
     GatedDelta,
     Ssd,
     CausalConv,
+    Kda,
+    Mamba3,
 }
 
 /// What an input is to its op, which settles its shape and its dtype.
@@ -24,8 +26,15 @@ pub enum Role {
     Gate,
     /// A weight for each head, or for each of a convolution's channels.
     Weight,
+    /// A weight for each channel of each head's key.
+    KeyWeight,
     Taps,
+    /// A gate for each angle, which the heads share.
+    AngleGate,
     State,
+    AngleState,
+    KeyState,
+    ValueState,
 }
 
 /// A convolution has `value_size` channels, and its width is `key_size`.
@@ -40,7 +49,8 @@ pub struct Sizes {
 }
 
 impl Op {
-    pub const ALL: [Self; 4] = [Self::Wkv7, Self::GatedDelta, Self::Ssd, Self::CausalConv];
+    pub const ALL: [Self; 6] =
+        [Self::Wkv7, Self::GatedDelta, Self::Ssd, Self::CausalConv, Self::Kda, Self::Mamba3];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -48,6 +58,8 @@ impl Op {
             Self::GatedDelta => "gated_delta",
             Self::Ssd => "ssd",
             Self::CausalConv => "causal_conv",
+            Self::Kda => "kda",
+            Self::Mamba3 => "mamba3",
         }
     }
 
@@ -77,7 +89,35 @@ impl Op {
                 ("state", State),
             ],
             Self::CausalConv => &[("x", Value), ("weight", Taps), ("bias", Weight), ("state", State)],
+            Self::Kda => {
+                &[("q", Key), ("k", Key), ("v", Value), ("g", KeyGate), ("beta", Gate), ("state", State)]
+            }
+            Self::Mamba3 => &[
+                ("x", Value),
+                ("g", Gate),
+                ("dt", Gate),
+                ("trap", Gate),
+                ("theta", AngleGate),
+                ("B", Key),
+                ("C", Key),
+                ("B_bias", KeyWeight),
+                ("C_bias", KeyWeight),
+                ("D", Weight),
+                ("state", State),
+                ("angle_state", AngleState),
+                ("key_state", KeyState),
+                ("value_state", ValueState),
+            ],
         }
+    }
+
+    /// The parts of the state, which are inputs and outputs.
+    pub fn states(self) -> Vec<&'static str> {
+        self.inputs().iter().filter(|(_, role)| role.is_state()).map(|(name, _)| *name).collect()
+    }
+
+    pub fn outputs(self) -> Vec<&'static str> {
+        [vec!["y"], self.states()].concat()
     }
 
     /// The role of an input, an output or a gradient, with or without its prefix.
@@ -87,15 +127,21 @@ impl Op {
         roles.find(|(known, _)| *known == name).unwrap_or_else(|| panic!("{self} has no `{name}`")).1
     }
 
-    pub fn shape(self, role: Role, sizes: Sizes, sequences: usize) -> Vec<usize> {
+    pub fn shape(self, role: Role, sizes: Sizes, sequences: usize, angles: usize) -> Vec<usize> {
         let Sizes { batch, time, key_heads, value_heads, key_size, value_size } = sizes;
         match (self, role) {
             (Self::CausalConv, Role::Value) => vec![batch, time, value_size],
             (Self::CausalConv, Role::Weight) => vec![value_size],
             (Self::CausalConv, Role::State) => vec![sequences, key_size - 1, value_size],
-            (Self::Ssd, Role::State) => vec![sequences, value_heads, value_size, key_size],
+            (Self::Ssd | Self::Mamba3, Role::State) => vec![sequences, value_heads, value_size, key_size],
             (_, Role::State) => vec![sequences, value_heads, key_size, value_size],
-            (_, Role::Key | Role::KeyGate) => vec![batch, time, key_heads, key_size],
+            (_, Role::AngleState) => vec![sequences, value_heads, angles],
+            (_, Role::KeyState) => vec![sequences, value_heads, key_size],
+            (_, Role::ValueState) => vec![sequences, value_heads, value_size],
+            (_, Role::Key) => vec![batch, time, key_heads, key_size],
+            (_, Role::KeyGate) => vec![batch, time, value_heads, key_size],
+            (_, Role::AngleGate) => vec![batch, time, angles],
+            (_, Role::KeyWeight) => vec![value_heads, key_size],
             (_, Role::Value) => vec![batch, time, value_heads, value_size],
             (_, Role::Gate) => vec![batch, time, value_heads],
             (_, Role::Weight) => vec![value_heads],
@@ -140,6 +186,14 @@ impl fmt::Display for Op {
 impl Role {
     pub fn is_activation(self) -> bool {
         matches!(self, Self::Key | Self::Value)
+    }
+
+    pub fn is_weight(self) -> bool {
+        matches!(self, Self::Weight | Self::KeyWeight | Self::Taps)
+    }
+
+    pub fn is_state(self) -> bool {
+        matches!(self, Self::State | Self::AngleState | Self::KeyState | Self::ValueState)
     }
 }
 

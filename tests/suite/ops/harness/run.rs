@@ -6,7 +6,10 @@ use burn::{
 };
 use burn_recurrent::{
     Error,
-    ops::{self, Call, CausalConvInputs, GatedDeltaInputs, Path, Plan, SsdInputs, Wkv7Inputs},
+    ops::{
+        self, Call, CausalConvInputs, GatedDeltaInputs, KdaInputs, Mamba3Call, Mamba3Inputs, Mamba3State,
+        Path, Plan, SsdInputs, Wkv7Inputs,
+    },
 };
 
 use super::{Case, Op};
@@ -30,8 +33,8 @@ impl Tensors {
 pub trait AnyCall {
     fn plan(&self) -> Result<Plan, Error>;
 
-    /// Returns `y` and the final state.
-    fn run(self: Box<Self>) -> Result<[DispatchTensor; 2], Error>;
+    /// Returns [`Op::outputs`].
+    fn run(self: Box<Self>) -> Result<Vec<DispatchTensor>, Error>;
 }
 
 impl<O, const D: usize> AnyCall for Call<O, D> {
@@ -39,13 +42,25 @@ impl<O, const D: usize> AnyCall for Call<O, D> {
         Call::plan(self)
     }
 
-    fn run(self: Box<Self>) -> Result<[DispatchTensor; 2], Error> {
-        Call::run(*self).map(|(y, state)| [y.into_dispatch(), state.into_dispatch()])
+    fn run(self: Box<Self>) -> Result<Vec<DispatchTensor>, Error> {
+        Call::run(*self).map(|(y, state)| vec![y.into_dispatch(), state.into_dispatch()])
+    }
+}
+
+impl AnyCall for Mamba3Call {
+    fn plan(&self) -> Result<Plan, Error> {
+        Mamba3Call::plan(self)
+    }
+
+    fn run(self: Box<Self>) -> Result<Vec<DispatchTensor>, Error> {
+        let (y, Mamba3State { recurrent, angle, key, value }) = Mamba3Call::run(*self)?;
+        let parts = [angle, key, value].map(|part| part.unwrap().into_dispatch());
+        Ok([y, recurrent.unwrap()].map(Tensor::into_dispatch).into_iter().chain(parts).collect())
     }
 }
 
 impl Case {
-    /// Returns `out.y`, `out.state` and a `grad.*` for each input that takes a gradient.
+    /// Returns an `out.*` for each output, and a `grad.*` for each input that takes a gradient.
     pub fn run(&self, target: &Target) -> Result<Arrays, String> {
         self.run_with(target, |tensors| self.call(tensors, Some(target.path)).run())
     }
@@ -54,7 +69,7 @@ impl Case {
     pub fn run_with(
         &self,
         target: &Target,
-        forward: impl FnOnce(&Tensors) -> Result<[DispatchTensor; 2], Error>,
+        forward: impl FnOnce(&Tensors) -> Result<Vec<DispatchTensor>, Error>,
     ) -> Result<Arrays, String> {
         let leaves = self.upload(target);
         let mut inputs = leaves.clone();
@@ -67,7 +82,7 @@ impl Case {
         let outputs = forward(&inputs).map_err(|error| error.to_string())?;
 
         let (mut pairs, mut results) = (Vec::new(), Vec::new());
-        for (name, output) in ["y", "state"].into_iter().zip(outputs) {
+        for (name, output) in self.op.outputs().into_iter().zip(outputs) {
             let dtype = Self::output_dtype(name, target);
             if let Some(cotangent) = self.cotangents.get(name) {
                 pairs.push((output.clone(), self.upload_one(name, cotangent, &target.device, dtype)));
@@ -123,6 +138,23 @@ impl Case {
                 let call = ops::causal_conv(CausalConvInputs { x: t.get("x"), weight: t.get("weight") });
                 self.finish(call.with_bias(t.optional("bias")).with_silu(self.silu), t, path)
             }
+            Op::Kda => {
+                let [q, k, v, g] = ["q", "k", "v", "g"].map(|name| t.get(name));
+                let call = ops::kda(KdaInputs { q, k, v, g, beta: t.get("beta") });
+                self.finish(call.with_scale(self.scale).with_l2_norm(self.l2_norm), t, path)
+            }
+            Op::Mamba3 => {
+                let ([x, b, c], [b_bias, c_bias]) =
+                    (["x", "B", "C"].map(|name| t.get(name)), ["B_bias", "C_bias"].map(|name| t.get(name)));
+                let [g, dt, trap, theta] = ["g", "dt", "trap", "theta"].map(|name| t.get(name));
+                let [angle, key, value] =
+                    ["angle_state", "key_state", "value_state"].map(|name| t.optional(name));
+                let call = ops::mamba3(Mamba3Inputs { x, g, dt, trap, theta, b, c, b_bias, c_bias });
+                let call = call.with_state(Mamba3State { recurrent: t.optional("state"), angle, key, value });
+                Box::new(
+                    call.with_skip(t.optional("D")).with_documents(self.documents.as_ref()).with_path(path),
+                )
+            }
         }
     }
 
@@ -144,7 +176,7 @@ impl Case {
     }
 
     fn padded_shape(&self, name: &str) -> Vec<usize> {
-        self.op.shape(self.op.role(name), self.padded_sizes(), self.sequences())
+        self.op.shape(self.op.role(name), self.padded_sizes(), self.sequences(), self.angles)
     }
 
     fn upload_one(&self, name: &str, array: &Array, device: &Device, dtype: DType) -> DispatchTensor {
