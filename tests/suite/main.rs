@@ -19,3 +19,4 @@ mod parts;
 mod products;
 mod run;
 mod support;
+mod tasks;

@@ -4,6 +4,7 @@ mod adapters;
 mod damage;
 mod export;
 mod fixtures;
+mod frozen;
 mod hub;
 mod hybrids;
 #[cfg(target_os = "linux")]

@@ -8,6 +8,7 @@ mod formats;
 mod interruptions;
 mod layouts;
 mod loader;
+mod mixtures;
 mod refusals;
 mod size;
 mod skipping;

@@ -71,10 +71,18 @@ fn answered(model: &Path, flags: &[&str], input: &str) -> anyhow::Result<String>
 
 /// What `evaluate --json` prints.
 pub fn evaluated(model: &Path, data: &Path, flags: &[&str]) -> anyhow::Result<Value> {
+    Ok(serde_json::from_str(&evaluation(
+        model,
+        &[flags, &["--json", "--data", data.to_str().unwrap()]].concat(),
+    )?)?)
+}
+
+/// What `evaluate` prints.
+pub fn evaluation(model: &Path, flags: &[&str]) -> anyhow::Result<String> {
     let (mut out, cache) = (Vec::new(), tempfile::tempdir()?);
-    let own = ["--json", "--data", data.to_str().unwrap(), "--cache", cache.path().to_str().unwrap()];
+    let own = ["--cache", cache.path().to_str().unwrap()];
     evaluate::evaluate(&command(model, &[flags, &own].concat())?, &mut out).map_err(with_causes)?;
-    Ok(serde_json::from_slice(&out)?)
+    Ok(String::from_utf8(out)?)
 }
 
 fn with_causes(error: anyhow::Error) -> anyhow::Error {

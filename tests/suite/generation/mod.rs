@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Every kind of block, attention too.
-fn with_attention(vocabulary: usize, width: usize) -> LanguageModelConfig {
+pub fn with_attention(vocabulary: usize, width: usize) -> LanguageModelConfig {
     let mut config = hybrid(vocabulary, width);
     config
         .blocks
@@ -34,7 +34,7 @@ fn with_attention(vocabulary: usize, width: usize) -> LanguageModelConfig {
 }
 
 /// A model whose logits are `logit(last token, next token)`.
-fn bigram(vocabulary: usize, logit: impl Fn(usize, usize) -> f64) -> LanguageModel {
+pub fn bigram(vocabulary: usize, logit: impl Fn(usize, usize) -> f64) -> LanguageModel {
     let idle = GatedMlpConfig::new(vocabulary).with_hidden_width(Some(1)).into();
     let config = LanguageModelConfig::new(Architecture::GatedDelta, vocabulary, vocabulary, vec![idle]);
     let model = config.with_norm_epsilon(1e-20).init_with_seed(0, &Device::flex());

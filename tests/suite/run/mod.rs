@@ -1,6 +1,7 @@
 //! Training runs: in a loop of the tests' own, and through the `pretrain` example.
 
 mod attention;
+mod branches;
 mod chat;
 #[cfg(target_os = "linux")]
 mod console;
@@ -9,8 +10,12 @@ mod data_flags;
 mod flags;
 mod folder;
 mod formats;
+mod hybrids;
 #[cfg(unix)]
 mod interruptions;
+mod lora_checkpoints;
+mod memory;
+mod mixtures;
 mod process;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -155,7 +160,8 @@ fn copy(from: &Path) -> tempfile::TempDir {
 fn assert_same(got: &Path, want: &Path) {
     assert_eq!(metrics(got), metrics(want));
     let last = format!("checkpoints/step-{:08}", metrics(want).len());
-    let parts = ["model", "optimizer", "carried"].map(|name| format!("{last}/{name}.safetensors"));
+    let weights = if want.join(&last).join("base.json").exists() { "adapters" } else { "model" };
+    let parts = [weights, "optimizer", "carried"].map(|name| format!("{last}/{name}.safetensors"));
     for name in parts.iter().map(String::as_str).chain(["model.safetensors", "config.json"]) {
         assert!(fs::read(got.join(name)).unwrap() == fs::read(want.join(name)).unwrap(), "{name} differs");
     }

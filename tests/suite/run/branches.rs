@@ -1,0 +1,68 @@
+//! `--branch-from`, and the plot of several runs.
+
+use std::fs;
+
+use burn_recurrent::run::{SavedRun, plot_runs};
+
+use super::{assert_same, files, metrics, mixtures::desk, process::failed, series};
+use crate::blocks::harness::refused;
+
+const FLAT: &str = "--schedule wsd --warm-up 0 --decay-steps 1 --final-share 1 --learning-rate 0.02";
+
+/// The weights, the moments and the place in the data all have to carry over for this to hold.
+#[test]
+fn a_branch_that_changes_nothing_is_its_parent_going_on() {
+    let desk = desk();
+    for (index, flags) in
+        ["", "--optimizer muon --data squares.jsonl cubes.jsonl --mix 1 1"].iter().enumerate()
+    {
+        desk.run(&format!(
+            "--config job.toml {FLAT} {flags} --steps 20 --save-every 10 --out parent-{index}"
+        ));
+        desk.run(&format!(
+            "--branch-from parent-{index}/checkpoints/step-00000010 {FLAT} --steps 10 --out branch-{index}"
+        ));
+        let [parent, branch] = ["parent", "branch"].map(|name| desk.path(&format!("{name}-{index}")));
+        let losses = |run| Vec::from_iter(series(run, "loss").into_iter().map(|(_, loss)| loss));
+        assert_eq!(losses(&branch), losses(&parent)[10..], "{flags}");
+        assert!(files(&branch)["model.safetensors"] == files(&parent)["model.safetensors"]);
+    }
+}
+
+#[test]
+fn a_branch_anneals_on_other_data_records_its_parent_and_resumes_without_it() {
+    let desk = desk();
+    desk.run("--config job.toml --schedule wsd --learning-rate 0.02 --final-share 0.1 --steps 100 --stop-after 60 --out parent");
+    let (before, job) =
+        (files(&desk.path("parent")), "--branch-from parent --data cubes.jsonl --context 16 --batch-size 1");
+    assert!(desk.run(&format!("{job} --out whole")).contains("step-00000060, after 1920 tokens"));
+    desk.run(&format!("{job} --out broken --stop-after 2"));
+    desk.run("--branch-from whole --steps 2 --learning-rate 0.001 --out grandchild");
+    assert!(files(&desk.path("parent")) == before);
+
+    let rates =
+        Vec::from_iter(series(&desk.path("whole"), "learning_rate").into_iter().map(|(_, rate)| rate));
+    assert!(
+        rates.len() == 6 && rates.is_sorted_by(|a, b| a > b) && rates[0] > 0.018 && rates[5] < 0.0021,
+        "{rates:?}"
+    );
+    let saved = SavedRun::open(desk.path("grandchild")).unwrap();
+    assert_eq!((saved.parent().unwrap().step, saved.tokens_after(2)), (6, 1920 + 8 * 16));
+
+    let runs = ["parent", "whole"].map(|name| desk.path(name));
+    let picture = plot_runs(&runs, "loss").unwrap();
+    assert!(runs.iter().all(|run| picture.contains(run.to_str().unwrap())) && picture.contains("tokens"));
+    refused(plot_runs(&runs, "lost"), &["has no `lost`", "val_loss"]);
+
+    for (flags, phrases) in [
+        ("--branch-from parent --width 16", &["`model.width` was 8 and is now 16"][..]),
+        ("--branch-from parent --optimizer muon", &["muon"]),
+        ("--branch-from cache", &["cache", "is no checkpoint"]),
+    ] {
+        refused(failed(desk.command(&[], &format!("{flags} --out bad")).output().unwrap()), phrases);
+    }
+    fs::remove_dir_all(desk.path("parent")).unwrap();
+    desk.run("--resume --out broken");
+    assert_same(&desk.path("broken"), &desk.path("whole"));
+    assert_eq!(metrics(&desk.path("broken")).len(), 6);
+}

@@ -1,0 +1,54 @@
+//! Default settings that fit the device.
+
+use burn_recurrent::{
+    blocks::Precision,
+    models::Architecture,
+    run::{Footprint, Preset},
+    train::Tuning,
+};
+
+use super::{
+    assert_close, assert_same,
+    process::{Desk, failed},
+};
+use crate::blocks::harness::refused;
+
+#[test]
+fn the_batch_shrinks_first_and_recomputation_comes_last() {
+    let model =
+        Preset::Million350.recipe(Architecture::GatedDelta).model(50_257).with_precision(Precision::Bf16);
+    let footprint = Footprint::new(&model, &Tuning::weights()).unwrap();
+    let fit = |bytes, batch_size, recompute| {
+        let fit = footprint.fit(bytes, [12, 2048], batch_size, recompute);
+        (fit.batch_size, fit.recompute, fit.bytes <= bytes)
+    };
+    let needed = |rows: usize| footprint.bytes(rows * 2048, false);
+    assert_eq!(fit(needed(12), None, None), (12, false, true));
+    assert_eq!(fit(needed(11), None, None), (6, false, true));
+    assert_eq!(fit(needed(1), None, None), (1, false, true));
+    assert!(matches!(fit(needed(1) - 1, None, None), (_, true, true)));
+    assert_eq!(fit(needed(11), Some(12), None), (12, true, true));
+    assert_eq!(fit(1, None, Some(false)), (1, false, false));
+    assert!(
+        Footprint::new(&model, &Tuning::lora(16, 32.0)).unwrap().bytes(2048, true)
+            < footprint.bytes(2048, true) / 3
+    );
+}
+
+#[test]
+fn a_run_in_little_memory_says_so_trains_the_same_and_resumes_as_it_began() {
+    let desk = Desk::new();
+    let job = "--device cpu --cache cache --data squares.jsonl --arch mamba2 --width 8 --head-size 4 --layers 2 --context 16 --steps 4 --sample-bytes 0";
+    assert!(!desk.run(&format!("{job} --out roomy")).contains("\nmemory"));
+    for (out, memory, phrase) in
+        [("tight", 0.0003, "rows in place of"), ("tightest", 0.00001, "and recomputation")]
+    {
+        let text = desk.run(&format!("{job} --memory {memory} --out {out}"));
+        assert!(text.contains("\nmemory   batches of ") && text.contains(phrase), "{text}");
+        assert_close(&desk.path(out), &desk.path("roomy"), 1e-4);
+    }
+    desk.run(&format!("{job} --memory 0.0003 --out broken --stop-after 2"));
+    desk.run("--resume --out broken");
+    assert_same(&desk.path("broken"), &desk.path("tight"));
+    refused(failed(desk.command(&[], &format!("{job} --memory 0")).output().unwrap()), &["--memory is 0"]);
+}
