@@ -29,7 +29,7 @@ pub fn lines(
     (run, trainer): (&Run, &Trainer),
     device: &Device,
 ) -> Result<Vec<String>> {
-    let (flags, model, schedule) = (&command.flags, trainer.model(), &settings.schedule);
+    let (flags, model, schedule) = (&command.flags, trainer.borrow_model(), &settings.schedule);
     let Recipe { architecture, batch_size, context, steps, weight_decay, .. } = settings.recipe;
     let mut plans = model.plans(&Tensor::zeros([batch_size, context], device), None)?;
     plans.dedup();

@@ -60,7 +60,7 @@ pub struct Flags {
     /// That of the matrix products. Weights that learn are always f32 [default: bf16 on tensor cores, f32 elsewhere]
     #[arg(long)]
     pub precision: Option<Products>,
-    /// tiny, small, 125m, 350m, 760m or 1.5b [default: small on CUDA, tiny elsewhere]
+    /// tiny, small, 125m, 350m, 760m, 1.5b, 3b or 7b [default: small on CUDA, tiny elsewhere]
     #[arg(long)]
     pub preset: Option<Preset>,
     /// Sets the start weights, the order of the data and the sample [default: 0]

@@ -74,7 +74,7 @@ fn train(command: &Command, data: Data, device: Device, ranks: Ranks) -> Result<
     let mut batches = settings.training.prefetch(run.steps_taken() as u64, settings.own_rows.clone());
 
     if run.steps_taken() == 0 {
-        run.evaluate(|| settings.validator.run(&trainer.model(), false))?;
+        run.evaluate(|| settings.validator.run(trainer.borrow_model(), false))?;
     }
     while let Some(step) = run.next_step(&trainer)? {
         let batches = batches.next().into_iter().flatten().map(|rows| match settings.recipe.windows {
@@ -85,7 +85,7 @@ fn train(command: &Command, data: Data, device: Device, ranks: Ranks) -> Result<
 
         let is_last = step == settings.recipe.steps;
         if is_last || step.is_multiple_of(settings.recipe.interval) {
-            run.evaluate(|| settings.validator.run(&trainer.model(), is_last))?;
+            run.evaluate(|| settings.validator.run(trainer.borrow_model(), is_last))?;
         }
     }
 

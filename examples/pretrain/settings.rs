@@ -82,7 +82,9 @@ impl Settings {
             (None, Some(described)) => described.config.clone().with_precision(precision),
             (None, None) => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
         };
-        let footprint = base.iter().fold(Footprint::new(&model, &tuning)?, Footprint::with_weights_of);
+        let footprint = base
+            .iter()
+            .fold(Footprint::new(&model, &tuning)?.with_ranks(ranks.count()), Footprint::with_weights_of);
         let row_tokens = longest_row.unwrap_or(context);
         let (fit, reason) = sizes::fit(flags, &footprint, [recipe.batch_size, row_tokens], device)?;
         let batch_size = fit.batch_size;

@@ -15,10 +15,8 @@ use crate::{
 };
 
 /// A block keeps about the inputs and the outputs of its products. This covers its recurrence's states and the
-/// allocator's slack: the `125m` steps on an H100 took 1.03 to 1.16 times the plain count.
+/// allocator's slack.
 const MARGIN: f64 = 1.25;
-/// The bytes of a weight that learns: itself, two moments, a batch's gradient and their sum, and the copy that validation reads.
-const LEARNING_BYTES: f64 = 24.0;
 
 /// An estimate of the memory that a training step takes on its device. It errs on the high side.
 ///
@@ -38,7 +36,8 @@ const LEARNING_BYTES: f64 = 24.0;
 pub struct Footprint {
     parameters: f64,
     trainable: f64,
-    /// The rest are in bytes. This is of one frozen weight, on average.
+    /// The rest are in bytes. These are of one weight that learns, and of a frozen one, on average.
+    learning_bytes: f64,
     frozen_bytes: f64,
     product_bytes: f64,
     /// For each token: what all blocks keep, what the largest one does, their inputs alone, and the logits.
@@ -75,6 +74,8 @@ impl Footprint {
         Ok(Self {
             parameters,
             trainable: tuning.trainable_parameters(&model)? as f64,
+            // Itself, two moments, a batch's gradient and their sum.
+            learning_bytes: 20.0,
             frozen_bytes: 4.0,
             product_bytes,
             all_blocks: blocks.values().sum(),
@@ -99,6 +100,12 @@ impl Footprint {
         Self { frozen_bytes: bytes.0 as f64 / self.parameters, ..self }
     }
 
+    /// For one of this many [ranks](crate::train::Ranks), which share the moments. It counts the sum of all gradients,
+    /// which a GPU holds.
+    pub fn with_ranks(self, count: usize) -> Self {
+        if count > 1 { Self { learning_bytes: 8.0 + 8.0 / count as f64, ..self } } else { self }
+    }
+
     /// The bytes of a step whose batches have this many tokens each.
     pub fn bytes(&self, batch_tokens: usize, recompute: bool) -> u64 {
         let (tokens, frozen) = (batch_tokens as f64, (self.parameters - self.trainable).max(0.0));
@@ -111,7 +118,7 @@ impl Footprint {
         let kept = if recompute { self.block_inputs + self.largest_block } else { self.all_blocks }
             + self.largest_block;
         let activations = MARGIN * (tokens * kept + tokens.min(CHUNK_TOKENS as f64) * self.logits);
-        (LEARNING_BYTES * self.trainable + self.frozen_bytes * frozen + rounded + activations) as u64
+        (self.learning_bytes * self.trainable + self.frozen_bytes * frozen + rounded + activations) as u64
     }
 
     /// The fastest way to train on `[rows, context]` in this many bytes: the largest batch that divides the rows, and

@@ -10,9 +10,9 @@ use crate::{
 /// The larger presets' step, of half a million tokens.
 const LARGE_DIMS: [usize; 2] = [256, 2048];
 
-/// A size of model and run. It parses from, and prints as, `tiny`, `small`, `125m`, `350m`, `760m` or `1.5b`.
+/// A size of model and run. It parses from, and prints as, `tiny`, `small`, `125m`, `350m`, `760m`, `1.5b`, `3b` or `7b`.
 ///
-/// The four larger ones have GPT-3's widths and depths, and read 20 tokens for each parameter.
+/// Those from `125m` on have GPT-3's widths and depths, and read 20 tokens for each parameter.
 #[derive(
     Clone,
     Copy,
@@ -47,6 +47,12 @@ pub enum Preset {
     /// 24 layers of width 2,048.
     #[strum(serialize = "1.5b")]
     Million1500,
+    /// 32 layers of width 2,560.
+    #[strum(serialize = "3b")]
+    Billion3,
+    /// 32 layers of width 4,096.
+    #[strum(serialize = "7b")]
+    Billion7,
 }
 
 /// A preset's sizes and settings for one architecture. Change any before using them.
@@ -102,6 +108,8 @@ impl Preset {
             Self::Million350 => (1024, 24, 8, 13_400, [4e-4, 1.5e-3]),
             Self::Million760 => (1536, 24, 4, 29_000, [3.5e-4, 1.25e-3]),
             Self::Million1500 => (2048, 24, 4, 57_200, [3e-4, 1e-3]),
+            Self::Billion3 => (2560, 32, 2, 114_400, [2.5e-4, 8e-4]),
+            Self::Billion7 => (4096, 32, 1, 267_000, [2e-4, 6e-4]),
         };
         // A Mamba2 layer is one block, where the others' are two.
         let (layers, learning_rate, warm_up_share, final_share, logit_penalty) = match architecture {

@@ -1,6 +1,7 @@
 //! `checkpoints/step-N`. Each is written under another name and then renamed, so it is whole or absent.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     path::{Path, PathBuf},
 };
@@ -23,7 +24,7 @@ use crate::{
         steps::{self, ADAPTERS_FILE, BASE_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
     },
     durable::{StagedFolder, sync_folder, write_whole},
-    train::{Array, Method, Schedule, Stored, Task, Trainer, restore_adapters},
+    train::{Array, Method, Ranks, Schedule, Stored, Task, Trainer, restore_adapters},
 };
 
 pub(super) const POSITION_FILE: &str = "position.json";
@@ -34,7 +35,10 @@ pub(super) const FILES: [&str; 5] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, OPTIM
 
 /// Whether a checkpoint may use this name.
 pub(super) fn has_file(name: &str) -> bool {
-    FILES.contains(&name) || [WEIGHTS_FILE, ADAPTERS_FILE, BASE_FILE, manifest::MANIFEST_FILE].contains(&name)
+    let is_shard = name.starts_with("optimizer-") && name.ends_with(".safetensors");
+    is_shard
+        || FILES.contains(&name)
+        || [WEIGHTS_FILE, ADAPTERS_FILE, BASE_FILE, manifest::MANIFEST_FILE].contains(&name)
 }
 
 /// With the seed, the step fixes the learning rate, the place in the data and every random choice.
@@ -77,11 +81,17 @@ pub(super) fn save(
     if is_lora {
         write_arrays(&folder.join(ADAPTERS_FILE), &trainer.store_adapters()?)?;
     }
-    write_arrays(&folder.join(OPTIMIZER_FILE), &trainer.store_optimizer()?)?;
+    save_shard(&saves, folder.strip_prefix(&saves).unwrap_or(&folder), config.ranks, trainer)?;
     write_arrays(&folder.join(CARRIED_FILE), carried)?;
     write_json(&folder.join(POSITION_FILE), &position)?;
     Identity::of(config).write(&folder)?;
     manifest::seal(&folder)?;
+    // A shared disk may be slow to list what another machine wrote.
+    if shards(&folder)?.count() != config.ranks.count() {
+        return Err(
+            invalid(&folder)("lacks a rank's shard: every rank must see the run's folder".into()).into()
+        );
+    }
     let whole = path(run, position.step);
     fs::rename(&folder, &whole).and_then(|()| sync_folder(&saves)).map_err(io_error(&whole))?;
 
@@ -97,6 +107,38 @@ pub(super) fn save(
             .map_err(io_error(&path(run, step)))?;
     }
     Ok(())
+}
+
+/// What the other ranks do while the first one [saves](save).
+pub(super) fn help_save(run: &Path, ranks: Ranks, trainer: &Trainer<impl Task>) -> Result<(), RunError> {
+    save_shard(&run.join(STEPS_FOLDER), Path::new(""), ranks, trainer)
+}
+
+/// Each rank writes its part of the optimizer into the folder that the first has staged, and waits for the others.
+fn save_shard(
+    saves: &Path,
+    staged: &Path,
+    ranks: Ranks,
+    trainer: &Trainer<impl Task>,
+) -> Result<(), RunError> {
+    let mut name = staged.to_string_lossy().into_owned().into_bytes();
+    name.resize(ranks.max(name.len()), 0);
+    ranks.broadcast(0, &mut name);
+    let file = saves.join(&*String::from_utf8_lossy(&name)).join(shard_file(ranks.index()));
+    write_arrays(&file, &trainer.store_optimizer()?)?;
+    File::options().append(true).open(&file).and_then(|file| file.sync_all()).map_err(io_error(&file))?;
+    ranks.wait_for_all();
+    Ok(())
+}
+
+fn shard_file(rank: usize) -> String {
+    if rank == 0 { OPTIMIZER_FILE.into() } else { format!("optimizer-{rank}.safetensors") }
+}
+
+/// The optimizer's files, which are as many as the ranks that saved the checkpoint.
+fn shards(checkpoint: &Path) -> Result<impl Iterator<Item = PathBuf>, CheckpointError> {
+    let names = BTreeSet::from_iter(manifest::names(checkpoint)?);
+    Ok((0..).map(shard_file).take_while(move |name| names.contains(name)).map(|name| checkpoint.join(name)))
 }
 
 /// The weights, and all that is needed to use them.
@@ -177,7 +219,9 @@ pub(super) fn load_trainer<C: TaskConfig>(
         C::tune(config.model.load(checkpoint, config.seed, device)?, &config.tuning, config.seed)?
     };
     let mut trainer = config.trainer_of_tuned(model)?;
-    trainer.restore_optimizer(read_arrays(&optimizer)?).map_err(invalid(&optimizer))?;
+    trainer.restore_optimizer(shards(checkpoint)?.map(|file| read_arrays(&file)), |reason| {
+        invalid(&optimizer)(reason)
+    })?;
     Ok(trainer)
 }
 

@@ -277,17 +277,19 @@ impl Run {
 
     fn save(&mut self, trainer: &Trainer<impl Task>) -> Result<(), RunError> {
         let (carried, step) = (trainer.store_carried()?, self.position.step);
-        if let Some((journal, _)) = &self.files {
-            let saved = journal.sync().map_err(RunError::from);
-            let saved = saved
-                .and_then(|()| saves::save(&self.folder, &self.config, self.position, trainer, &carried));
-            saved.map_err(|cause| RunError::NotSaved {
-                step,
-                last_saved: self.last_saved,
-                cause: cause.into(),
-            })?;
-            journal.draw()?;
-        }
+        let saved = match &self.files {
+            Some((journal, _)) => journal
+                .sync()
+                .map_err(RunError::from)
+                .and_then(|()| saves::save(&self.folder, &self.config, self.position, trainer, &carried)),
+            None => saves::help_save(&self.folder, self.config.ranks, trainer),
+        };
+        saved.map_err(|cause| RunError::NotSaved {
+            step,
+            last_saved: self.last_saved,
+            cause: cause.into(),
+        })?;
+        self.files.iter().try_for_each(|(journal, _)| journal.draw())?;
         self.last_saved = step;
         Ok(())
     }

@@ -33,6 +33,7 @@ mod loss;
 mod muon;
 mod optimizer;
 mod optimizer_file;
+mod optimizers;
 mod pattern;
 mod ranks;
 mod reading;

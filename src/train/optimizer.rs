@@ -19,7 +19,7 @@ const NAME: &str = "ClippedAdamW";
 const PREPARED: &str = "the optimizer has been prepared";
 /// The names of what is stored.
 const CORRECTIONS: &str = "adamw.corrections";
-const MOMENTS: [&str; 2] = ["adamw.mean", "adamw.square"];
+pub(super) const MOMENTS: [&str; 2] = ["adamw.mean", "adamw.square"];
 
 /// Configures a [`ClippedAdamW`].
 #[derive(Config, Debug, PartialEq)]
@@ -153,6 +153,10 @@ impl ClippedAdamW {
         }))
     }
 
+    pub(super) fn has_moments(&self) -> bool {
+        self.memory.is_some()
+    }
+
     pub(super) fn config(&self) -> &ClippedAdamWConfig {
         &self.config
     }
@@ -217,10 +221,10 @@ impl ClippedAdamW {
     /// Takes what [`store`](Self::store) gave for the prepared weights.
     pub(super) fn restore(&mut self, trainable: &[Trainable], stored: &mut Stored) -> Result<(), String> {
         let Memory { adam, corrections, moments, .. } = self.memory.as_mut().expect(PREPARED);
-        let device = corrections.device();
+        let (device, dtype) = (corrections.device(), corrections.dtype());
         let upload = |values: Vec<f32>| -> Tensor<1> {
             let array = Array { shape: vec![values.len()], values };
-            device.memory_persistent_allocations(array, |array| array.upload(&device))
+            device.memory_persistent_allocations(array, |array| array.upload(&device).cast(dtype))
         };
         *corrections = upload(take(stored, CORRECTIONS, &[2])?.values);
         // The zeros go first, so that both are never on the device together.

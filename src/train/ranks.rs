@@ -42,7 +42,7 @@ impl Ranks {
         }
     }
 
-    /// This process's number, from 0. Only the first writes files.
+    /// This process's number, from 0. Only the first reports.
     pub fn index(self) -> usize {
         self.index
     }
@@ -69,14 +69,18 @@ impl Ranks {
         if self.count > 1 { world::max(value as u64) as usize } else { value }
     }
 
-    /// Gives every rank the first one's bytes.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only NCCL's id is sent so"))]
-    pub(crate) fn broadcast(self, bytes: &mut [u8]) {
-        // As a sum with zeros, which needs nothing more of MPI.
-        let mut values =
-            Vec::from_iter(bytes.iter().map(|&byte| if self.index == 0 { byte.into() } else { 0.0 }));
-        self.sum(&mut values);
-        bytes.iter_mut().zip(values).for_each(|(byte, value)| *byte = value as u8);
+    /// As [`sum`](Self::sum), for the `owner` alone. The others' values stay as they are.
+    pub(crate) fn sum_at(self, owner: usize, values: &mut [f32]) {
+        if self.count > 1 {
+            world::sum_at(owner, values);
+        }
+    }
+
+    /// Gives every rank the `owner`'s bytes, which must be as many as its own.
+    pub(crate) fn broadcast(self, owner: usize, bytes: &mut [u8]) {
+        if self.count > 1 {
+            world::broadcast(owner, bytes);
+        }
     }
 
     pub(crate) fn wait_for_all(self) {
@@ -136,6 +140,27 @@ mod world {
         });
     }
 
+    pub fn sum_at(owner: usize, values: &mut [f32]) {
+        with_world(|world| {
+            let root = world.process_at_rank(owner as i32);
+            for sums in values.chunks_mut(MESSAGE_VALUES) {
+                if world.rank() == root.rank() {
+                    let own = sums.to_vec();
+                    root.reduce_into_root(&own[..], sums, SystemOperation::sum());
+                } else {
+                    root.reduce_into(&*sums, SystemOperation::sum());
+                }
+            }
+        });
+    }
+
+    pub fn broadcast(owner: usize, bytes: &mut [u8]) {
+        with_world(|world| {
+            let root = world.process_at_rank(owner as i32);
+            bytes.chunks_mut(MESSAGE_VALUES).for_each(|bytes| root.broadcast_into(bytes));
+        });
+    }
+
     pub fn max(value: u64) -> u64 {
         let mut largest = 0;
         with_world(|world| world.all_reduce_into(&value, &mut largest, SystemOperation::max()));
@@ -164,6 +189,14 @@ mod world {
     }
 
     pub fn sum(_: &mut [f32]) {
+        unreachable!("{ALONE}")
+    }
+
+    pub fn sum_at(_: usize, _: &mut [f32]) {
+        unreachable!("{ALONE}")
+    }
+
+    pub fn broadcast(_: usize, _: &mut [u8]) {
         unreachable!("{ALONE}")
     }
 

@@ -13,7 +13,7 @@ use super::{
     average::Average,
     carried::{Carried, kept},
     gradients::{Objective, Outcome, first_stages},
-    muon::Muon,
+    optimizers::Optimizers,
     update::Updater,
     weights::{self, Trainable},
 };
@@ -102,8 +102,7 @@ impl TrainerConfig {
             replay,
             first_stages: first_stages(&model, &trainable),
             model,
-            optimizer,
-            muon,
+            optimizers: Optimizers::new(optimizer, muon, &trainable),
             loss,
             recompute: self.recompute,
             ranks: Ranks::default(),
@@ -143,8 +142,7 @@ pub struct Trainer<M = LanguageModel> {
     model: M,
     /// For each trainable weight.
     first_stages: Vec<usize>,
-    optimizer: ClippedAdamW,
-    muon: Option<Muon>,
+    optimizers: Optimizers,
     loss: CrossEntropy,
     recompute: bool,
     ranks: Ranks,
@@ -192,6 +190,7 @@ impl<M: Task> Trainer<M> {
             self.carried.secure();
         }
 
+        self.optimizers.shard(self.ranks, &trainable, &self.first_stages)?;
         if self.all_reduce.is_none() && (self.ranks.count() > 1 || self.backend.is_some()) {
             self.all_reduce =
                 Some(AllReduce::join(self.ranks, self.backend, &trainable, &self.first_stages)?);
@@ -206,7 +205,7 @@ impl<M: Task> Trainer<M> {
             }
             let count = (!is_alone).then(|| self.count(batch)).transpose()?;
             if let Some((all_reduce, count)) = self.all_reduce.as_mut().zip(count.clone()) {
-                all_reduce.begin_batch(count, index == 0, index + 1 == batches.len())?;
+                all_reduce.begin_batch(count, index, batches.len())?;
             }
             let (loss, gradients, end);
             (Outcome { loss, gradients, end }, replayed) = self.differentiate(batch, start, &trainable)?;
@@ -227,17 +226,17 @@ impl<M: Task> Trainer<M> {
             None => alone.unwrap_or_else(|| average.finish()),
         };
 
-        if let Some((idle, _)) =
-            zip(&trainable, &gradients).find(|(_, gradient)| self.steps == 0 && gradient.is_none())
+        if let Some((idle, _)) = zip(&trainable, &gradients)
+            .find(|(_, gradient)| self.steps == 0 && self.all_reduce.is_none() && gradient.is_none())
         {
             log::warn!("`{}` is trainable, but the first step's loss does not depend on it", idle.name);
         }
 
-        let Self { model, optimizer, .. } = self;
-        let gradient_norm = match &mut self.muon {
-            Some(muon) => muon.apply(optimizer, learning_rate, model, (trainable, gradients), replayed)?,
-            None => optimizer.apply(learning_rate, model, trainable, gradients, replayed)?,
-        };
+        let gradient_norm =
+            self.optimizers.apply(learning_rate, &mut self.model, (trainable, gradients), replayed)?;
+        if let Some(all_reduce) = self.all_reduce.as_mut().filter(|_| self.ranks.count() > 1) {
+            all_reduce.gather(&mut self.model, replayed)?;
+        }
         self.carried = Carried { ends, gradient_norm: Some(gradient_norm.clone()) };
         self.steps += 1;
         Ok(Step { loss, gradient_norm, replayed })
@@ -246,6 +245,8 @@ impl<M: Task> Trainer<M> {
     /// Makes each step the mean over the batches of all these ranks, which must start from the same
     /// weights and take the same steps. The first step connects them: by NCCL on CUDA if all can load it,
     /// and otherwise by MPI. After an error in a step, a rank should exit, since the others wait for it.
+    ///
+    /// The ranks share the optimizer's work and its state: each updates its own weights, and sends them to the others.
     pub fn with_ranks(self, ranks: Ranks) -> Self {
         Self {
             ranks,
@@ -264,6 +265,12 @@ impl<M: Task> Trainer<M> {
             return duplicate_weights(self.model.clone());
         }
         self.model.clone()
+    }
+
+    /// The model without the copy that [`model`](Self::model) may make, to read before the next step. That may change
+    /// a clone of it too.
+    pub fn borrow_model(&self) -> &M {
+        &self.model
     }
 
     /// Ends the training, without the copy that [`model`](Self::model) may make.
@@ -329,7 +336,7 @@ impl<M: Task> fmt::Debug for Trainer<M> {
         let mut fields = f.debug_struct("Trainer");
         fields
             .field("model", &std::any::type_name::<M>())
-            .field("optimizer", &self.optimizer)
+            .field("optimizer", &self.optimizers.adam)
             .finish_non_exhaustive()
     }
 }

@@ -7,11 +7,15 @@ use burn::{
     module::{Module, Param, ParamId},
     tensor::{Device, Gradients, Shape, Tensor},
 };
+#[cfg(feature = "gpu")]
+use kernels::common::gpu::copy;
 
 use crate::blocks::{
     names::{NamedMapper, map_named},
     role::Treatment,
 };
+#[cfg(feature = "gpu")]
+use crate::ops::backend::untracked::{is_f32_on_gpu, like_first_on_gpu};
 
 /// The stage of a [task](super::Task)'s loss, whatever its number of layers.
 pub(super) const LOSS_STAGE: usize = usize::MAX;
@@ -159,4 +163,22 @@ impl<F: FnMut(&str, ParamId, AnyRank) -> AnyRank> NamedMapper for Change<F> {
             with_rank(changed.entry(id).or_insert_with(|| change(name, id, with_rank(weight))).clone())
         })
     }
+}
+
+/// The `new` values. On a GPU they are contiguous, and at the weight's address if the caller `owns` it.
+#[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU's addresses matter"))]
+pub(super) fn assign(weight: AnyRank, new: AnyRank, owns: bool) -> AnyRank {
+    #[cfg(feature = "gpu")]
+    if is_f32_on_gpu(&new) {
+        let tensors = vec![new.into_dispatch(), weight.into_dispatch()];
+        return Tensor::from_dispatch(like_first_on_gpu("assign", tensors, move |tensors| {
+            let (new, weight) = (tensors[0].clone(), tensors[1].clone());
+            if !owns {
+                return copy::duplicate(new);
+            }
+            copy::overwrite(&weight, Some(new));
+            weight
+        }));
+    }
+    new
 }

@@ -185,9 +185,11 @@ fn evaluate_reports_each_model_source_and_task_apart() {
         checkpoints::save(&model, path).unwrap();
         Tokenizer::bytes().save(path).unwrap();
     }
-    for (path, text) in
-        [(&a, "a".repeat(999)), (&b, "b".repeat(99)), (&task, lines(&[piqa("a", "b"), piqa("aa", "bb")]))]
-    {
+    for (path, text) in [
+        (&a, "a".repeat(998) + "\n"),
+        (&b, "b".repeat(98) + "\n"),
+        (&task, lines(&[piqa("a", "b"), piqa("aa", "bb")])),
+    ] {
         fs::write(path, text).unwrap();
     }
     let flags = [&even, "--data", &a, &b, "--task", &task, "--json", "--log-likelihoods", &answers];
@@ -196,7 +198,7 @@ fn evaluate_reports_each_model_source_and_task_apart() {
     let reports = parsed(evaluation(fond.as_ref(), &flags).unwrap());
     let other = (255.0 + 6f64.exp()).ln();
     for (report, (model, losses, accuracy)) in
-        reports.iter().zip([(&fond, [other - 6.0 * 0.999, other], 1.0), (&even, [256f64.ln(); 2], 0.0)])
+        reports.iter().zip([(&fond, [other - 6.0 * 0.998, other], 1.0), (&even, [256f64.ln(); 2], 0.0)])
     {
         assert_eq!(
             (&report["model"], &report["tasks"][0]["accuracy"]["mean"]),

@@ -2,7 +2,7 @@
 
 use std::{iter::zip, sync::Arc};
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device, Tensor, read_sync};
 use burn_cubecl::tensor::CubeTensor;
 use kernels::{
     common::{Spec, gpu::copy::duplicate},
@@ -13,20 +13,21 @@ use super::{
     backend::on_all,
     failed,
     layout::{Layout, Place},
-    link::{Buffers, Carrier},
-    scheduler::{Link, Scheduler},
+    link::{Buffers, Carrier, TwoWayLink},
+    scheduler::Scheduler,
 };
 use crate::{
     Error,
     ops::backend::untracked::{launched, on_gpu},
     train::{
         stored::{Array, unreadable},
-        weights::AnyRank,
+        weights::{self, AnyRank},
     },
 };
 
 pub(super) struct OnGpu {
-    link: Box<dyn Link + Send + Sync>,
+    link: Box<dyn TwoWayLink>,
+    rank: usize,
     /// Whether the link can look at the tickets without waiting for the backward.
     overlaps: bool,
     scheduler: Scheduler,
@@ -53,9 +54,11 @@ impl OnGpu {
         };
         let buffer = |length: usize| launched(zeros(length).into_dispatch());
         let buckets = Vec::from_iter(layout.lengths.iter().copied().map(buffer));
-        let buffers = Arc::new(Buffers { tickets: buffer(buckets.len()), buckets });
+        let buffers =
+            Arc::new(Buffers { tickets: buffer(buckets.len()), buckets, owners: layout.owners.clone() });
         Ok(Self {
             link: carrier.link(&buffers).map_err(failed)?,
+            rank: carrier.ranks().index(),
             overlaps: carrier.overlaps(),
             scheduler: Scheduler::new(layout.lengths.len()),
             buffers,
@@ -65,19 +68,21 @@ impl OnGpu {
         })
     }
 
-    /// Takes known values the way that gradients go, on every rank at once. All get the inner error
+    /// Takes known values the way that gradients go and weights come back, on every rank at once. All get the inner error
     /// if any finds a wrong mean.
     pub fn check(carrier: &Carrier, device: &Device) -> Result<Result<(), String>, Error> {
         const LENGTH: usize = 4096;
         let (index, count) = (carrier.ranks().index() as f32, carrier.ranks().count() as f32);
-        let layout = Layout::new(vec![(0, [1].into()), (0, [LENGTH].into())]);
+        let layout = Layout::new(vec![(0, [1].into()), (0, [LENGTH].into())], 1, carrier.ranks().count());
         let ramp = |offset: f32| Vec::from_iter((0..LENGTH).map(|place| (place % 251) as f32 + offset));
         let upload = |values: Vec<f32>| Array { shape: vec![values.len()], values }.upload::<1>(device);
 
         let mut trial = Self::new(&layout, carrier, device)?;
         trial.begin_batch(upload(vec![2.0]), true, true)?;
         trial.pack(&layout, zip(&layout.places, [vec![1.0], ramp(index)].map(upload)).collect())?;
-        let means = Array::download(trial.means(&layout)?.swap_remove(1))?.values;
+        let own =
+            trial.means(&layout)?.swap_remove(1).map(|mean| (&layout.places[1], weights::duplicate(mean)));
+        let means = Array::download(trial.broadcast(&layout, Vec::from_iter(own))?.swap_remove(1))?.values;
         let mut pairs = zip(means, ramp((count - 1.0) / 2.0));
         let wrong = pairs.find(|(got, want)| got.is_nan() || (got - want).abs() > 0.01);
         let verdict = wrong.map_or(Ok(()), |(got, want)| Err(format!("a trial's mean is {got}, not {want}")));
@@ -108,14 +113,14 @@ impl OnGpu {
         self.steer(false);
     }
 
-    /// The terms are neighbours in the layout, and all before them have been packed.
+    /// The terms are in the layout's order, and all before them in their buckets have been packed.
     pub fn pack(&mut self, layout: &Layout, terms: Vec<(&Place, AnyRank)>) -> Result<(), Error> {
         let mut has_filled = false;
         for terms in terms.chunk_by(|(one, _), (next, _)| one.bucket == next.bucket) {
             let (starts, tensors): (Vec<_>, _) =
                 terms.iter().map(|(place, term)| (place.start, term.clone())).unzip();
             let bucket = terms[0].0.bucket;
-            let fills = terms.iter().any(|(place, _)| place.end() == layout.lengths[bucket]);
+            let fills = terms.iter().any(|(place, _)| layout.fills(place));
             has_filled |= fills;
             self.queue("pack", tensors, Vec::new(), move |buffers, control, tensors| {
                 buckets::pack(control, &buffers.buckets[bucket], zip(starts.clone(), tensors).collect());
@@ -133,22 +138,50 @@ impl OnGpu {
         Ok(())
     }
 
-    /// Each place's sum over the ranks, divided by the first's. They hold until the next batch.
-    pub fn means(&mut self, layout: &Layout) -> Result<Vec<AnyRank>, Error> {
+    /// Each place's sum over the ranks, divided by the first's, if it reaches this rank. They hold until the next
+    /// batch or broadcast.
+    pub fn means(&mut self, layout: &Layout) -> Result<Vec<Option<AnyRank>>, Error> {
         self.launch_all()?;
         let early = self.scheduler.finish(&mut *self.link).map_err(failed)?;
         log::debug!("{early} of {} sums began before the backward ended", layout.lengths.len());
 
+        let own =
+            Vec::from_iter((0..layout.lengths.len()).filter(|&bucket| layout.reaches(bucket, self.rank)));
+        let means = self.views(layout, move |buffers| {
+            let count = duplicate(buckets::term(&buffers.buckets[0], 0, [1].into()));
+            own.iter().for_each(|&bucket| buckets::divide(&buffers.buckets[bucket], &count));
+        });
+        let if_own = |(place, mean): (&Place, _)| layout.reaches(place.bucket, self.rank).then_some(mean);
+        Ok(zip(&layout.places, means).map(if_own).collect())
+    }
+
+    /// Takes the terms of this rank's places, in their order, and returns every place's as its owner gave it.
+    /// They hold until the next batch.
+    pub fn broadcast(&mut self, layout: &Layout, own: Vec<(&Place, AnyRank)>) -> Result<Vec<AnyRank>, Error> {
+        // Whatever reads the means must be launched before they are overwritten.
+        self.launch_all()?;
+        self.begin_batch(Tensor::ones([1], (&self.control.device(), DType::F32)), true, false)?;
+        self.pack(layout, own)?;
+        self.launch_all()?;
+        read_sync(self.buffers.tickets.client.sync()).map_err(unreadable)?;
+        for (bucket, owner) in layout.owners.iter().enumerate() {
+            owner.iter().try_for_each(|&owner| self.link.start_broadcast(bucket, owner)).map_err(failed)?;
+        }
+        self.link.wait().map_err(failed)?;
+        Ok(self.views(layout, |_| ()))
+    }
+
+    /// Each place where it lies, after what `first` launches.
+    fn views(&self, layout: &Layout, first: impl Fn(&Buffers) + Send + Sync + 'static) -> Vec<AnyRank> {
         let places = layout.places.clone();
         let specs = places.iter().map(|place| Spec::new(place.shape.clone(), DType::F32)).collect();
-        Ok(self.queue("means", Vec::new(), specs, move |buffers, _, _| {
+        self.queue("views", Vec::new(), specs, move |buffers, _, _| {
+            first(buffers);
             let term = |place: &Place| {
                 buckets::term(&buffers.buckets[place.bucket], place.start, place.shape.clone())
             };
-            let count = duplicate(term(&places[0]));
-            buffers.buckets.iter().for_each(|bucket| buckets::divide(bucket, &count));
             places.iter().map(term).collect()
-        }))
+        })
     }
 
     fn steer(&mut self, is_paused: bool) {
@@ -163,7 +196,7 @@ impl OnGpu {
 
     /// Hands everything that is queued to the driver, without waiting for it to run. After a launch that
     /// failed, a ticket might never come, so that is an error.
-    fn launch_all(&self) -> Result<(), Error> {
+    pub fn launch_all(&self) -> Result<(), Error> {
         // An operation of this thread's, so that it is this thread's queue that is emptied.
         let spec = Spec::new([CONTROL_LENGTH], DType::F32);
         let mut last = self.queue("control", Vec::new(), vec![spec], |_, control, _| vec![control.clone()]);

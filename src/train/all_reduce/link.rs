@@ -12,6 +12,8 @@ use crate::train::Ranks;
 
 pub(super) struct Buffers {
     pub buckets: Vec<CubeTensor>,
+    /// As in the [`Layout`](super::layout::Layout).
+    pub owners: Vec<Option<usize>>,
     /// For each bucket, the round in which it was last filled.
     pub tickets: CubeTensor,
 }
@@ -20,6 +22,12 @@ impl Buffers {
     pub fn all(&self) -> impl Iterator<Item = &CubeTensor> {
         self.buckets.iter().chain([&self.tickets])
     }
+}
+
+/// A link that also takes buckets back from their owners.
+pub(super) trait TwoWayLink: Link + Send + Sync {
+    /// Starts to give every rank the owner's bucket. The device must be idle, and stay so until the wait.
+    fn start_broadcast(&mut self, bucket: usize, owner: usize) -> Result<(), String>;
 }
 
 pub(super) enum Carrier {
@@ -41,7 +49,7 @@ impl Carrier {
         !matches!(self, Self::Mpi(_))
     }
 
-    pub fn link(&self, buffers: &Arc<Buffers>) -> Result<Box<dyn Link + Send + Sync>, String> {
+    pub fn link(&self, buffers: &Arc<Buffers>) -> Result<Box<dyn TwoWayLink>, String> {
         Ok(match self {
             Self::Mpi(ranks) => Box::new(ThroughHosts { ranks: *ranks, buffers: buffers.clone() }),
             #[cfg(feature = "cuda")]
@@ -62,14 +70,29 @@ impl Link for ThroughHosts {
     }
 
     fn start_sum(&mut self, bucket: usize) -> Result<(), String> {
-        let bucket = &self.buffers.buckets[bucket];
-        let mut values = download(bucket)?;
-        self.ranks.sum(&mut values);
-        bucket.client.write(&bucket.handle, Bytes::from_elems(values));
-        Ok(())
+        self.change(bucket, |values| match self.buffers.owners[bucket] {
+            Some(owner) => self.ranks.sum_at(owner, values),
+            None => self.ranks.sum(values),
+        })
     }
 
     fn wait(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl TwoWayLink for ThroughHosts {
+    fn start_broadcast(&mut self, bucket: usize, owner: usize) -> Result<(), String> {
+        self.change(bucket, |values| self.ranks.broadcast(owner, bytemuck::cast_slice_mut(values)))
+    }
+}
+
+impl ThroughHosts {
+    fn change(&self, bucket: usize, change: impl FnOnce(&mut [f32])) -> Result<(), String> {
+        let bucket = &self.buffers.buckets[bucket];
+        let mut values = download(bucket)?;
+        change(&mut values);
+        bucket.client.write(&bucket.handle, Bytes::from_elems(values));
         Ok(())
     }
 }

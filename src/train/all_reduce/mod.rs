@@ -1,8 +1,8 @@
-//! The mean of a step's gradients over the ranks.
+//! The mean of a step's gradients over the ranks, as a reduce-scatter, and the way back of the new weights, as an
+//! all-gather. Each weight has one owner, which alone gets its gradient and updates it.
 //!
-//! As each stage of the backward ends, its gradients go into flat f32 buckets, weighted by the batch's
-//! count. In a step's last batch, each bucket is summed over the ranks: by NCCL as soon as it is full,
-//! or else by MPI after the backward.
+//! As each stage of the backward ends, its gradients go into flat f32 buckets, weighted by the batch's count.
+//! A GPU's buckets are summed in a step's last batch: by NCCL as soon as each is full, or else by MPI after the backward.
 
 mod backend;
 #[cfg(feature = "gpu")]
@@ -18,7 +18,10 @@ mod scheduler;
 
 use std::iter::zip;
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::{
+    module::Module,
+    tensor::{DType, Device, Tensor},
+};
 use kernels::common::warn_once;
 
 pub(super) use self::backend::Backend;
@@ -31,7 +34,7 @@ use self::{
 use self::{gpu::OnGpu, link::Carrier};
 use super::{
     Ranks,
-    weights::{AnyRank, LOSS_STAGE, Trainable},
+    weights::{self, AnyRank, LOSS_STAGE, Trainable},
 };
 use crate::Error;
 
@@ -51,6 +54,28 @@ enum Buckets {
     Gpu(Box<OnGpu>),
 }
 
+fn layout(ranks: Ranks, trainable: &[Trainable], first_stages: &[usize]) -> Layout {
+    let weights = zip(first_stages, trainable).map(|(&stage, weight)| (stage, weight.leaf.shape()));
+    Layout::new(
+        vec![(LOSS_STAGE, [1].into()); FIGURES].into_iter().chain(weights).collect(),
+        FIGURES,
+        ranks.count(),
+    )
+}
+
+/// For each weight, whether it is this rank's to update.
+pub(super) fn owned(ranks: Ranks, trainable: &[Trainable], first_stages: &[usize]) -> Vec<bool> {
+    let layout = layout(ranks, trainable, first_stages);
+    by_weight(&layout, layout.places.iter().map(|place| layout.reaches(place.bucket, ranks.index())))
+}
+
+/// Takes something for each place, and leaves out the figures'.
+fn by_weight<T>(layout: &Layout, items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut pairs = Vec::from_iter(zip(&layout.places, items).skip(FIGURES));
+    pairs.sort_by_key(|(place, _)| place.term);
+    pairs.into_iter().map(|(_, item)| item).collect()
+}
+
 impl AllReduce {
     /// Every rank must call it.
     pub fn join(
@@ -60,9 +85,7 @@ impl AllReduce {
         first_stages: &[usize],
     ) -> Result<Self, Error> {
         let device = trainable[0].leaf.device().without_autodiff();
-        let weights = zip(first_stages, trainable).map(|(&stage, weight)| (stage, weight.leaf.shape()));
-        let layout =
-            Layout::new(vec![(LOSS_STAGE, [1].into()); FIGURES].into_iter().chain(weights).collect());
+        let layout = layout(ranks, trainable, first_stages);
 
         let index = match backend {
             Some(Backend::Mpi) => Err(format!("{VARIABLE} is mpi")),
@@ -88,14 +111,15 @@ impl AllReduce {
         Ok(Self { ranks, device, layout, buckets })
     }
 
-    /// `targets` counts those of the batch whose backward comes next: `[1]`.
-    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU's sums start early"))]
-    pub fn begin_batch(&mut self, targets: Tensor<1>, is_first: bool, is_last: bool) -> Result<(), Error> {
+    /// `targets` counts those of the batch whose backward comes next: `[1]`. It has this `index` among the step's `batches`.
+    pub fn begin_batch(&mut self, targets: Tensor<1>, index: usize, batches: usize) -> Result<(), Error> {
         match &mut self.buckets {
-            Buckets::Host(buckets) => buckets.begin_batch(targets, is_first),
+            Buckets::Host(buckets) => buckets.begin_batch(targets, index, batches),
             // It is for the forward to refuse a batch on another device.
             #[cfg(feature = "gpu")]
-            Buckets::Gpu(buckets) => buckets.begin_batch(targets.to_device(&self.device), is_first, is_last),
+            Buckets::Gpu(buckets) => {
+                buckets.begin_batch(targets.to_device(&self.device), index == 0, index + 1 == batches)
+            }
         }
     }
 
@@ -128,30 +152,62 @@ impl AllReduce {
         let places = self.layout.places.iter().filter(|place| place.stage == stage);
         let terms = places.map(|place| (place, term(place.term).cast(DType::F32))).collect();
         match &mut self.buckets {
-            Buckets::Host(buckets) => buckets.pack(terms),
+            Buckets::Host(buckets) => buckets.pack(&self.layout, terms),
             #[cfg(feature = "gpu")]
             Buckets::Gpu(buckets) => buckets.pack(&self.layout, terms),
         }
     }
 
-    /// The mean loss, and the mean gradients, which hold until the next batch. Every rank gets the same bits.
+    /// The mean loss, and the mean gradients of this rank's weights, which hold until the next batch or gathering.
     pub fn finish(&mut self, trainable: &[Trainable]) -> Result<(Tensor<1>, Vec<Option<AnyRank>>), Error> {
         let means = match &mut self.buckets {
-            Buckets::Host(buckets) => buckets.means(&self.layout, self.ranks, &self.device),
+            Buckets::Host(buckets) => buckets.means(&self.layout, &self.device),
             #[cfg(feature = "gpu")]
             Buckets::Gpu(buckets) => buckets.means(&self.layout)?,
         };
-        let mut terms = vec![None; means.len()];
-        zip(&self.layout.places, means).for_each(|(place, mean)| terms[place.term] = Some(mean));
-        let gradients = zip(terms.split_off(FIGURES), trainable);
+        let loss = means[FIGURES - 1].clone().expect("every rank gets the loss");
+        let gradients = zip(by_weight(&self.layout, means), trainable);
         let gradients = gradients.map(|(mean, weight)| Some(mean?.cast(weight.leaf.dtype()))).collect();
-        let loss = terms.pop().flatten().expect("the loss has a place");
         // The caller may read the loss after later steps.
         #[cfg(feature = "gpu")]
         if let Buckets::Gpu(_) = self.buckets {
-            return Ok((super::weights::duplicate(loss), gradients));
+            return Ok((weights::duplicate(loss), gradients));
         }
         Ok((loss, gradients))
+    }
+
+    /// Replaces each weight by its owner's. If the caller `owns_weights`, they stay at their addresses on a GPU.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU's addresses matter"))]
+    pub fn gather(&mut self, model: &mut impl Module, owns_weights: bool) -> Result<(), Error> {
+        let Self { ranks, layout, .. } = &*self;
+        let (ranks, trainable) = (*ranks, weights::trainable(model));
+        let owners =
+            by_weight(layout, layout.places.iter().map(|place| layout.owners[place.bucket].unwrap_or(0)));
+        #[cfg(feature = "gpu")]
+        if let Buckets::Gpu(buckets) = &mut self.buckets
+            && trainable.iter().all(|weight| weight.leaf.dtype() == DType::F32)
+        {
+            let places = self.layout.places[FIGURES..].iter();
+            let own = places.filter(|place| self.layout.reaches(place.bucket, ranks.index()));
+            let own = own.map(|place| (place, trainable[place.term - FIGURES].leaf.clone().inner()));
+            let new = by_weight(&self.layout, buckets.broadcast(&self.layout, own.collect())?);
+            weights::update(model, trainable, |old| {
+                let newest = |((old, new), owner)| {
+                    if owner == ranks.index() { old } else { weights::assign(old, new, owns_weights) }
+                };
+                (zip(zip(old, new), owners).map(newest).collect(), ())
+            });
+            // The next batch overwrites the buckets.
+            return buckets.launch_all();
+        }
+        weights::update(model, trainable, |old| {
+            let mut outcome = Ok(());
+            let newest = |(old, owner): (AnyRank, _)| {
+                let new = outcome.clone().and_then(|()| host::broadcast(ranks, owner, old.clone()));
+                new.map_err(|error| outcome = Err(error)).unwrap_or(old)
+            };
+            (zip(old, owners).map(newest).collect(), outcome)
+        })
     }
 }
 
@@ -162,7 +218,7 @@ impl Buckets {
         if let burn::backend::DispatchDevice::Cube(_) = device.as_dispatch() {
             return Self::on_gpu(layout, &Carrier::Mpi(ranks), device)?.map_err(failed);
         }
-        Ok(Self::Host(OnHost::new(layout)))
+        Ok(Self::Host(OnHost::new(layout, ranks)))
     }
 
     /// The inner error is one that all ranks know of, and after which MPI can take over.

@@ -11,7 +11,7 @@ pub const PAUSE: Duration = Duration::from_micros(20);
 /// Tickets are f32, which holds every round below this exactly.
 const ROUNDS: u32 = 1 << 24;
 
-/// A way to sum one set of buckets in place over the ranks. An error is the reason alone.
+/// A way to sum one set of buckets over the ranks, each in place at its owner. An error is the reason alone.
 pub trait Link {
     /// The tickets as they are now.
     fn tickets(&mut self) -> Result<Vec<f32>, String>;

@@ -28,11 +28,6 @@ pub(crate) fn restore_adapters<M: Task>(model: M, mut stored: Stored) -> Result<
 }
 
 impl<M: Task> Trainer<M> {
-    /// The weights without a copy, for reading before the next step.
-    pub(crate) fn borrow_model(&self) -> &M {
-        &self.model
-    }
-
     /// All that learns under LoRA: its matrices, and any weights that are trained in full.
     pub(crate) fn store_adapters(&self) -> Result<Stored, Error> {
         let stored = |weight: Trainable| {
@@ -43,20 +38,23 @@ impl<M: Task> Trainer<M> {
         weights::trainable(&self.model).into_iter().map(stored).collect()
     }
 
-    /// There must have been a step or a restore.
+    /// This rank's shard. There must have been a step or a restore.
     pub(crate) fn store_optimizer(&self) -> Result<Stored, Error> {
-        let mut stored = self.optimizer.store(&self.adam_weights())?;
-        self.muon.iter().try_for_each(|muon| muon.store(&mut stored))?;
-        Ok(stored)
+        self.optimizers.store(&weights::trainable(&self.model))
     }
 
-    /// The error is the reason alone, and leaves the trainer unfit for use.
-    pub(crate) fn restore_optimizer(&mut self, mut stored: Stored) -> Result<(), String> {
-        let weights = self.adam_weights();
-        self.optimizer.prepare(&weights).map_err(|error| error.to_string())?;
-        self.optimizer.restore(&weights, &mut stored)?;
-        self.muon.iter_mut().try_for_each(|muon| muon.restore(&mut stored))?;
-        refuse_extra(&stored)
+    /// Takes the shards of any number of ranks. An error, which `refusal` makes of its reason, leaves the trainer
+    /// unfit for use.
+    pub(crate) fn restore_optimizer<E>(
+        &mut self,
+        shards: impl Iterator<Item = Result<Stored, E>>,
+        refusal: impl Fn(String) -> E,
+    ) -> Result<(), E> {
+        let trainable = weights::trainable(&self.model);
+        self.optimizers
+            .shard(self.ranks, &trainable, &self.first_stages)
+            .map_err(|error| refusal(error.to_string()))?;
+        self.optimizers.restore(&trainable, shards, refusal)
     }
 
     /// Every rank must call this. The first gets the rows of all, in the order of the ranks.
@@ -81,13 +79,8 @@ impl<M: Task> Trainer<M> {
             array.values = array.values[share.start * row_values..share.end * row_values].to_vec();
             array.shape[0] = share.len();
         }
-        let device = self.adam_weights()[0].leaf.device().without_autodiff();
+        let device = weights::trainable(&self.model)[0].leaf.device().without_autodiff();
         self.carried = Carried::restore(stored, self.model.layers(), &device)?;
         Ok(())
-    }
-
-    fn adam_weights(&self) -> Vec<Trainable> {
-        let trainable = weights::trainable(&self.model);
-        self.muon.as_ref().map(|muon| muon.others(&trainable)).unwrap_or(trainable)
     }
 }

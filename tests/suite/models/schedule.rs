@@ -39,10 +39,17 @@ fn schedules_pass_through_their_known_values() {
 
 #[test]
 fn presets_have_the_sizes_in_their_names() {
-    for architecture in ARCHITECTURES {
+    for architecture in ARCHITECTURES.into_iter().chain([Architecture::Kda, Architecture::Mamba3]) {
         let tiny = Preset::Tiny.recipe(architecture).model(256);
         assert_eq!(tiny.parameters().unwrap(), tiny.init(&Device::flex()).num_params());
-        for (name, millions) in [("125m", 125.0), ("350m", 350.0), ("760m", 760.0), ("1.5B", 1500.0)] {
+        for (name, millions) in [
+            ("125m", 125.0),
+            ("350m", 350.0),
+            ("760m", 760.0),
+            ("1.5B", 1500.0),
+            ("3b", 3000.0),
+            ("7b", 7000.0),
+        ] {
             let recipe = name.parse::<Preset>().unwrap().recipe(architecture);
             let model = recipe.model(50_257);
             assert_eq!(model.vocabulary, 50_304);
@@ -53,7 +60,7 @@ fn presets_have_the_sizes_in_their_names() {
             assert_eq!((tokens as f64 / (1e6 * millions)).round(), 20.0);
         }
     }
-    refused("7b".parse::<Preset>(), &["\"7b\"", "1.5b"]);
+    refused("9b".parse::<Preset>(), &["\"9b\"", "1.5b"]);
 }
 
 #[test]

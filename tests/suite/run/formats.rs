@@ -7,7 +7,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{
-    copy, cpu, files,
+    assert_close, copy, cpu, files,
     process::{Desk, failed},
     series,
 };
@@ -53,6 +53,16 @@ fn stored_runs_resume_on_the_tokens_and_in_the_order_that_they_began_with() {
             );
         }
     }
+}
+
+/// Its checkpoint holds only adapters, and the optimizer's shards of two ranks.
+#[test]
+fn a_stored_lora_run_of_two_ranks_resumes_in_one_process() {
+    let (desk, (folder, flags)) = (Desk::new(), resume("format_2_lora", &["answers.jsonl"]));
+    let (got, want) = (folder.path().join("format_2_lora"), Path::new(SAMPLES).join("format_2_lora"));
+    checkpoints::load(got.join("checkpoints/step-00000002"), &cpu()).unwrap();
+    desk.run(&format!("{flags} --accumulate 2"));
+    assert_close(&got, &want, 1e-4);
 }
 
 #[test]

@@ -8,8 +8,9 @@ use burn_recurrent::{
 };
 
 use super::{
-    assert_close, assert_same,
+    assert_same,
     process::{Desk, failed},
+    series,
 };
 use crate::blocks::harness::refused;
 
@@ -45,7 +46,15 @@ fn a_run_in_little_memory_says_so_trains_the_same_and_resumes_as_it_began() {
     {
         let text = desk.run(&format!("{job} --memory {memory} --out {out}"));
         assert!(text.contains("\nmemory   batches of ") && text.contains(phrase), "{text}");
-        assert_close(&desk.path(out), &desk.path("roomy"), 1e-4);
+        // Validation cuts its text into a piece for each row of a batch, so only these figures are the same.
+        for name in ["loss", "gradient_norm"] {
+            let [got, want] = [out, "roomy"].map(|out| series(&desk.path(out), name));
+            assert!(
+                got.len() == 4
+                    && got.iter().zip(&want).all(|(got, want)| (got.1 / want.1 - 1.0).abs() < 1e-4),
+                "{got:?}, {want:?}"
+            );
+        }
     }
     desk.run(&format!("{job} --memory 0.0003 --out broken --stop-after 2"));
     desk.run("--resume --out broken");

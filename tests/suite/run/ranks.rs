@@ -1,13 +1,21 @@
 //! Data parallelism on CPU and wgpu ranks, under Open MPI's `mpirun`.
 
-use std::{fs, process::Command};
+use std::{env, fs, path::Path, process::Command};
+
+use burn::tensor::DType;
+use burn_recurrent::train::{Batch, ClippedAdamWConfig, Ranks, TrainerConfig};
+use safetensors::SafeTensors;
 
 use super::{
-    assert_close, assert_same, copy, metrics,
+    assert_close, assert_same, copy, cpu, files, metrics,
     process::{Desk, failed, succeeded},
-    tuning,
+    series, tuning,
 };
-use crate::support::devices;
+use crate::{
+    blocks::harness::weights,
+    models::{hybrid, tokens, with_random_weights},
+    support::{Report, Tolerance, devices},
+};
 
 /// Every rank is on this machine, and they talk through shared memory.
 pub const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --mca pml ob1 \
@@ -47,13 +55,97 @@ fn ranks_match_one_process_and_resume_exactly_or_in_another_number() {
     }
 }
 
+fn shard_sizes(checkpoint: &Path) -> Vec<usize> {
+    let values = |bytes: &[u8]| {
+        let tensors = SafeTensors::deserialize(bytes).unwrap().tensors();
+        tensors
+            .iter()
+            .filter(|(name, _)| name != "adamw.corrections")
+            .map(|(_, tensor)| tensor.data().len() / 4)
+            .sum()
+    };
+    files(checkpoint)
+        .iter()
+        .filter(|(name, _)| name.starts_with("optimizer"))
+        .map(|(_, bytes)| values(bytes))
+        .collect()
+}
+
+/// The gradients' norm is clipped, so each rank needs the others' too.
+#[test]
+fn each_rank_keeps_and_saves_only_its_share_of_either_optimizer() {
+    let desk = Desk::new();
+    for optimizer in ["adamw", "muon"] {
+        let job = format!(
+            "--config job.toml --arch gated-delta --width 32 --layers 4 --steps 6 --learning-rate 0.003 --batch-size 1 --sample-bytes 0 --optimizer {optimizer}"
+        );
+        let [one, three, broken] = ["one", "three", "broken"].map(|name| format!("{name}-{optimizer}"));
+        desk.run(&format!("{job} --accumulate 3 --out {one}"));
+        run(&desk, 3, &format!("{job} --out {three}"));
+        assert_close(&desk.path(&three), &desk.path(&one), 1e-4);
+        assert!(series(&desk.path(&one), "gradient_norm").iter().any(|&(_, norm)| norm > 1.0));
+        let [alone, shares] =
+            [&one, &three].map(|run| shard_sizes(&desk.path(run).join("checkpoints/step-00000006")));
+        assert!(shares.len() == 3 && shares.iter().sum::<usize>() == alone[0], "{shares:?} of {alone:?}");
+        assert!(shares.iter().all(|&share| share < alone[0] * 2 / 5), "{shares:?}");
+
+        run(&desk, 3, &format!("{job} --out {broken} --save-every 2 --stop-after 4"));
+        // Without one shard, the checkpoint before is taken.
+        fs::remove_file(desk.path(&broken).join("checkpoints/step-00000004/optimizer-2.safetensors"))
+            .unwrap();
+        let other = copy(&desk.path(&broken));
+        assert!(run(&desk, 3, &format!("--resume --out {broken}")).contains("resumed  after step 2"));
+        assert_same(&desk.path(&broken), &desk.path(&three));
+        desk.run(&format!("--resume --out {} --accumulate 3", other.path().display()));
+        assert_close(other.path(), &desk.path(&one), 1e-4);
+    }
+}
+
+/// A loop of the user's own may join the ranks late, give them different numbers of batches, and train in f64.
+#[test]
+fn uneven_ranks_of_a_trainer_match_one_process() {
+    const TEST: &str = "run::ranks::uneven_ranks_of_a_trainer_match_one_process";
+    if env::var_os("OMPI_COMM_WORLD_SIZE").is_none() {
+        let mut line = MPIRUN.split_whitespace();
+        let mut job = Command::new(line.next().unwrap());
+        let text = succeeded(
+            job.args(line)
+                .arg("2")
+                .arg(env::current_exe().unwrap())
+                .args([TEST, "--exact"])
+                .output()
+                .unwrap(),
+        );
+        return assert_eq!(text.matches("1 passed").count(), 2, "{text}");
+    }
+    let (ranks, device) = (Ranks::join().unwrap(), cpu());
+    let batch = |index: i32| {
+        Batch::new(tokens(1, index..index + 6, &device), tokens(1, index + 1..index + 7, &device)).stateless()
+    };
+    for dtype in [DType::F32, DType::F64] {
+        let config = TrainerConfig::new(ClippedAdamWConfig::new().with_epsilon(1e-2));
+        let [mut alone, mut shared] =
+            [(); 2].map(|()| config.init(with_random_weights(&hybrid(11, 8), &device, dtype)).unwrap());
+        [&mut alone, &mut shared].into_iter().for_each(|trainer| drop(trainer.step(0.02, batch(3)).unwrap()));
+        let mut shared = shared.with_ranks(ranks);
+        for _ in 0..3 {
+            alone.step_over(0.02, (0..3).map(batch)).unwrap();
+            shared.step_over(0.02, [0..1, 1..3][ranks.index()].clone().map(batch)).unwrap();
+        }
+        let [want, got] = [alone, shared].map(|trainer| weights(&trainer.into_model()));
+        Report::default().compare("uneven ranks", format!("{dtype:?}"), &got, &want, |_| Tolerance::F32);
+        assert_eq!(got.values().all(|array| *array != array.rounded(DType::F32)), dtype == DType::F64);
+    }
+    ranks.leave();
+}
+
 /// Both ranks share the one GPU, which NCCL refuses: on CUDA this is its fallback.
 #[test]
 fn ranks_on_a_gpu_match_one_process() {
     let (desk, job) =
         (Desk::new(), "--config job.toml --steps 4 --warm-up 2 --batch-size 2 --sample-bytes 0");
     for (name, _) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
-        let job = format!("{job} --device {name} --precision f32");
+        let job = format!("{job} --device {name} --precision f32 --learning-rate 0.02");
         desk.run(&format!("{job} --accumulate 4 --out one-{name}"));
         let text = run(&desk, 2, &format!("{job} --accumulate 2 --out two-{name}"));
         assert_eq!(

@@ -269,7 +269,7 @@ fn the_defaults_suit_the_data_and_no_flag_may_contradict_the_model() {
 fn the_precision_is_remembered_and_may_change() {
     let desk = Desk::new();
     desk.run("--config job.toml --steps 6 --out whole");
-    let in_bf16 = "in bf16 with f32 weights";
+    let in_bf16 = "in bf16";
     assert!(
         desk.run("--config job.toml --steps 6 --precision bf16 --stop-after 2 --out mixed").contains(in_bf16)
     );

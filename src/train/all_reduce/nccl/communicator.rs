@@ -46,7 +46,7 @@ impl Communicator {
             Ok(prepared) => prepared,
             Err(reason) => return Ok(Err(reason)),
         };
-        ranks.broadcast(&mut id.0);
+        ranks.broadcast(0, &mut id.0);
         // On a network that is set up wrongly, NCCL can block for ever.
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || sender.send(Self::connect(nccl, id, ranks, device)).ok());
@@ -74,7 +74,7 @@ impl Communicator {
         let zeros = communicator.sums.alloc_zeros::<f32>(1 << 20).map_err(driver)?;
         let address = zeros.device_ptr(&communicator.sums).0;
         // SAFETY: nothing else uses `zeros`, which is freed in this stream's order.
-        unsafe { communicator.start_sum(address, zeros.len()) }?;
+        unsafe { communicator.start_sum(address, zeros.len(), None) }?;
         communicator.wait()?;
         Ok(communicator)
     }
@@ -94,16 +94,35 @@ impl Communicator {
         Ok(values)
     }
 
+    /// The sum goes to the `owner`, or else to all.
+    ///
     /// # Safety
     ///
     /// `address` must hold `length` values, which nothing else touches until [`wait`](Self::wait) returns.
-    pub unsafe fn start_sum(&self, address: u64, length: usize) -> Result<(), String> {
+    pub unsafe fn start_sum(&self, address: u64, length: usize, owner: Option<usize>) -> Result<(), String> {
         let (values, stream) = (address as *mut c_void, self.sums.cu_stream());
         // SAFETY: the caller vouches for the values, and NCCL sums in place when both pointers are one.
         let status = self.with_handle(|handle| unsafe {
-            (self.nccl.all_reduce)(values, values, length, FLOAT_32, SUM, handle, stream)
+            match owner {
+                Some(owner) => {
+                    (self.nccl.reduce)(values, values, length, FLOAT_32, SUM, owner as c_int, handle, stream)
+                }
+                None => (self.nccl.all_reduce)(values, values, length, FLOAT_32, SUM, handle, stream),
+            }
         })?;
         self.nccl.check("start a sum", status)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start_sum`](Self::start_sum).
+    pub unsafe fn start_broadcast(&self, address: u64, length: usize, owner: usize) -> Result<(), String> {
+        let (values, stream) = (address as *mut c_void, self.sums.cu_stream());
+        // SAFETY: the caller vouches for the values, and NCCL works in place when both pointers are one.
+        let status = self.with_handle(|handle| unsafe {
+            (self.nccl.broadcast)(values, values, length, FLOAT_32, owner as c_int, handle, stream)
+        })?;
+        self.nccl.check("start a broadcast", status)
     }
 
     /// It polls, since a stream never ends once NCCL has lost a rank.

@@ -1,4 +1,4 @@
-//! The few functions of NCCL 2 that a sum needs. cudarc's own loader does not try `libnccl.so.2`, which
+//! The few functions of NCCL 2 that the buckets need. cudarc's own loader does not try `libnccl.so.2`, which
 //! is all that NCCL's runtime packages install.
 
 use std::{
@@ -28,6 +28,18 @@ pub struct Nccl {
     pub comm_init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> Status,
     pub all_reduce:
         unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, c_int, Handle, CUstream) -> Status,
+    pub reduce: unsafe extern "C" fn(
+        *const c_void,
+        *mut c_void,
+        usize,
+        c_int,
+        c_int,
+        c_int,
+        Handle,
+        CUstream,
+    ) -> Status,
+    pub broadcast:
+        unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, c_int, Handle, CUstream) -> Status,
     pub comm_get_async_error: unsafe extern "C" fn(Handle, *mut Status) -> Status,
     get_error_string: unsafe extern "C" fn(Status) -> *const c_char,
     _library: Library,
@@ -51,6 +63,8 @@ impl Nccl {
                 get_unique_id: *library.get("ncclGetUniqueId")?,
                 comm_init_rank: *library.get("ncclCommInitRank")?,
                 all_reduce: *library.get("ncclAllReduce")?,
+                reduce: *library.get("ncclReduce")?,
+                broadcast: *library.get("ncclBroadcast")?,
                 comm_get_async_error: *library.get("ncclCommGetAsyncError")?,
                 get_error_string: *library.get("ncclGetErrorString")?,
                 _library: library,

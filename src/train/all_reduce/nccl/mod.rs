@@ -10,13 +10,17 @@ use cubecl::cuda::CudaRuntime;
 use cubecl_runtime::runtime::Runtime;
 
 pub(super) use self::communicator::Communicator;
-use super::{link::Buffers, scheduler::Link};
+use super::{
+    link::{Buffers, TwoWayLink},
+    scheduler::Link,
+};
 
 pub(super) struct OverNccl {
     communicator: Arc<Communicator>,
     buckets: Vec<Pinned>,
+    owners: Vec<Option<usize>>,
     tickets: Pinned,
-    is_summing: bool,
+    is_busy: bool,
 }
 
 impl OverNccl {
@@ -24,7 +28,13 @@ impl OverNccl {
         // The tickets are read outside CubeCL's stream, so their zeros must be there by then.
         burn::tensor::read_sync(buffers.tickets.client.sync()).map_err(|error| error.to_string())?;
         let buckets = buffers.buckets.iter().map(Pinned::new).collect::<Result<_, _>>()?;
-        Ok(Self { communicator, buckets, tickets: Pinned::new(&buffers.tickets)?, is_summing: false })
+        Ok(Self {
+            communicator,
+            buckets,
+            owners: buffers.owners.clone(),
+            tickets: Pinned::new(&buffers.tickets)?,
+            is_busy: false,
+        })
     }
 }
 
@@ -36,23 +46,32 @@ impl Link for OverNccl {
 
     fn start_sum(&mut self, bucket: usize) -> Result<(), String> {
         let Pinned { address, length, .. } = self.buckets[bucket];
-        self.is_summing = true;
+        self.is_busy = true;
         // SAFETY: the bucket is pinned until the wait, or else for good. Its ticket shows that the backward has
         // done with it, and the scheduler waits before anything else is launched on it.
-        unsafe { self.communicator.start_sum(address, length) }
+        unsafe { self.communicator.start_sum(address, length, self.owners[bucket]) }
     }
 
     fn wait(&mut self) -> Result<(), String> {
         self.communicator.wait()?;
-        self.is_summing = false;
+        self.is_busy = false;
         Ok(())
     }
 }
 
+impl TwoWayLink for OverNccl {
+    fn start_broadcast(&mut self, bucket: usize, owner: usize) -> Result<(), String> {
+        let Pinned { address, length, .. } = self.buckets[bucket];
+        self.is_busy = true;
+        // SAFETY: the bucket is pinned until the wait, or else for good, and the device is idle until then.
+        unsafe { self.communicator.start_broadcast(address, length, owner) }
+    }
+}
+
 impl Drop for OverNccl {
-    /// The buckets must not go back to their pool while a sum may write to them.
+    /// The buckets must not go back to their pool while NCCL may write to them.
     fn drop(&mut self) {
-        if self.is_summing {
+        if self.is_busy {
             mem::forget(mem::take(&mut self.buckets));
         }
     }
