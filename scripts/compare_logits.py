@@ -12,7 +12,8 @@ the largest. It needs torch and safetensors, and by format:
                       transformers 5
     rwkv7             rwkv7-hf
     rwkv7-pth         rwkv
-    gated-deltanet    flash-linear-attention, and --device cuda
+    gated-deltanet, kda, mamba3
+                      flash-linear-attention, and --device cuda
     mamba-ssm         mamba-ssm, and --device cuda
 
 With --adapter, peft loads that folder onto each checkpoint first.
@@ -29,6 +30,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+
+FLA_CLASSES = {"gated_deltanet": "GatedDeltaNetForCausalLM", "kda": "KDAForCausalLM", "mamba3": "Mamba3ForCausalLM"}
 
 
 def rwkv_logits(file: Path, ids: Tensor) -> Tensor:
@@ -52,10 +55,10 @@ def model_class(model_type: str, has_adapter: bool) -> Any:
         from rwkv7_hf import RWKV7ForCausalLM
 
         return RWKV7ForCausalLM
-    if model_type == "gated_deltanet":
-        from fla.models import GatedDeltaNetForCausalLM
+    if model_type in FLA_CLASSES:
+        from fla import models
 
-        return GatedDeltaNetForCausalLM
+        return getattr(models, FLA_CLASSES[model_type])
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     return AutoModelForImageTextToText if model_type == "qwen3_5" and not has_adapter else AutoModelForCausalLM

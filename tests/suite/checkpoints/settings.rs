@@ -16,7 +16,7 @@ fn an_option_that_is_not_implemented_is_named() {
     let options = json!({
         "mamba2": {"hidden_act": "gelu", "rms_norm": false, "D_has_hdim": true, "num_heads": 8, "time_step_limit": [2, 1]},
         "mamba_ssm_f16": {
-            "ssm_cfg.layer": "Mamba3", "ssm_cfg.norm_before_gate": true, "ssm_cfg.rmsnorm": false,
+            "ssm_cfg.layer": "Mamba1", "ssm_cfg.norm_before_gate": true, "ssm_cfg.rmsnorm": false,
             "ssm_cfg.d_ssm": 32, "ssm_cfg.novelty": 1, "attn_layer_idx": [1], "ssm_cfg": 3,
         },
         "rwkv7": {"attn": {"layers": [1]}, "hidden_act": "relu", "norm_bias": false, "value_dim": [32, 64]},
