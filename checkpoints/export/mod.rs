@@ -51,6 +51,7 @@ pub struct Export {
     /// Of the sidecar files.
     source: Option<PathBuf>,
     tokenizer: Option<PathBuf>,
+    is_for_llama_cpp: bool,
 }
 
 impl Export {
@@ -80,6 +81,12 @@ impl Export {
     /// none. One that differs from the source's own is refused.
     pub fn with_tokenizer(self, name: impl Into<Option<PathBuf>>) -> Self {
         Self { tokenizer: name.into(), ..self }
+    }
+
+    /// States an added start token in the way that llama.cpp's converter needs. transformers then leaves it out, so
+    /// make a separate export for that.
+    pub fn for_llama_cpp(self, is_for_llama_cpp: bool) -> Self {
+        Self { is_for_llama_cpp, ..self }
     }
 
     /// Writes `target`, which is a new or empty folder, or a new `.pth` file. The model appears whole or
@@ -152,6 +159,9 @@ impl Export {
         target: &Path,
     ) -> Result<(), CheckpointError> {
         let carried = carry::carry(self.source.as_deref(), self.tokenizer.as_deref(), folder)?;
+        if self.is_for_llama_cpp {
+            tokens::adapt_to_llama_cpp(folder)?;
+        }
         if let Some(Value::Object(mut config)) = plan.config.clone() {
             // mamba-ssm refuses a setting that it does not know.
             if plan.format != Format::MambaSsm {

@@ -138,6 +138,20 @@ fn describe_tokenizer(
     write_json(&folder.join(TOKENIZER_CONFIG), &config)
 }
 
+/// llama.cpp's converter knows a tokenizer by the tokens that it gives a sample text, and so fails on one that has
+/// gained a start token. It takes that token from a setting, which transformers ignores.
+pub(super) fn adapt_to_llama_cpp(folder: &Path) -> Result<(), CheckpointError> {
+    let (mut vocabulary, mut config) = (read(folder, TOKENIZER)?, read(folder, TOKENIZER_CONFIG)?);
+    let end = config["eos_token"].as_str().unwrap_or_default();
+    let token = vocabulary["post_processor"]["special_tokens"][end]["ids"][0].as_u64();
+    if token.is_none_or(|token| vocabulary["post_processor"] != starting_with(end, token as u32)) {
+        return Ok(());
+    }
+    (vocabulary["post_processor"], config["add_bos_token"]) = (Value::Null, true.into());
+    write_whole(&folder.join(TOKENIZER), vocabulary.to_string().as_bytes())?;
+    write_json(&folder.join(TOKENIZER_CONFIG), &config)
+}
+
 /// The post-processor that puts a token before each text.
 fn starting_with(name: &str, token: u32) -> Value {
     let text = |id: &str, type_id: u8| {

@@ -144,7 +144,14 @@ pub(super) fn write(model: &LanguageModelConfig) -> Option<Value> {
     let (rotary_size, head_size) = (full.rotary_size?, full.head_size as f64);
     // Readers round the product of the share and the head size down.
     let shares = [0.0, 0.5].map(|margin| (rotary_size as f64 + margin) / head_size);
-    Some(json!({
+    let is_attention = || hybrid::mixers(model).map(|layer| layer == Layer::Attention);
+    let interval = is_attention().take_while(|is_attention| !is_attention).count() + 1;
+    let is_regular = (1usize..)
+        .zip(is_attention())
+        .all(|(number, is_attention)| is_attention == number.is_multiple_of(interval));
+    // llama.cpp reads this, and not `layer_types`.
+    let regular = if is_regular { json!({"full_attention_interval": interval}) } else { Value::Null };
+    let settings = json!({
         "architectures": ["Qwen3_5ForCausalLM"],
         "model_type": "qwen3_5_text",
         "vocab_size": model.vocabulary,
@@ -170,5 +177,6 @@ pub(super) fn write(model: &LanguageModelConfig) -> Option<Value> {
         "hidden_act": "silu",
         "rms_norm_eps": model.norm_epsilon,
         "tie_word_embeddings": model.tied_head,
-    }))
+    });
+    Some(hybrid::joined([settings, regular]))
 }

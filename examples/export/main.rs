@@ -33,8 +33,8 @@ pub struct Flags {
     /// A new or empty folder, or a new .pth file
     #[arg(long, required_unless_present = "logits")]
     out: Option<PathBuf>,
-    /// mamba2, mamba-ssm, rwkv7, rwkv7-pth, gated-deltanet, qwen3.5, granite, nemotron-h, falcon-h1 or olmo-hybrid, or
-    /// peft for a LoRA run's adapter alone [default: the first that can hold the model]
+    /// mamba2, mamba3, mamba-ssm, rwkv7, rwkv7-pth, gated-deltanet, kda, qwen3.5, granite, nemotron-h, falcon-h1 or
+    /// olmo-hybrid, or peft for a LoRA run's adapter alone [default: the first that can hold the model]
     #[arg(long, requires = "out")]
     format: Option<Kind>,
     /// A PEFT adapter, which is merged into the model first
@@ -49,6 +49,9 @@ pub struct Flags {
     /// `bytes`, a file, a folder or a hub name, for a model that has no tokenizer
     #[arg(long, requires = "out")]
     tokenizer: Option<PathBuf>,
+    /// Writes the tokenizer for llama.cpp's converter, in place of transformers
+    #[arg(long, requires = "out")]
+    llama_cpp: bool,
     /// A new file for the model's logits on a few tokens, which scripts/compare_logits.py reads
     #[arg(long)]
     logits: Option<PathBuf>,
@@ -91,8 +94,11 @@ pub fn export(flags: Flags) -> Result<()> {
     let is_peft = flags.format == Some(Kind::Peft);
     ensure!(is_peft || flags.base_name.is_none(), "--base-name needs --format peft");
     if let Some(out) = flags.out.as_ref().filter(|_| is_peft) {
-        let is_plain = flags.dtype == Storage::F32 && flags.tokenizer.is_none() && flags.adapter.is_none();
-        ensure!(is_plain, "--format peft takes no --dtype, --tokenizer or --adapter");
+        let is_plain = flags.dtype == Storage::F32
+            && flags.tokenizer.is_none()
+            && flags.adapter.is_none()
+            && !flags.llama_cpp;
+        ensure!(is_plain, "--format peft takes no --dtype, --tokenizer, --adapter or --llama-cpp");
         Adapter::of_run(&flags.model)?
             .with_tokenizer_of(&flags.model)
             .with_base_name(flags.base_name)
@@ -123,7 +129,7 @@ pub fn export(flags: Flags) -> Result<()> {
         let adapted =
             flags.adapter.map(|adapter| AdaptedSidecars::gather(&flags.model, adapter)).transpose()?;
         let source = adapted.as_ref().map_or(&*flags.model, AsRef::as_ref);
-        let export = Export::new().with_format(format).with_dtype(dtype);
+        let export = Export::new().with_format(format).with_dtype(dtype).for_llama_cpp(flags.llama_cpp);
         let format = export.with_tokenizer_of(source).with_tokenizer(flags.tokenizer).write(&model, out)?;
         let lack = if out.is_dir() && Tokenizer::open(out).is_ok() { "" } else { ", without a tokenizer" };
         writeln!(console::Stdout::escaping(true), "wrote {} as {format}{lack}", out.display())?;

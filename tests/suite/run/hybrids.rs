@@ -48,6 +48,11 @@ fn every_architecture_learns_resumes_and_exports_to_its_family() {
                     == model.config().parameters()
         );
     }
+    assert!(
+        fs::read_to_string(desk.path("export-2/config.json"))
+            .unwrap()
+            .contains("\"full_attention_interval\": 2")
+    );
     refused(
         failed(desk.command(&[], "--config job.toml --attention-every 2").output().unwrap()),
         &["--attention-every is 2", "--layers"],

@@ -125,6 +125,21 @@ fn an_export_adds_the_start_token_that_its_tokenizer_lacked() {
     let base = desk.path("model").display().to_string();
     let named = evaluated(&desk.path("out"), &desk.path("a.jsonl"), &["--tokenizer", &base]).unwrap();
     assert!((named["loss"].as_f64().unwrap() - loss(&desk, "run")).abs() < 1e-5);
+
+    let model = checkpoints::load(desk.path("run"), &Device::flex()).unwrap();
+    Export::new()
+        .with_tokenizer_of(desk.path("run"))
+        .for_llama_cpp(true)
+        .write(&model, desk.path("llama"))
+        .unwrap();
+    assert!(parsed(&desk, "llama/tokenizer.json")["post_processor"].is_null());
+    let stated = [
+        &parsed(&desk, "llama/tokenizer_config.json")["add_bos_token"],
+        &parsed(&desk, "llama/config.json")["bos_token_id"],
+    ]
+    .map(Value::clone);
+    assert_eq!(stated, [json!(true), json!(256)]);
+    assert!((loss(&desk, "llama") - loss(&desk, "run")).abs() < 1e-5);
 }
 
 /// The first release saved no start token, and began every text with the end token.
