@@ -22,6 +22,8 @@ use crate::{
 const MIN_LOG_DECAY: f64 = -0.606_530_659_712_633_4;
 /// Strong enough that every chunk takes the slower form.
 const STEEP_LOG_DECAY: f64 = -20.0;
+/// The bound of KDA's gate in Ling.
+const STEEP_KDA_GATE: f64 = -5.0;
 const CONV_WIDTH: usize = 4;
 const LONGEST_DOCUMENT: usize = 2048;
 
@@ -55,6 +57,8 @@ pub enum Op {
     GatedDelta { key_heads: usize, value_heads: usize },
     Wkv7 { heads: usize, bounded: bool },
     Ssd { heads: usize },
+    Kda { heads: usize },
+    Mamba3 { heads: usize },
     Attention { query_heads: usize, key_heads: usize },
     Conv { channels: usize },
     Linear,
@@ -110,6 +114,10 @@ pub fn all() -> Vec<Case> {
     for name in ["wkv7-unbounded", "wkv7-steep"] {
         cases.push(case(name.into(), Op::Wkv7 { heads: 32, bounded: false }, [8, 4096], head(64, 64)));
     }
+    for name in ["kda-train", "kda-steep"] {
+        cases.push(case(name.into(), Op::Kda { heads: 16 }, [8, 4096], head(128, 128)));
+    }
+    cases.push(case("mamba3-train".into(), Op::Mamba3 { heads: 32 }, [8, 4096], head(128, 64)));
     for (name, query_heads, size) in [("attention", 8, 256), ("attention-128", 16, 128)] {
         let op = Op::Attention { query_heads, key_heads: query_heads / 4 };
         cases.push(case(name.into(), op, [8, 4096], head(size, size)));
@@ -198,6 +206,42 @@ impl Case {
                 ];
                 (inputs, [heads, value_size, key_size])
             }
+            Op::Kda { heads } => {
+                let (dt, rate) = step_and_rate([batch, length, heads], device);
+                let g = match self.name.ends_with("-steep") {
+                    true => Tensor::random(
+                        [batch, length, heads, key_size],
+                        Distribution::Uniform(STEEP_KDA_GATE, 0.0),
+                        (device, DType::F32),
+                    ),
+                    false => {
+                        (dt * rate.unsqueeze()).unsqueeze_dim::<4>(3)
+                            * (heads_of(heads, key_size) * 0.5).exp()
+                    }
+                };
+                let inputs = vec![
+                    activation("q", heads_of(heads, key_size)),
+                    activation("k", heads_of(heads, key_size)),
+                    activation("v", heads_of(heads, value_size)),
+                    ("g", g.into_dispatch()),
+                    ("beta", sigmoid(normal([batch, length, heads], device)).into_dispatch()),
+                ];
+                (inputs, [heads, key_size, value_size])
+            }
+            Op::Mamba3 { heads } => {
+                let (dt, rate) = step_and_rate([batch, length, heads], device);
+                return vec![
+                    activation("x", heads_of(heads, value_size)),
+                    activation("B", heads_of(1, key_size)),
+                    activation("C", heads_of(1, key_size)),
+                    ("g", (dt.clone() * rate.unsqueeze()).into_dispatch()),
+                    ("dt", dt.into_dispatch()),
+                    ("trap", normal([batch, length, heads], device).into_dispatch()),
+                    ("theta", normal([batch, length, key_size.div_ceil(4)], device).into_dispatch()),
+                    ("B_bias", normal([heads, key_size], device).into_dispatch()),
+                    ("C_bias", normal([heads, key_size], device).into_dispatch()),
+                ];
+            }
             Op::Attention { query_heads, key_heads } => {
                 let inputs = [("q", query_heads), ("k", key_heads), ("v", key_heads)];
                 return inputs.map(|(name, heads)| activation(name, heads_of(heads, key_size))).into();
@@ -263,6 +307,17 @@ impl Op {
                     }
                     _ => args.run(ops::ssd(inputs)),
                 }
+            }
+            Self::Kda { .. } => {
+                let ([q, k, v, g], [beta]) = (args.take(), args.take());
+                args.run(ops::kda(ops::KdaInputs { q, k, v, g, beta }).with_l2_norm(1e-6))
+            }
+            Self::Mamba3 { .. } => {
+                let ([x, b, c], [g, dt, trap, theta], [b_bias, c_bias]) =
+                    (args.take(), args.take(), args.take());
+                let call = ops::mamba3(ops::Mamba3Inputs { x, g, dt, trap, theta, b, c, b_bias, c_bias })
+                    .with_path(args.path()?);
+                Ok((with_plan.then(|| call.plan()).transpose()?, vec![call.run()?.0.into_dispatch()]))
             }
             Self::Attention { .. } => {
                 let [q, k, v] = args.take();

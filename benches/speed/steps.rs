@@ -43,10 +43,12 @@ const RWKV7: Model = Model {
     layers: 12,
 };
 
-pub static MODELS: [Model; 4] = [
+pub static MODELS: [Model; 6] = [
     RWKV7,
     Model { name: "step-gateddeltanet", architecture: Architecture::GatedDelta, ..RWKV7 },
     Model { name: "step-mamba2", architecture: Architecture::Mamba2, layers: 24, ..RWKV7 },
+    Model { name: "step-kda", architecture: Architecture::Kda, ..RWKV7 },
+    Model { name: "step-mamba3", architecture: Architecture::Mamba3, ..RWKV7 },
     Model {
         name: "large-step-rwkv7",
         sizes: Sizes { batch: 2, length: 4096, head: None },

@@ -61,3 +61,21 @@ fn a_run_in_little_memory_says_so_trains_the_same_and_resumes_as_it_began() {
     assert_same(&desk.path("broken"), &desk.path("tight"));
     refused(failed(desk.command(&[], &format!("{job} --memory 0")).output().unwrap()), &["--memory is 0"]);
 }
+
+/// `docs/parallel.md` has the figures that this prints.
+#[test]
+fn the_largest_presets_are_estimated_to_fit_eight_cards_of_80_gb() {
+    for preset in [Preset::Billion3, Preset::Billion7] {
+        for architecture in [Architecture::Rwkv7, Architecture::GatedDelta, Architecture::Mamba2] {
+            let recipe = preset.recipe(architecture);
+            let model = recipe.model(50_257).with_precision(Precision::Bf16);
+            let (footprint, room) = (Footprint::new(&model, &Tuning::weights()).unwrap(), 78 << 30);
+            let fit = footprint.with_ranks(8).fit(room, [recipe.batch_size, recipe.context], None, None);
+            println!("{preset} {architecture}: {} parameters, {fit:?}", model.parameters().unwrap());
+            assert!(
+                fit.bytes <= room
+                    && fit.bytes < footprint.bytes(fit.batch_size * recipe.context, fit.recompute)
+            );
+        }
+    }
+}
