@@ -43,7 +43,7 @@ pub struct Flags {
     /// Go on with the run in --out, which must have the same --steps and --width
     #[arg(long, requires = "out")]
     resume: bool,
-    /// auto, cpu, wgpu, cuda or cuda:N
+    /// auto, cpu, wgpu, cuda or rocm. A GPU may have an index, as in cuda:1
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// Optimizer steps in all

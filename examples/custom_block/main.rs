@@ -43,7 +43,7 @@ pub struct Flags {
     /// The run's folder, which must hold no earlier run [default: a temporary one]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// auto, cpu, wgpu, cuda or cuda:N
+    /// auto, cpu, wgpu, cuda or rocm. A GPU may have an index, as in cuda:1
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// Optimizer steps in all

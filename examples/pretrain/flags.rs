@@ -54,7 +54,7 @@ pub struct Flags {
     /// Starts from random weights for the model of a config.json, in place of --arch
     #[arg(long, value_name = "FILE")]
     pub model_config: Option<PathBuf>,
-    /// auto, cpu, wgpu, cuda or cuda:N [default: auto]
+    /// auto, cpu, wgpu, cuda or rocm. A GPU may have an index, as in cuda:1 [default: auto]
     #[arg(long)]
     pub device: Option<DeviceChoice>,
     /// That of the matrix products. Weights that learn are always f32 [default: bf16 on tensor cores, f32 elsewhere]

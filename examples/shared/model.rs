@@ -40,7 +40,7 @@ pub struct ModelFlags {
     /// Tuned start states of an RWKV-7 model [default: its folder's state.pth, if there is one]
     #[arg(long, value_name = "FILE")]
     state: Option<PathBuf>,
-    /// auto, cpu, wgpu, cuda or cuda:N
+    /// auto, cpu, wgpu, cuda or rocm. A GPU may have an index, as in cuda:1
     #[arg(long, default_value_t)]
     device: DeviceChoice,
     /// Of the matrix products. States are f32 [default: bf16 on tensor cores, f32 elsewhere]

@@ -2,12 +2,13 @@ use std::{fmt, str::FromStr};
 
 use crate::Error;
 
-/// Which device to [`open`](super::open). It parses from, and prints as, `auto`, `cpu`, `wgpu`, `cuda` or `cuda:N`.
+/// Which device to [`open`](super::open). It parses from, and prints as, `auto`, `cpu`, `wgpu`, `cuda` or `rocm`. The last
+/// three may have an index, as in `cuda:1`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// CUDA, or else a hardware wgpu adapter, or else the CPU. Never a software adapter.
+    /// The first that opens of CUDA, ROCm, a hardware wgpu adapter and the CPU. Never a software adapter.
     #[default]
     Auto,
     /// Burn's Flex backend.
@@ -19,6 +20,12 @@ pub enum DeviceChoice {
     Cuda,
     /// The visible CUDA device with this index, from 0.
     CudaIndex(usize),
+    /// The wgpu adapter with this index, from 0. Discrete GPUs come first, and software adapters last.
+    WgpuIndex(usize),
+    /// The first visible ROCm device, or a rank's [local](super::local_gpu) one.
+    Rocm,
+    /// The visible ROCm device with this index, from 0.
+    RocmIndex(usize),
 }
 
 impl fmt::Display for DeviceChoice {
@@ -29,6 +36,9 @@ impl fmt::Display for DeviceChoice {
             Self::Wgpu => f.pad("wgpu"),
             Self::Cuda => f.pad("cuda"),
             Self::CudaIndex(index) => f.pad(&format!("cuda:{index}")),
+            Self::WgpuIndex(index) => f.pad(&format!("wgpu:{index}")),
+            Self::Rocm => f.pad("rocm"),
+            Self::RocmIndex(index) => f.pad(&format!("rocm:{index}")),
         }
     }
 }
@@ -37,14 +47,18 @@ impl FromStr for DeviceChoice {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let indexed = text.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::CudaIndex);
-        let mut choices = [Self::Auto, Self::Cpu, Self::Wgpu, Self::Cuda].into_iter().chain(indexed);
+        let index = text.split_once(':').and_then(|(_, index)| index.parse().ok());
+        let indexed = index
+            .into_iter()
+            .flat_map(|index| [Self::WgpuIndex(index), Self::CudaIndex(index), Self::RocmIndex(index)]);
+        let mut choices =
+            [Self::Auto, Self::Cpu, Self::Wgpu, Self::Cuda, Self::Rocm].into_iter().chain(indexed);
         choices.find(|choice| choice.to_string() == text).ok_or_else(|| {
             Error::invalid(
                 "DeviceChoice",
                 "device",
                 format!("is {text:?}"),
-                "auto, cpu, wgpu, cuda or cuda:N",
+                "auto, cpu, wgpu[:N], cuda[:N] or rocm[:N]",
             )
         })
     }

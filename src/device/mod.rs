@@ -12,6 +12,8 @@ mod choice;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod local;
+#[cfg(feature = "rocm")]
+mod rocm;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
@@ -34,6 +36,9 @@ pub fn open(choice: DeviceChoice) -> Result<Device, Error> {
         DeviceChoice::Auto => Ok(best()),
         DeviceChoice::Cpu => Ok(Device::flex()),
         DeviceChoice::Wgpu => wgpu::open(true),
+        DeviceChoice::WgpuIndex(index) => wgpu::open_by_index(index),
+        DeviceChoice::Rocm => rocm::open(None),
+        DeviceChoice::RocmIndex(index) => rocm::open(Some(index)),
         DeviceChoice::Cuda => cuda::open(None),
         DeviceChoice::CudaIndex(index) => cuda::open(Some(index)),
     };
@@ -82,6 +87,13 @@ fn best() -> Device {
         Ok(device) => return device,
         Err(reason) => reason,
     };
+    let no_rocm = match rocm::open(None) {
+        Ok(device) => return device,
+        Err(reason) => reason,
+    };
+    if cfg!(feature = "rocm") {
+        warn_once(format!("not using ROCm: {no_rocm}"));
+    }
     match wgpu::open(false) {
         Ok(device) => {
             if cfg!(feature = "cuda") || name(&device).contains("NVIDIA") {
@@ -103,8 +115,19 @@ mod cuda {
     }
 }
 
+#[cfg(not(feature = "rocm"))]
+mod rocm {
+    pub fn open(_index: Option<usize>) -> Result<super::Device, String> {
+        Err("this build lacks the `rocm` feature".into())
+    }
+}
+
 #[cfg(not(feature = "wgpu"))]
 mod wgpu {
+    pub fn open_by_index(_index: usize) -> Result<super::Device, String> {
+        open(true)
+    }
+
     pub fn open(_allow_software: bool) -> Result<super::Device, String> {
         Err("this build lacks the `wgpu` feature".into())
     }

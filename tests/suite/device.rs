@@ -9,14 +9,17 @@ use crate::support::{Logs, devices, in_fresh_process_with};
 
 #[test]
 fn choices_parse_as_they_print() {
-    for text in ["auto", "cpu", "wgpu", "cuda", "cuda:3"] {
+    for text in ["auto", "cpu", "wgpu", "wgpu:0", "cuda", "cuda:3", "rocm", "rocm:1"] {
         assert_eq!(text.parse::<DeviceChoice>().unwrap().to_string(), text);
         let choice: DeviceChoice = serde_json::from_value(text.into()).unwrap();
         assert_eq!(serde_json::to_value(choice).unwrap(), text);
     }
     let error = "gpu".parse::<DeviceChoice>().unwrap_err();
     assert!(matches!(error, Error::Invalid { .. }), "{error:?}");
-    assert!(error.to_string().ends_with("is \"gpu\", but needs auto, cpu, wgpu, cuda or cuda:N"), "{error}");
+    assert!(
+        error.to_string().ends_with("is \"gpu\", but needs auto, cpu, wgpu[:N], cuda[:N] or rocm[:N]"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -24,6 +27,21 @@ fn names_give_the_runtime() {
     for (runtime, device) in devices() {
         let text = name(&device.autodiff());
         assert!(text.to_lowercase().contains(runtime), "{runtime} is named {text}");
+    }
+}
+
+#[test]
+fn an_adapter_opens_by_its_index_and_a_missing_one_lists_the_others() {
+    for (_, device) in devices().into_iter().filter(|(runtime, _)| *runtime == "wgpu") {
+        let error = open(DeviceChoice::WgpuIndex(99)).unwrap_err().to_string();
+        let listed = |index: &usize| error.contains(&format!("wgpu:{index} is "));
+        let names = Vec::from_iter(
+            (0..)
+                .take_while(listed)
+                .filter_map(|index| open(DeviceChoice::WgpuIndex(index)).ok())
+                .map(|device| name(&device)),
+        );
+        assert!(names.contains(&name(&device)), "{names:?} after {error}");
     }
 }
 
