@@ -53,7 +53,7 @@ pub(super) fn base_weights(folder: &Path) -> Result<PathBuf, CheckpointError> {
             None => "is missing",
         };
     Err(invalid(folder)(format!(
-        "holds only adapters, and their base, {}, {fault}: put the checkpoint back in its run, or restore that folder",
+        "holds only adapters, and their base, which should be two folders up in {}, {fault}: put the checkpoint back in its run, or restore that folder",
         base.display()
     )))
 }

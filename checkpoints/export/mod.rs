@@ -198,13 +198,16 @@ impl Plan {
     /// The model fits if loading the result would give it back.
     fn new(format: Format, model: &LanguageModelConfig, parameters: &Shapes) -> Result<Self, String> {
         let mut model = model.clone();
+        let copies_head =
+            model.tied_head && matches!(format, Format::MambaSsm | Format::Rwkv7Pth | Format::NemotronH);
+        // mamba-ssm stores a tied head too. A `.pth` and transformers' Nemotron-H cannot tie theirs.
+        model.tied_head &= !copies_head || format == Format::MambaSsm;
         let (config, names) = (format.write_config(&model)?, format.names(|_| false));
         let layout = |(name, dims): (&String, &Vec<usize>)| (name.clone(), names.layout(&model, name, dims));
         let mut layouts = Vec::from_iter(parameters.iter().map(layout));
-        if model.tied_head && matches!(format, Format::MambaSsm | Format::Rwkv7Pth) {
+        if copies_head {
             let head = names.layout(&model, HEAD, &[model.width, model.vocabulary]);
             layouts.push((EMBEDDING.into(), Layout { is_transposed: false, ..head }));
-            model.tied_head = format == Format::MambaSsm;
         }
 
         let (mut shapes, mut sharers) = (Shapes::new(), BTreeMap::<_, Vec<_>>::new());

@@ -124,16 +124,13 @@ fn describe_tokenizer(
     }
     if frames_texts && tokenizer.start_tokens() != [start] {
         vocabulary["post_processor"] = starting_with(&start_name, start);
-        write_whole(&folder.join(TOKENIZER), vocabulary.to_string().as_bytes())?;
+        rewrite_vocabulary(folder, &vocabulary)?;
         // A class of its own, or these settings, would have transformers frame texts anew.
         config["tokenizer_class"] = "PreTrainedTokenizerFast".into();
         config["eos_token"] = end_name.into();
         if let Value::Object(config) = &mut config {
             config.retain(|key, _| !["add_bos_token", "add_eos_token"].contains(&&**key));
         }
-        // The other files now say all that it did, and its fingerprint no longer holds.
-        let meta = folder.join(TOKENIZER_META);
-        fs::remove_file(&meta).map_err(io_error(&meta))?;
     }
     write_json(&folder.join(TOKENIZER_CONFIG), &config)
 }
@@ -148,8 +145,15 @@ pub(super) fn adapt_to_llama_cpp(folder: &Path) -> Result<(), CheckpointError> {
         return Ok(());
     }
     (vocabulary["post_processor"], config["add_bos_token"]) = (Value::Null, true.into());
-    write_whole(&folder.join(TOKENIZER), vocabulary.to_string().as_bytes())?;
+    rewrite_vocabulary(folder, &vocabulary)?;
     write_json(&folder.join(TOKENIZER_CONFIG), &config)
+}
+
+/// Our description of the tokenizer goes: the other files say all that it did, and its fingerprint no longer holds.
+fn rewrite_vocabulary(folder: &Path, vocabulary: &Value) -> Result<(), CheckpointError> {
+    let meta = folder.join(TOKENIZER_META);
+    write_whole(&folder.join(TOKENIZER), vocabulary.to_string().as_bytes())?;
+    if meta.exists() { fs::remove_file(&meta).map_err(io_error(&meta)) } else { Ok(()) }
 }
 
 /// The post-processor that puts a token before each text.

@@ -42,11 +42,12 @@ fn every_architecture_learns_resumes_and_exports_to_its_family() {
             family,
             "{flags}"
         );
-        assert!(
-            family.is_none()
-                || checkpoints::load(&out, &cpu()).unwrap().config().parameters()
-                    == model.config().parameters()
-        );
+        if family.is_some() {
+            let (got, want) = (weights(&checkpoints::load(&out, &cpu()).unwrap()), weights(&model));
+            // transformers does not tie Nemotron-H's head, so the export has a copy.
+            assert_eq!(got.len(), want.len() + usize::from(family == Some(Format::NemotronH)), "{flags}");
+            assert_eq!(got["embedding.weight"], want["embedding.weight"]);
+        }
     }
     assert!(
         fs::read_to_string(desk.path("export-2/config.json"))

@@ -126,9 +126,11 @@ fn an_export_adds_the_start_token_that_its_tokenizer_lacked() {
     let named = evaluated(&desk.path("out"), &desk.path("a.jsonl"), &["--tokenizer", &base]).unwrap();
     assert!((named["loss"].as_f64().unwrap() - loss(&desk, "run")).abs() < 1e-5);
 
-    let model = checkpoints::load(desk.path("run"), &Device::flex()).unwrap();
+    // Its tokenizer comes from an export, and so has the start token already.
+    desk.run(&format!("{JOB} --init-from out --steps 1 --context 16 --out again"));
+    let model = checkpoints::load(desk.path("again"), &Device::flex()).unwrap();
     Export::new()
-        .with_tokenizer_of(desk.path("run"))
+        .with_tokenizer_of(desk.path("again"))
         .for_llama_cpp(true)
         .write(&model, desk.path("llama"))
         .unwrap();
@@ -139,7 +141,7 @@ fn an_export_adds_the_start_token_that_its_tokenizer_lacked() {
     ]
     .map(Value::clone);
     assert_eq!(stated, [json!(true), json!(256)]);
-    assert!((loss(&desk, "llama") - loss(&desk, "run")).abs() < 1e-5);
+    assert!((loss(&desk, "llama") - loss(&desk, "again")).abs() < 1e-5);
 }
 
 /// The first release saved no start token, and began every text with the end token.
