@@ -91,7 +91,7 @@ struct Options {
     /// Prints the selected cases and stops.
     #[arg(long)]
     list: bool,
-    /// auto, cpu, wgpu or cuda.
+    /// auto, cpu, wgpu, cuda or rocm.
     #[arg(long, default_value_t)]
     device: DeviceChoice,
     /// Insists on a path, or on each of a comma list in turn.

@@ -65,7 +65,13 @@ pub fn lines(
             ));
         }
         lines.push(format!("data     {}", part.training.summary()));
-        lines.push(format!("held out {}", part.held_out.summary()));
+        if part.skipped > 0 {
+            lines.push(format!("         from where earlier stages left it, after {} tokens", part.skipped));
+        }
+        lines.push(match &part.held_out {
+            Some(held_out) => format!("held out {}", held_out.summary()),
+            None => "held out nothing, since an earlier stage learnt all of it".into(),
+        });
         if data.parts.len() == 1 {
             lines.extend(sources(part));
         }
@@ -110,8 +116,9 @@ fn origin(source: &Path) -> String {
 
 /// Both parts of each source, if one of several was split.
 fn sources(data: &Part) -> Vec<String> {
-    let (learnt, held) = (data.training.sources(), data.held_out.sources());
-    if data.held_out.summary().places.is_none() || learnt.len() == 1 {
+    let Some(held_out) = &data.held_out else { return Vec::new() };
+    let (learnt, held) = (data.training.sources(), held_out.sources());
+    if held_out.summary().places.is_none() || learnt.len() == 1 {
         return Vec::new();
     }
     let line = |(learnt, held): (&Share, &Share)| {

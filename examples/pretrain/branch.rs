@@ -1,24 +1,25 @@
 //! What a branch takes over from its parent.
 
-use std::num::NonZeroUsize;
+use std::{collections::BTreeMap, num::NonZeroUsize};
 
 use anyhow::{Context, Result, ensure};
 use burn_recurrent::{
     run::{Parent, SavedRun},
     train::Decay,
 };
+use serde::de::DeserializeOwned;
 
 use super::{
     command::Command,
-    corpus::{Data, saved_parts},
+    corpus::saved_parts,
     flags::{FLAGS_FILE, Flags},
 };
 
-/// The names of facts in a run's folder. The first two have a number for each source.
+/// The names of facts in a run's folder. The first has a number for each source.
 pub const ROW_SHARES: &str = "row_shares";
-pub const SKIPPED_TOKENS: &str = "skipped_tokens";
+pub const READ_BY_ANCESTORS: &str = "read_by_ancestors";
 pub const CARRY: &str = "carry";
-/// By default a branch has one step for this many of its parent's.
+/// By default a branch has one step for this many of its parent's, and warms up for one in this many of its own.
 const ANNEALING_PARTS: usize = 10;
 
 /// The parent's flags fill in what the user's leave open, but for its schedule. The default one is an anneal: it
@@ -47,6 +48,7 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
         ensure!(parent.learning_rate() > 0.0, "its learning rate has fallen to 0: give a --learning-rate");
         (flags.learning_rate, flags.warm_up) = (Some(parent.learning_rate()), flags.warm_up.or(Some(0)));
     }
+    flags.warm_up = flags.warm_up.or(flags.steps.map(|steps| steps.get() / ANNEALING_PARTS));
     // A wsd schedule would stay at the peak for most of the steps.
     if !has_own_shape && flags.decay_steps.is_none() {
         flags.schedule = Some(Decay::Cosine);
@@ -54,31 +56,19 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
     Ok(flags)
 }
 
-/// For each source, how far the run's ancestors have read it. `None` unless the run is a branch.
-pub fn skipped_tokens(command: &Command, data: &Data) -> Option<Vec<u64>> {
-    let Some(parent) = &command.parent else {
-        let mut skipped = numbers(command.saved.as_ref()?, SKIPPED_TOKENS)?;
-        // With other sources than it had, the resume will be refused.
-        skipped.resize(data.parts.len(), 0.0);
-        return Some(skipped.into_iter().map(|tokens| tokens as u64).collect());
-    };
+/// How many tokens the run's ancestors have read of each corpus, by its fingerprint. `None` unless the run is a branch.
+pub fn read_by_ancestors(command: &Command) -> Option<BTreeMap<String, u64>> {
+    let Some(parent) = &command.parent else { return fact(command.saved.as_ref()?, READ_BY_ANCESTORS) };
     let saved = parent.saved();
-    let ([rows, context], carry) =
-        (saved.dims(), saved.fact(CARRY).and_then(|carry| carry.as_u64()).unwrap_or(1));
+    let ([rows, context], carry) = (saved.dims(), fact(saved, CARRY).unwrap_or(1u64));
     let tokens = (parent.step() as u64).next_multiple_of(carry.max(1)) as f64 * rows as f64 * context as f64;
-    let number = |fact, index: usize| numbers(saved, fact)?.get(index).copied();
-    let read = |index| {
-        number(SKIPPED_TOKENS, index).unwrap_or(0.0)
-            + (tokens * number(ROW_SHARES, index).unwrap_or(1.0)).ceil()
-    };
-    let place = |fingerprint: &str| saved_parts(saved).position(|part| part.fingerprint == fingerprint);
-    Some(
-        data.corpora()
-            .map(|corpus| place(&corpus.summary().fingerprint).map_or(0, |index| read(index) as u64))
-            .collect(),
-    )
+    let mut read: BTreeMap<_, _> = fact(saved, READ_BY_ANCESTORS).unwrap_or_default();
+    for (part, share) in saved_parts(saved).zip(fact(saved, ROW_SHARES).unwrap_or(vec![1.0])) {
+        *read.entry(part.fingerprint.clone()).or_insert(0) += (tokens * share).ceil() as u64;
+    }
+    Some(read)
 }
 
-fn numbers(saved: &SavedRun, fact: &str) -> Option<Vec<f64>> {
-    saved.fact(fact)?.as_array()?.iter().map(|number| number.as_f64()).collect()
+fn fact<T: DeserializeOwned>(saved: &SavedRun, name: &str) -> Option<T> {
+    T::deserialize(saved.fact(name)?).ok()
 }

@@ -33,7 +33,7 @@ pub struct Command {
     /// Saves and stops after this step, without changing the schedule
     #[arg(long, value_name = "N")]
     pub stop_after: Option<NonZeroUsize>,
-    /// A TOML file of the flags below, such as `batch-size = 8`. The command line overrides it
+    /// A TOML file of the flags after this one, such as `batch-size = 8`. The command line overrides it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -44,6 +44,9 @@ pub struct Command {
     /// That of a new branch.
     #[arg(skip)]
     pub parent: Option<Parent>,
+    /// The rows of a step in that run or that parent, unless the flags ask for others.
+    #[arg(skip)]
+    pub kept_rows: Option<usize>,
 }
 
 impl Command {
@@ -54,6 +57,7 @@ impl Command {
             self.flags =
                 self.flags.or(Flags::read(path).with_context(|| format!("--config {}", path.display()))?);
         }
+        let keeps_rows = self.flags.accumulate.is_none() && (self.resume || self.flags.batch_size.is_none());
         if let Some(out) = self.out.as_ref().filter(|_| self.resume) {
             let path = out.join(FLAGS_FILE);
             ensure!(path.exists(), "--out {} holds no run to resume: it has no {FLAGS_FILE}", out.display());
@@ -66,6 +70,8 @@ impl Command {
                 .with_context(|| format!("--branch-from {}", source.display()))?;
             self.parent = Some(parent);
         }
+        let earlier = self.saved.as_ref().or(self.parent.as_ref().map(Parent::saved));
+        self.kept_rows = earlier.filter(|_| keeps_rows).map(|saved| saved.dims()[0]);
         let is_new = !self.resume && self.parent.is_none();
         ensure!(self.flags.task.is_some() || self.flags.task_limit.is_none(), "--task-limit needs --task");
         ensure!(

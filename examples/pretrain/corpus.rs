@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn_recurrent::{
     data::{Corpus, CorpusConfig, Summary},
     run::{Parent, SavedRun},
 };
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{command::Command, language::Language, sources::Source};
+use super::{branch, command::Command, language::Language, sources::Source};
 
 /// The names of a source's corpora in the run's folder.
 pub const DATA_ROLE: &str = "data";
@@ -38,7 +38,10 @@ pub struct Part {
     /// Its share of the tokens.
     pub share: f64,
     pub training: Corpus,
-    pub held_out: Corpus,
+    /// Unless the run is a branch, and an ancestor has learnt the whole source.
+    pub held_out: Option<Corpus>,
+    /// The tokens that the run's ancestors have read of it.
+    pub skipped: u64,
 }
 
 impl Data {
@@ -72,20 +75,36 @@ impl Data {
         // Before the held-out data is read, since a resume reads that with the saved template.
         language.adopt_variables(&corpora);
 
-        let mut parts = Vec::new();
+        let (mut parts, read) = (Vec::new(), branch::read_by_ancestors(command).unwrap_or_default());
         for (source, corpus) in sources.iter().zip(corpora) {
             let (training, held_out) = match (&source.val_data, &source.data) {
                 // Training files may lie inside a held-out folder, too.
-                (Some(paths), _) => (corpus, reader.read("--val-data", source, paths, &learnt, &language)?),
+                (Some(paths), _) => {
+                    (corpus, Some(reader.read("--val-data", source, paths, &learnt, &language)?))
+                }
+                (None, Some(_)) if read.contains_key(&corpus.summary().fingerprint) => {
+                    let name = &corpus.summary().name;
+                    ensure!(
+                        flags.val_data.is_some(),
+                        "an earlier stage learnt all of {name}, so none can be held out: give --val-data"
+                    );
+                    (corpus, None)
+                }
                 (None, Some(_)) => {
-                    split(&corpus, command.saved.as_ref().or(command.parent.as_ref().map(Parent::saved)))?
+                    let (training, held_out) = split(
+                        &corpus,
+                        command.saved.as_ref().or(command.parent.as_ref().map(Parent::saved)),
+                    )?;
+                    (training, Some(held_out))
                 }
                 (None, None) => {
-                    (corpus, Corpus::from_texts("Persuasion", &[HELD_OUT_NOVEL], &language.tokenizer)?)
+                    (corpus, Some(Corpus::from_texts("Persuasion", &[HELD_OUT_NOVEL], &language.tokenizer)?))
                 }
             };
-            let share = source.weight.unwrap_or(training.tokens() as f64);
-            parts.push(Part { name: source.name.clone().unwrap_or_default(), share, training, held_out });
+            let (name, share) =
+                (source.name.clone().unwrap_or_default(), source.weight.unwrap_or(training.tokens() as f64));
+            let skipped = read.get(&training.summary().fingerprint).copied().unwrap_or(0);
+            parts.push(Part { name, share, training, held_out, skipped });
         }
         let all: f64 = parts.iter().map(|part| part.share).sum();
         parts.iter_mut().for_each(|part| part.share /= all);

@@ -122,7 +122,7 @@ pub struct Flags {
     #[serde(default, deserialize_with = "patterns")]
     pub freeze: Option<Vec<String>>,
 
-    /// Files and folders to train on. A twentieth of each is held out, unless --val-data is given
+    /// Files and folders to train on. A twentieth of each is held out, unless --val-data is given without --mix
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = DATA)]
     #[serde(default, deserialize_with = "paths")]
     pub data: Option<Vec<PathBuf>>,

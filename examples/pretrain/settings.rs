@@ -21,7 +21,7 @@ use burn_recurrent::{
 };
 
 use super::{
-    branch::{self, CARRY, ROW_SHARES, SKIPPED_TOKENS},
+    branch::{self, CARRY, READ_BY_ANCESTORS, ROW_SHARES},
     command::Command,
     corpus::{DATA_ROLE, Data},
     flags::{FLAGS_FILE, Flags, Optimizer, Products},
@@ -70,12 +70,12 @@ impl Settings {
         };
         let mut recipe = sizes::overridden(recipe, flags)?;
         let Recipe { context, windows, .. } = recipe;
-        let (rows, seed) = (sizes::rows_per_step(flags, &recipe, ranks)?, flags.seed.unwrap_or(0));
+        let (rows, seed) = (sizes::rows_per_step(command, &recipe, ranks)?, flags.seed.unwrap_or(0));
         let longest_row = sizes::longest_row(flags, &recipe, data)?;
-        let skipped = branch::skipped_tokens(command, data);
+        let (read, skipped) =
+            (branch::read_by_ancestors(command), Vec::from_iter(data.parts.iter().map(|part| part.skipped)));
         let loader = LoaderConfig::new(rows, context).with_seed(seed).with_windows(windows);
-        let training =
-            skipped.iter().fold(mixture(flags, loader, data)?, |mixture, tokens| mixture.skipping(tokens));
+        let training = mixture(flags, loader, data)?.skipping(&skipped);
 
         let model = match (&base, &described) {
             (Some(base), _) => base.config().clone(),
@@ -97,7 +97,7 @@ impl Settings {
             device,
         )?;
         let validator = Validator::new(command, data, [batch_size, context])?;
-        let recipe = sizes::timed(recipe, flags, &training, skipped.is_some())?;
+        let recipe = sizes::timed(recipe, flags, &training, read.is_some())?;
 
         let mut trainer = recipe.trainer().with_recompute(fit.recompute);
         trainer.replay = flags.replay.unwrap_or(true);
@@ -139,7 +139,9 @@ impl Settings {
         if data.parts.len() > 1 {
             config = config.with_fact(ROW_SHARES, training.row_shares());
         }
-        config = skipped.into_iter().fold(config, |config, tokens| config.with_fact(SKIPPED_TOKENS, tokens));
+        config = read
+            .into_iter()
+            .fold(config, |config, tokens| config.with_fact(READ_BY_ANCESTORS, serde_json::json!(tokens)));
         config = command.parent.iter().fold(config, RunConfig::with_parent);
         config = described
             .into_iter()

@@ -196,14 +196,22 @@ pub fn timed(mut recipe: Recipe, flags: &Flags, loader: &Mixture, is_branch: boo
     Ok(recipe)
 }
 
-/// Without --accumulate, a preset that fixes the rows of a step takes as many batches as fill it.
-pub fn rows_per_step(flags: &Flags, recipe: &Recipe, ranks: Ranks) -> Result<usize> {
+/// Without --accumulate, an earlier run or a preset that fixes the rows of a step takes as many batches as fill it.
+pub fn rows_per_step(command: &Command, recipe: &Recipe, ranks: Ranks) -> Result<usize> {
+    let flags = &command.flags;
     let &Recipe { batch_size, context, .. } = recipe;
     ensure!(
         batch_size.saturating_mul(context) <= MAX_TOKENS_PER_BATCH,
         "--batch-size times --context needs to be at most {MAX_TOKENS_PER_BATCH}"
     );
     let at_once = batch_size * ranks.count();
+    if let Some(rows) = command.kept_rows {
+        ensure!(
+            rows.is_multiple_of(at_once),
+            "the ranks take {at_once} rows at once, which do not divide the run's {rows}: change --batch-size"
+        );
+        return Ok(rows);
+    }
     let whole = recipe.rows_per_step.unwrap_or(at_once);
     ensure!(
         flags.accumulate.is_some() || whole.is_multiple_of(at_once),

@@ -69,8 +69,9 @@ impl Validator {
     pub fn new(command: &Command, data: &Data, dims: [usize; 2]) -> Result<Self> {
         let (flags, saved, mut sets) = (&command.flags, command.saved.as_ref(), Vec::new());
         for (index, part) in data.parts.iter().enumerate() {
+            let Some(held_out) = &part.held_out else { continue };
             let set = HeldOut::new(
-                &part.held_out,
+                held_out,
                 [HELD_OUT_ROLE, SAMPLE_ROLE].map(|role| data.role(role, index)),
                 dims,
                 saved,

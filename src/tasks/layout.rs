@@ -66,7 +66,7 @@ impl Layout {
             && record.get("answer").is_none();
         found.filter(|&layout| layout != Self::Lambada || is_plain).ok_or_else(|| {
             let known = Vec::from_iter(signs.map(|(field, layout)| format!("`{field}` ({layout})")));
-            format!("is in no known layout, each of which has one of {}", known.join(", "))
+            format!("is in no known layout: it needs one of {}, and a `text` may have no `choices`, `label` or `answer` beside it", known.join(", "))
         })
     }
 

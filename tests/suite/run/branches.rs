@@ -66,3 +66,32 @@ fn a_branch_anneals_on_other_data_records_its_parent_and_resumes_without_it() {
     assert_same(&desk.path("broken"), &desk.path("whole"));
     assert_eq!(metrics(&desk.path("broken")).len(), 6);
 }
+
+#[test]
+fn a_source_goes_on_from_where_any_ancestor_left_it() {
+    let (desk, frozen) = (desk(), "--learning-rate 1e-30 --carry 1 --steps");
+    desk.run(&format!("--config job.toml {frozen} 8 --out straight"));
+    desk.run(&format!("--config job.toml {frozen} 4 --out first"));
+    desk.run(&format!("--branch-from first --data cubes.jsonl {frozen} 3 --out second"));
+    let text = desk.run(&format!("--branch-from second --data squares.jsonl {frozen} 4 --out third"));
+    assert!(text.contains("from where earlier stages left it, after 128 tokens"), "{text}");
+    let losses = |run| Vec::from_iter(series(&desk.path(run), "loss").into_iter().map(|(_, loss)| loss));
+    assert_eq!(losses("third"), losses("straight")[4..]);
+}
+
+#[test]
+fn a_branch_never_validates_on_what_an_ancestor_learnt() {
+    let desk = desk();
+    fs::write(desk.path("held.txt"), "Some other text.\n").unwrap();
+    desk.run("--config job.toml --val-data held.txt --steps 4 --out parent");
+    let job = "--branch-from parent --data squares.jsonl cubes.jsonl --mix 1 1 --steps 4";
+    assert!(desk.run(&format!("{job} --out whole")).contains("held out nothing"));
+    let last = metrics(&desk.path("whole")).pop().unwrap();
+    assert!(
+        last["val_loss/squares"].is_null() && last["val_loss/cubes"].is_f64() && last["val_bytes"] == 17,
+        "{last}"
+    );
+    desk.run(&format!("{job} --out broken --stop-after 2"));
+    desk.run("--resume --out broken");
+    assert_same(&desk.path("broken"), &desk.path("whole"));
+}

@@ -65,7 +65,7 @@ fn held_out_files_are_trained_on_only_if_they_are_all() {
         let flags = [&["--cache", &cache, "--val-data", held_out, "--data"], data].concat();
         let opened = Data::open(&command(&flags).unwrap()).unwrap();
         assert_eq!(
-            [opened.parts[0].training.tokens(), opened.parts[0].held_out.tokens()],
+            [opened.parts[0].training.tokens(), opened.parts[0].held_out.as_ref().unwrap().tokens()],
             tokens,
             "{flags:?}"
         );
@@ -76,7 +76,7 @@ fn held_out_files_are_trained_on_only_if_they_are_all() {
 fn bad_flags_are_named() {
     let novels = Data::open(&command(&[]).unwrap()).unwrap();
     assert_eq!(
-        [novels.parts[0].training.tokens(), novels.parts[0].held_out.tokens()],
+        [novels.parts[0].training.tokens(), novels.parts[0].held_out.as_ref().unwrap().tokens()],
         [3_558_175 + 5, 466_854 + 1]
     );
     let settings = |flags: &[&str]| {

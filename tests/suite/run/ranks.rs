@@ -96,7 +96,12 @@ fn each_rank_keeps_and_saves_only_its_share_of_either_optimizer() {
         let other = copy(&desk.path(&broken));
         assert!(run(&desk, 3, &format!("--resume --out {broken}")).contains("resumed  after step 2"));
         assert_same(&desk.path(&broken), &desk.path(&three));
-        desk.run(&format!("--resume --out {} --accumulate 3", other.path().display()));
+        // Neither a resume nor a branch needs a flag to keep the rows of a step.
+        desk.run(&format!("--resume --out {}", other.path().display()));
+        assert!(
+            desk.run(&format!("--branch-from {three} --out branch-{optimizer}"))
+                .contains("1 steps of 3 x 8 tokens")
+        );
         assert_close(other.path(), &desk.path(&one), 1e-4);
     }
 }
