@@ -146,7 +146,9 @@ pub(super) fn adapt_to_llama_cpp(folder: &Path) -> Result<(), CheckpointError> {
     }
     (vocabulary["post_processor"], config["add_bos_token"]) = (Value::Null, true.into());
     rewrite_vocabulary(folder, &vocabulary)?;
-    write_json(&folder.join(TOKENIZER_CONFIG), &config)
+    write_json(&folder.join(TOKENIZER_CONFIG), &config)?;
+    // So that our own `generate` still begins with that token.
+    Tokenizer::open(folder).map_or(Ok(()), |tokenizer| tokenizer.save(folder)).map_err(sidecars::from_data)
 }
 
 /// Our description of the tokenizer goes: the other files say all that it did, and its fingerprint no longer holds.

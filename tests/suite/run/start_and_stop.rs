@@ -141,6 +141,8 @@ fn an_export_adds_the_start_token_that_its_tokenizer_lacked() {
     ]
     .map(Value::clone);
     assert_eq!(stated, [json!(true), json!(256)]);
+    let tokenizer = Tokenizer::open(desk.path("llama")).unwrap();
+    assert_eq!(SpecialTokens::open(desk.path("llama"), &model, &tokenizer).unwrap().start(), [256]);
     assert!((loss(&desk, "llama") - loss(&desk, "again")).abs() < 1e-5);
 }
 
