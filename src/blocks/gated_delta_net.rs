@@ -7,6 +7,7 @@ use burn::{
 
 use super::{
     Precision, Role, State, WithRole,
+    delta_heads::{Heads, L2_NORM_EPSILON, strength},
     methods::{block_methods, init_methods},
     parts::{Fill, Init, Limits, Norm, Pass, Setup, ShortConv, join_heads},
     stackable::{Stackable, path_items, stackable_items},
@@ -17,7 +18,6 @@ use crate::{
 };
 
 const NAME: &str = "GatedDeltaNet";
-const L2_NORM_EPSILON: f64 = 1e-6;
 
 /// Configures a [`GatedDeltaNet`].
 #[derive(Config, Debug, PartialEq)]
@@ -59,26 +59,13 @@ impl GatedDeltaNetConfig {
     pub fn validate(&self) -> Result<(), Error> {
         let limits = Limits("GatedDeltaNetConfig");
         limits.size("width", self.width)?;
-        limits.key_size("key_size", self.key_size)?;
-        limits.value_size("value_size", self.value_size)?;
-        let (key_heads, value_heads) = self.heads();
-        limits.size("value_heads", value_heads)?;
-        limits.divides("key_heads", key_heads, value_heads, "`value_heads`")?;
-        limits.size("key_heads × key_size", key_heads * self.key_size)?;
-        limits.size("value_heads × value_size", value_heads * self.value_size)?;
+        self.heads().validate(limits)?;
         limits.conv_width(self.conv_width)?;
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
-    fn heads(&self) -> (usize, usize) {
-        let value_heads = self.value_heads.unwrap_or(self.width.div_ceil(self.value_size));
-        (self.key_heads.unwrap_or(value_heads), value_heads)
-    }
-
-    /// The heads and the head size of `q`, `k` and `v`.
-    fn qkv_parts(&self) -> [(usize, usize); 3] {
-        let (key_heads, value_heads) = self.heads();
-        [(key_heads, self.key_size), (key_heads, self.key_size), (value_heads, self.value_size)]
+    fn heads(&self) -> Heads {
+        Heads::new(self.width, [self.key_heads, self.value_heads], [self.key_size, self.value_size])
     }
 }
 
@@ -87,8 +74,8 @@ impl Stackable for GatedDeltaNetConfig {
     path_items!();
 
     fn build(&self, init: &mut Init) -> GatedDeltaNet {
-        let (width, (_, heads), fill) = (self.width, self.heads(), Fill::Normal(0.02));
-        let [queries, keys, values] = self.qkv_parts().map(|(heads, size)| heads * size);
+        let (width, heads, fill) = (self.width, self.heads().values, Fill::Normal(0.02));
+        let [queries, keys, values] = self.heads().qkv_parts().map(|(heads, size)| heads * size);
         GatedDeltaNet {
             qkv: init.linear(width, queries + keys + values, fill),
             conv: ShortConv::new(init, queries + keys + values, self.conv_width, false, fill),
@@ -105,8 +92,8 @@ impl Stackable for GatedDeltaNetConfig {
     }
 
     fn resolved(&self) -> Self {
-        let (key_heads, value_heads) = self.heads();
-        Self { key_heads: Some(key_heads), value_heads: Some(value_heads), ..self.clone() }
+        let Heads { keys, values, .. } = self.heads();
+        Self { key_heads: Some(keys), value_heads: Some(values), ..self.clone() }
     }
 
     fn set_head_size(&mut self, size: usize) {
@@ -166,16 +153,14 @@ impl GatedDeltaNet {
         documents: Option<&Documents>,
         state: Option<State>,
     ) -> Result<(Tensor<3>, State), Error> {
-        let GatedDeltaNetConfig { key_size, value_size, .. } = self.config;
-        let pass = self.setup().begin(&x, documents)?;
-        let recurrent_dims = [self.config.heads().1, key_size, value_size];
-        let mut state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
+        let (pass, heads) = (self.setup().begin(&x, documents)?, self.config.heads());
+        let mut state = pass.state(state, Some(heads.recurrent_dims()), Some(self.conv.history_dims()))?;
         self.plan_pass(&pass)?;
 
         let layers = [&self.qkv, &self.gate, &self.step, &self.beta];
         let [qkv, gate, step, beta] = pass.project_each(pass.zero_padding(x), layers)?;
         let ([q, k, v], history) =
-            self.conv.forward(&pass, qkv, state.take_part("history"), self.config.qkv_parts())?;
+            self.conv.forward(&pass, qkv, state.take_part("history"), heads.qkv_parts())?;
         let [g, beta] = self.gates(&pass, step, beta)?;
         let call = gated_delta(GatedDeltaInputs { q, k, v, g, beta }).with_l2_norm(L2_NORM_EPSILON);
         let call = pass.recurrence(call.with_head_mapping(self.config.head_mapping));
@@ -191,9 +176,10 @@ impl GatedDeltaNet {
 
     /// Refuses whatever part of the pass the device or the path cannot run.
     fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
-        let GatedDeltaNetConfig { key_size, value_size, head_mapping, .. } = self.config;
+        let (Heads { keys, values, key_size, value_size }, head_mapping) =
+            (self.config.heads(), self.config.head_mapping);
         let operation = Operation::GatedDelta { scale: 1.0, l2_norm_epsilon: Some(L2_NORM_EPSILON) };
-        let problem = pass.problem(operation, self.config.heads().into(), [key_size, value_size]);
+        let problem = pass.problem(operation, [keys, values], [key_size, value_size]);
         let plan = pass.plan(&Problem { head_mapping, ..problem })?;
         self.conv.check(pass)?;
         // No other projection is wider.
@@ -211,7 +197,7 @@ impl GatedDeltaNet {
         let formula = pass.formula();
         let step_size = (formula.tokens(step) + formula.weights(self.step_bias.val())).softplus();
         let g = step_size * -formula.weights(self.log_decay_rate.val()).exp();
-        let beta = formula.tokens(beta).sigmoid() * if self.config.negative_eigenvalues { 2.0 } else { 1.0 };
+        let beta = strength(formula.tokens(beta), self.config.negative_eigenvalues);
         formula.run([g, beta].map(|gate| gate.stored(pass.wide_dtype())))
     }
 

@@ -7,6 +7,7 @@ use burn::{
 
 use super::{
     Precision, Role, State, WithRole,
+    delta_heads::{Heads, L2_NORM_EPSILON, strength},
     methods::{block_methods, init_methods},
     parts::{Fill, Init, Limits, Norm, Pass, Setup, ShortConv, join_heads, split_heads},
     stackable::{Stackable, path_items, stackable_items},
@@ -17,7 +18,6 @@ use crate::{
 };
 
 const NAME: &str = "KimiDeltaAttention";
-const L2_NORM_EPSILON: f64 = 1e-6;
 
 /// Configures a [`KimiDeltaAttention`].
 #[derive(Config, Debug, PartialEq)]
@@ -61,13 +61,8 @@ impl KimiDeltaAttentionConfig {
     pub fn validate(&self) -> Result<(), Error> {
         let limits = Limits("KimiDeltaAttentionConfig");
         limits.size("width", self.width)?;
-        limits.key_size("key_size", self.key_size)?;
-        limits.value_size("value_size", self.value_size)?;
-        let (key_heads, heads) = self.heads();
-        limits.size("value_heads", heads)?;
-        limits.divides("key_heads", key_heads, heads, "`value_heads`")?;
-        limits.size("value_heads × key_size", heads * self.key_size)?;
-        limits.size("value_heads × value_size", heads * self.value_size)?;
+        self.heads().validate(limits)?;
+        limits.size("value_heads × key_size", self.heads().values * self.key_size)?;
         limits.conv_width(self.conv_width)?;
         if let Some(bound) = self.min_log_decay {
             let holds = bound < 0.0 && (bound as f32).is_finite();
@@ -76,15 +71,8 @@ impl KimiDeltaAttentionConfig {
         limits.positive("norm_epsilon", self.norm_epsilon)
     }
 
-    fn heads(&self) -> (usize, usize) {
-        let value_heads = self.value_heads.unwrap_or(self.width.div_ceil(self.value_size));
-        (self.key_heads.unwrap_or(value_heads), value_heads)
-    }
-
-    /// The heads and the head size of `q`, `k` and `v`.
-    fn qkv_parts(&self) -> [(usize, usize); 3] {
-        let (key_heads, value_heads) = self.heads();
-        [(key_heads, self.key_size), (key_heads, self.key_size), (value_heads, self.value_size)]
+    fn heads(&self) -> Heads {
+        Heads::new(self.width, [self.key_heads, self.value_heads], [self.key_size, self.value_size])
     }
 }
 
@@ -93,8 +81,9 @@ impl Stackable for KimiDeltaAttentionConfig {
     path_items!();
 
     fn build(&self, init: &mut Init) -> KimiDeltaAttention {
-        let (width, (_, heads), rank, fill) = (self.width, self.heads(), self.value_size, Fill::Normal(0.02));
-        let [queries, keys, values] = self.qkv_parts().map(|(heads, size)| heads * size);
+        let (width, heads, rank, fill) =
+            (self.width, self.heads().values, self.value_size, Fill::Normal(0.02));
+        let [queries, keys, values] = self.heads().qkv_parts().map(|(heads, size)| heads * size);
         let narrow = |layer| WithRole::new(layer, Role::NO_PROJECTION);
         KimiDeltaAttention {
             qkv: init.linear(width, queries + keys + values, fill),
@@ -120,8 +109,8 @@ impl Stackable for KimiDeltaAttentionConfig {
     }
 
     fn resolved(&self) -> Self {
-        let (key_heads, value_heads) = self.heads();
-        Self { key_heads: Some(key_heads), value_heads: Some(value_heads), ..self.clone() }
+        let Heads { keys, values, .. } = self.heads();
+        Self { key_heads: Some(keys), value_heads: Some(values), ..self.clone() }
     }
 
     fn set_head_size(&mut self, size: usize) {
@@ -184,17 +173,16 @@ impl KimiDeltaAttention {
         documents: Option<&Documents>,
         state: Option<State>,
     ) -> Result<(Tensor<3>, State), Error> {
-        let KimiDeltaAttentionConfig { key_size, value_size, .. } = self.config;
-        let pass = self.setup().begin(&x, documents)?;
-        let recurrent_dims = [self.config.heads().1, key_size, value_size];
-        let mut state = pass.state(state, Some(recurrent_dims), Some(self.conv.history_dims()))?;
+        let (pass, heads) = (self.setup().begin(&x, documents)?, self.config.heads());
+        let mut state = pass.state(state, Some(heads.recurrent_dims()), Some(self.conv.history_dims()))?;
         self.plan_pass(&pass)?;
 
         let layers = [&self.qkv, &self.step_down, &self.gate_down, &self.beta];
         let [qkv, step, gate, beta] = pass.project_each(pass.zero_padding(x), layers)?;
         let ([q, k, v], history) =
-            self.conv.forward(&pass, qkv, state.take_part("history"), self.config.qkv_parts())?;
-        let (g, beta) = (split_heads(self.log_decay(&pass, step)?, key_size), self.strength(&pass, beta)?);
+            self.conv.forward(&pass, qkv, state.take_part("history"), heads.qkv_parts())?;
+        let (g, beta) =
+            (split_heads(self.log_decay(&pass, step)?, heads.key_size), self.strength(&pass, beta)?);
         let call = pass.recurrence(kda(KdaInputs { q, k, v, g, beta }).with_l2_norm(L2_NORM_EPSILON));
         let (o, recurrent) = call.with_state(state.take_part("recurrent")).run()?;
         let y = pass.project(self.norm_then_gate(&pass, o, gate)?, &self.output)?;
@@ -208,8 +196,12 @@ impl KimiDeltaAttention {
 
     /// Refuses whatever part of the pass the device or the path cannot run.
     fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
-        let (heads, sizes) = (self.config.heads().1, [self.config.key_size, self.config.value_size]);
-        let plan = pass.plan(&pass.problem(Operation::Wkv7 { min_log_decay: None }, [heads; 2], sizes))?;
+        let Heads { values, key_size, value_size, .. } = self.config.heads();
+        let plan = pass.plan(&pass.problem(
+            Operation::Wkv7 { min_log_decay: None },
+            [values; 2],
+            [key_size, value_size],
+        ))?;
         self.conv.check(pass)?;
         pass.check_products([self.qkv.weight.dims(), self.step_up.weight.dims()])?;
         Ok(plan)
@@ -238,7 +230,7 @@ impl KimiDeltaAttention {
 
     fn strength(&self, pass: &Pass, beta: Tensor<3>) -> Result<Tensor<3>, Error> {
         let formula = pass.formula();
-        let beta = formula.tokens(beta).sigmoid() * if self.config.negative_eigenvalues { 2.0 } else { 1.0 };
+        let beta = strength(formula.tokens(beta), self.config.negative_eigenvalues);
         let [beta] = formula.run([beta.stored(pass.wide_dtype())])?;
         Ok(beta)
     }

@@ -23,6 +23,7 @@ mod bidirectional;
 mod block;
 mod cell;
 mod conv;
+mod delta_heads;
 mod feed_forward;
 mod gated_attention;
 mod gated_delta_net;
