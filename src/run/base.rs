@@ -41,10 +41,18 @@ impl RunConfig {
 
 /// Saves the copy, in a folder that has none.
 pub(super) fn keep(run: &Path, config: &Described, base: &impl Task) -> Result<(), RunError> {
-    let whole = run.join(BASE_FOLDER);
-    let partial = StagedFolder::new(run).map_err(io_error(run))?;
+    keep_as(run, BASE_FOLDER, |folder| saves::save_model(folder, config, base))
+}
+
+/// Gives a run a copy of a model under this name, whole or not at all. `write` makes the folder that it is given.
+pub(super) fn keep_as<E: From<CheckpointError>>(
+    run: &Path,
+    name: &str,
+    write: impl FnOnce(&Path) -> Result<(), E>,
+) -> Result<(), E> {
+    let (whole, partial) = (run.join(name), StagedFolder::new(run).map_err(io_error(run))?);
     let folder = partial.path().join("new");
-    saves::save_model(&folder, config, base)?;
+    write(&folder)?;
     manifest::seal(&folder)?;
     Ok(fs::rename(&folder, &whole).and_then(|()| sync_folder(run)).map_err(io_error(&whole))?)
 }

@@ -8,14 +8,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    RunError, SavedRun,
+    RunError, SavedRun, base,
     identity::Identity,
     saves::{self, POSITION_FILE},
 };
-use crate::{
-    checkpoints::{CheckpointError, invalid, io_error, manifest, steps},
-    durable::{StagedFolder, sync_folder},
-};
+use crate::checkpoints::{CheckpointError, invalid, io_error, manifest, steps};
 
 /// A copy of the checkpoint, which a branch keeps until it has one of its own.
 pub(super) const PARENT_FOLDER: &str = "parent-checkpoint";
@@ -105,12 +102,12 @@ pub(super) fn check(checkpoint: &Path, branch: Identity) -> Result<(), RunError>
 
 /// Copies the checkpoint into a run's folder, which has no copy.
 pub(super) fn keep(run: &Path, checkpoint: &Path) -> Result<(), CheckpointError> {
-    let (whole, partial) = (run.join(PARENT_FOLDER), StagedFolder::new(run).map_err(io_error(run))?);
-    let folder = partial.path().join("new");
-    fs::create_dir(&folder).map_err(io_error(&folder))?;
-    for name in manifest::names(checkpoint)? {
-        fs::copy(checkpoint.join(&name), folder.join(&name)).map_err(io_error(&checkpoint.join(&name)))?;
-    }
-    manifest::seal(&folder)?;
-    fs::rename(&folder, &whole).and_then(|()| sync_folder(run)).map_err(io_error(&whole))
+    base::keep_as(run, PARENT_FOLDER, |folder| {
+        fs::create_dir(folder).map_err(io_error(folder))?;
+        for name in manifest::names(checkpoint)? {
+            fs::copy(checkpoint.join(&name), folder.join(&name))
+                .map_err(io_error(&checkpoint.join(&name)))?;
+        }
+        Ok(())
+    })
 }
