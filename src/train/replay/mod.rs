@@ -26,6 +26,8 @@ use crate::{Documents, Error, models::ModelState, ops::backend::graph};
 const FIRST_PATIENCE: usize = 2;
 /// A recording costs a few steps, and has paid for itself once it has been replayed this often.
 const WORTHWHILE_REPLAYS: usize = 16;
+/// A recording cannot add to the memory pools, and now and then needs more of them than its warm-up did.
+const RETRIES: usize = 2;
 /// A batch's number of documents varies by about its square root. A capacity has this many of those to spare.
 const SPARE_DEVIATIONS: usize = 3;
 
@@ -120,10 +122,16 @@ impl Replay {
             let record = |all_reduce: Option<&mut AllReduce>| {
                 Recording::new(objective, inputs, capacity.map(with_spares), start_like, all_reduce)
             };
-            let recording = match all_reduce.as_deref_mut() {
-                Some(all_reduce) => all_reduce.dry_run(|all_reduce| record(Some(all_reduce)))?,
-                None => record(None),
+            let mut attempt = || match all_reduce.as_deref_mut() {
+                Some(all_reduce) => all_reduce.dry_run(|all_reduce| record(Some(all_reduce))),
+                None => Ok(record(None)),
             };
+            let mut recording = attempt()?;
+            for _ in 0..RETRIES {
+                if matches!(recording, Err(Failure::Other(_))) {
+                    recording = attempt()?;
+                }
+            }
             self.recording = recording.map_err(|failure| self.note(failure)).ok();
         }
         let outcome = match &mut self.recording {
