@@ -50,8 +50,8 @@ impl Optimizers {
             treatment: Treatment::PLAIN,
             ties: Vec::new(),
         };
-        let optimizers = Self { adam, muon, ranks: Ranks::default(), keepers: Vec::new(), delegate };
-        Self { keepers: optimizers.keepers_for(&vec![true; trainable.len()], trainable), ..optimizers }
+        let keepers = keepers(&vec![true; trainable.len()], muon.is_some(), trainable);
+        Self { adam, muon, ranks: Ranks::default(), keepers, delegate }
     }
 
     /// From now on it updates only the weights that this rank owns, and keeps nothing for the others.
@@ -67,7 +67,7 @@ impl Optimizers {
         let owned = &owned(ranks, trainable, first_stages);
         let stored = self.adam.has_moments().then(|| self.store(trainable)).transpose()?;
         (self.ranks, self.keepers, self.adam) =
-            (ranks, self.keepers_for(owned, trainable), self.adam.config().init()?);
+            (ranks, keepers(owned, self.muon.is_some(), trainable), self.adam.config().init()?);
         let restored = stored
             .map_or(Ok(()), |stored| self.restore(trainable, [Ok::<_, String>(stored)], |reason| reason));
         restored.map_err(|reason| {
@@ -76,15 +76,6 @@ impl Optimizers {
                 format!("the ranks have changed, and this one's optimizer {reason}"),
             )
         })
-    }
-
-    fn keepers_for(&self, owned: &[bool], trainable: &[Trainable]) -> Vec<Keeper> {
-        let keeper = |(&is_owned, weight)| match (is_owned, self.muon.is_some() && is_projection(weight)) {
-            (false, _) => Keeper::AnotherRank,
-            (true, true) => Keeper::Muon,
-            (true, false) => Keeper::AdamW,
-        };
-        zip(owned, trainable).map(keeper).collect()
     }
 
     /// As [`ClippedAdamW::apply`], for this rank's weights. Every rank must call it, and all get the same norm.
@@ -206,6 +197,15 @@ impl Optimizers {
         zip(&self.keepers, items).for_each(|(&keeper, item)| lists[keeper as usize].push(item));
         lists
     }
+}
+
+fn keepers(owned: &[bool], has_muon: bool, trainable: &[Trainable]) -> Vec<Keeper> {
+    let keeper = |(&is_owned, weight)| match (is_owned, has_muon && is_projection(weight)) {
+        (false, _) => Keeper::AnotherRank,
+        (true, true) => Keeper::Muon,
+        (true, false) => Keeper::AdamW,
+    };
+    zip(owned, trainable).map(keeper).collect()
 }
 
 /// All that may be stored for a weight.

@@ -35,6 +35,11 @@ pub(super) fn reshaped(tensor: AnyRank, shape: Shape) -> AnyRank {
     Tensor::from_dispatch(Dispatch::float_reshape(tensor.into_dispatch(), shape))
 }
 
+pub(super) fn flat(tensor: AnyRank) -> Tensor<1> {
+    let length = tensor.shape().num_elements();
+    reshaped(tensor, [length].into())
+}
+
 /// The same f32 values, in a contiguous buffer that nothing else holds.
 #[cfg(feature = "gpu")]
 pub(super) fn duplicate<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {

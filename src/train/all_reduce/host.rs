@@ -11,7 +11,7 @@ use crate::{
     train::{
         Ranks,
         stored::{Array, unreadable},
-        weights::{AnyRank, reshaped},
+        weights::{AnyRank, flat, reshaped},
     },
 };
 
@@ -99,13 +99,11 @@ impl OnHost {
 /// The `owner`'s values of a weight of any dtype, on any device.
 pub(super) fn broadcast(ranks: Ranks, owner: usize, weight: AnyRank) -> Result<AnyRank, Error> {
     let (shape, dtype, device) = (weight.shape(), weight.dtype(), weight.device());
-    let (mut bytes, length, _) = flat(weight).try_into_data().map_err(unreadable)?.into_parts();
+    let (mut bytes, length, _) = flat(weight.clone()).try_into_data().map_err(unreadable)?.into_parts();
     ranks.broadcast(owner, &mut bytes);
+    if owner == ranks.index() {
+        return Ok(weight);
+    }
     let data = TensorData::from_bytes(bytes, length, dtype);
     Ok(reshaped(Tensor::from_data(data, (&device, dtype)), shape))
-}
-
-fn flat(tensor: AnyRank) -> Tensor<1> {
-    let length = tensor.shape().num_elements();
-    reshaped(tensor, [length].into())
 }

@@ -32,7 +32,7 @@ impl<M: Task> Trainer<M> {
     pub(crate) fn store_adapters(&self) -> Result<Stored, Error> {
         let stored = |weight: Trainable| {
             let shape = weight.leaf.shape();
-            let flat = Array::download(reshaped(weight.leaf.inner(), [shape.num_elements()].into()))?;
+            let flat = Array::download(weights::flat(weight.leaf.inner()))?;
             Ok((weight.name, Array { shape: shape.to_vec(), ..flat }))
         };
         weights::trainable(&self.model).into_iter().map(stored).collect()
