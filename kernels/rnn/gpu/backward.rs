@@ -9,17 +9,18 @@ use cubecl::prelude::*;
 
 use super::{
     batch_tile::{BatchTile, NO_STEP, Window},
-    config::{Config, SAVED_Q, SAVED_STATE, SAVED_SUMS},
+    cell::step_back,
+    config::{Config, SAVED_STATE, SAVED_SUMS},
     step_buffer::{Spill, StepBuffer},
     thread_map::ThreadMap,
     weights::{Stage, Weights},
 };
 use crate::{
     common::{
-        gpu::{Chunks, activation::tanh, sigmoid},
+        gpu::{Chunks, sigmoid},
         tile::Words,
     },
-    rnn::{CANDIDATE, Cell, RESET, UPDATE},
+    rnn::{CANDIDATE, Cell, RESET},
 };
 
 /// `state_grads` holds the gradients of the states after the window, and receives those before it.
@@ -94,37 +95,11 @@ pub fn scan_backward<E: Float, N: Size>(
                 }
 
                 let grad = state_grad + Vector::cast_from(y_grad);
-                if comptime!(cell.is_gru()) {
-                    let h = Vector::<f32, N>::cast_from(stored[SAVED_STATE]);
-                    let z = sigmoid::<N>(Vector::cast_from(stored[SAVED_SUMS + UPDATE]), config.approximate);
-                    let n = tanh::<N>(Vector::cast_from(stored[SAVED_SUMS + CANDIDATE]));
-                    let written = grad * (one - z);
-                    let (z_grad, n_grad) = (written * z * (h - n), written * (one - n * n));
-                    buffer.set_local(carried, column, cursor.choose(grad * z, state_grad));
-                    buffer.publish(new + UPDATE, column, cursor.choose(z_grad, zero));
-                    if comptime!(cell == Cell::Gru) {
-                        let r =
-                            sigmoid::<N>(Vector::cast_from(stored[SAVED_SUMS + RESET]), config.approximate);
-                        let r_grad = n_grad * r * (one - r) * Vector::cast_from(stored[SAVED_Q]);
-                        buffer.publish(new + RESET, column, cursor.choose(r_grad, zero));
-                        buffer.publish(new + CANDIDATE, column, cursor.choose(n_grad * r, zero));
-                        cursor.store::<E>(x_grads, gates, RESET, r_grad);
-                    } else {
-                        buffer.publish(new + CANDIDATE, column, cursor.choose(n_grad, zero));
-                    }
-                    cursor.store::<E>(x_grads, gates, UPDATE, z_grad);
-                    cursor.store::<E>(x_grads, gates, CANDIDATE, n_grad);
-                } else {
-                    let sum = Vector::<f32, N>::cast_from(stored[SAVED_SUMS]);
-                    let sum_grad = if comptime!(cell == Cell::Relu) {
-                        select_many(zero.less_than(&sum), grad, zero)
-                    } else {
-                        let h = tanh(sum);
-                        grad * (one - h * h)
-                    };
-                    buffer.set_local(carried, column, cursor.choose(zero, state_grad));
-                    buffer.publish(new, column, cursor.choose(sum_grad, zero));
-                    cursor.store::<E>(x_grads, gates, 0usize, sum_grad);
+                let (bypass, q_grads) = step_back::<E, N>(&cursor, &stored, grad, x_grads, config);
+                buffer.set_local(carried, column, cursor.choose(bypass, state_grad));
+                #[unroll]
+                for gate in late_gates..gates {
+                    buffer.publish(new + gate, column, cursor.choose(q_grads[gate], zero));
                 }
             }
         }

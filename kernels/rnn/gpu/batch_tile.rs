@@ -162,7 +162,7 @@ impl<N: Size> Cursor<N> {
         values
     }
 
-    fn index(&self, #[comptime] lane: usize, #[comptime] vectors: usize, vector: usize) -> usize {
+    pub fn index(&self, #[comptime] lane: usize, #[comptime] vectors: usize, vector: usize) -> usize {
         (self.rows.extract(lane) as usize * vectors + vector) * self.size + self.column
     }
 }

@@ -6,7 +6,8 @@ use cubecl::prelude::*;
 
 use super::{
     batch_tile::{BatchTile, Window},
-    config::{Config, SAVED_Q, SAVED_STATE, SAVED_SUMS},
+    cell::{blend, next_state, save},
+    config::{Config, SAVED_SUMS},
     step_buffer::{Spill, StepBuffer},
     thread_map::ThreadMap,
     weights::{Stage, Weights},
@@ -23,11 +24,6 @@ use crate::{
 /// products of [`Cell::GruResetBefore`].
 const RESET_STATE: usize = 2;
 const KEPT_UPDATE: usize = 3;
-
-#[cube]
-fn blend<N: Size>(z: Vector<f32, N>, n: Vector<f32, N>, h: Vector<f32, N>) -> Vector<f32, N> {
-    fma(z, h, (Vector::new(1.0f32) - z) * n)
-}
 
 /// `states` holds the states before the window, and receives those after it.
 #[cube(launch_unchecked)]
@@ -84,37 +80,17 @@ pub fn scan_forward<E: Float, N: Size>(
                 }
 
                 let h = buffer.get(old, column);
-                let mut next = h;
-                if comptime!(cell == Cell::Tanh) {
-                    next = tanh(sums[0usize]);
-                } else if comptime!(cell == Cell::Relu) {
-                    // `max` would hide a NaN.
-                    let zero = Vector::new(0.0f32);
-                    next = select_many(sums[0usize].less_than(&zero), zero, sums[0usize]);
-                } else {
+                if comptime!(cell == Cell::GruResetBefore) {
                     let r = sigmoid(sums[RESET], config.approximate);
-                    let z = sigmoid(sums[UPDATE], config.approximate);
-                    if comptime!(cell == Cell::Gru) {
-                        sums[CANDIDATE] = fma(r, q[CANDIDATE], Vector::cast_from(x[CANDIDATE]));
-                        next = blend(z, tanh(sums[CANDIDATE]), h);
-                    } else {
-                        buffer.publish(RESET_STATE, column, cursor.choose(r * h, Vector::new(0.0f32)));
-                        buffer.set_local(KEPT_UPDATE, column, z);
-                    }
-                }
-                if comptime!(cell != Cell::GruResetBefore) {
+                    buffer.publish(RESET_STATE, column, cursor.choose(r * h, Vector::new(0.0f32)));
+                    buffer.set_local(KEPT_UPDATE, column, sigmoid(sums[UPDATE], config.approximate));
+                } else {
+                    let next = next_state::<E, N>(h, &x, &q, &mut sums, config);
                     buffer.publish(new, column, cursor.choose(next, h));
                     cursor.store::<E>(ys, 1usize, 0usize, next);
                 }
                 if saves != 0 {
-                    cursor.store::<E>(saved, vectors, SAVED_STATE, h);
-                    #[unroll]
-                    for gate in 0..comptime!(direct.end_gate) {
-                        cursor.store::<E>(saved, vectors, SAVED_SUMS + gate, sums[gate]);
-                    }
-                    if comptime!(cell == Cell::Gru) {
-                        cursor.store::<E>(saved, vectors, SAVED_Q, q[CANDIDATE]);
-                    }
+                    save::<E, N>(&cursor, saved, h, &q, &sums, config);
                 }
             }
         }

@@ -1,13 +1,15 @@
 //! The GRU and the Elman cell on a GPU, as persistent kernels: the time loop is inside the kernel. Each
 //! cluster scans a few sequences in one direction. A cluster is one cube, except on Hopper, where several
-//! cubes hold more of the weights in registers.
+//! cubes hold more of the weights in registers. The largest states go [`stepwise`] instead.
 
 mod backward;
 mod batch_tile;
+mod cell;
 mod config;
 mod forward;
 mod packing;
 mod step_buffer;
+mod stepwise;
 mod thread_map;
 mod weight_grads;
 mod weights;
@@ -22,6 +24,7 @@ use self::{
     batch_tile::WindowLaunch,
     config::{Config, DeviceClass},
     step_buffer::SpillLaunch,
+    stepwise::Stepwise,
 };
 use super::Problem;
 use crate::common::{
@@ -63,7 +66,8 @@ pub fn plan(problem: &Problem, multiplier: Multiplier, device: &CubeDevice) -> P
         ..Config::new(problem.cell, problem.hidden_size, multiplier, class)
     };
     let chunking = Chunking::new(&problem.sequences, problem.sequences.time, device)?;
-    let rnn = Rnn { problem: problem.clone(), config, chunking };
+    let rnn =
+        Rnn { problem: problem.clone(), config, chunking, stepwise: Stepwise::new(problem, config, device) };
     check_fits(device, "the packed weights", &packing::spec(config, problem.directions), 1)?;
     check_fits(device, "what the backward reads", &rnn.per_token(config.saved_vectors()), 1)?;
     check_fits(device, "the state", &problem.state(), 1)?;
@@ -78,6 +82,7 @@ struct Rnn {
     problem: Problem,
     config: Config,
     chunking: Chunking,
+    stepwise: Option<Stepwise>,
 }
 
 impl Rnn {
@@ -155,10 +160,13 @@ impl Kernel<CubeTensor> for Rnn {
 
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let ([x, weight, bias, start], config) = (unpack(inputs), self.config);
-        let (x, packed) = (contiguous(required(x)), packing::pack(config, required(weight), bias, false));
+        let (x, weight) = (contiguous(required(x)), required(weight));
         let (y, chunks) = (empty(&x, &self.problem.output()), self.chunking.upload(&x));
         let saved = save.then(|| empty(&x, &self.per_token(config.saved_vectors())));
-        let state =
+        let state = if let Some(stepwise) = &self.stepwise {
+            stepwise.forward(&chunks, [&x, &y], saved.as_ref(), weight, [bias, start])
+        } else {
+            let packed = packing::pack(config, weight, bias, false);
             self.scan(&x, start, config.forward_slots(), self.windows(), |launch, window, spill, states| {
                 // SAFETY: the sequences lie within the tokens, and the buffers have the problem's shapes.
                 unsafe {
@@ -180,7 +188,8 @@ impl Kernel<CubeTensor> for Rnn {
                         element(x.dtype),
                     );
                 }
-            });
+            })
+        };
         let results = [chunks.clear_padding(y), state];
         results.into_iter().chain(saved.map(|saved| chunks.clear_padding(saved))).collect()
     }
@@ -195,31 +204,36 @@ impl Kernel<CubeTensor> for Rnn {
         let ([_, weight, _, _], [saved], [y_grad, end_grad]) =
             (unpack(inputs), unpack(saved), unpack(output_grads));
         let config = self.config;
-        let (y_grad, packed) = (y_grad.map(contiguous), packing::pack(config, required(weight), None, true));
+        let (y_grad, weight) = (y_grad.map(contiguous), required(weight));
         let (x_grad, chunks) = (empty(&saved, &self.per_token(config.gates())), self.chunking.upload(&saved));
-        let (slots, windows) = (config.backward_slots(), self.windows().into_iter().rev());
-        let start_grad = self.scan(&saved, end_grad, slots, windows, |launch, window, spill, state_grads| {
-            // SAFETY: the sequences lie within the tokens, and the buffers have the problem's shapes.
-            unsafe {
-                backward::scan_backward::launch_unchecked(
-                    &launch.client,
-                    launch.grid(),
-                    launch.dim(),
-                    config.lanes,
-                    chunks.bind(launch),
-                    window,
-                    SpillLaunch::new(launch.bind_optional(spill)),
-                    launch.bind(&packed),
-                    launch.bind(state_grads),
-                    launch.bind(&saved),
-                    launch.bind_optional(y_grad.as_ref()),
-                    launch.bind(&x_grad),
-                    y_grad.is_some().into(),
-                    config,
-                    element(saved.dtype),
-                );
-            }
-        });
+        let start_grad = if let Some(stepwise) = &self.stepwise {
+            stepwise.backward(&chunks, [&saved, &x_grad], y_grad.as_ref(), weight, end_grad)
+        } else {
+            let (slots, windows) = (config.backward_slots(), self.windows().into_iter().rev());
+            let packed = packing::pack(config, weight, None, true);
+            self.scan(&saved, end_grad, slots, windows, |launch, window, spill, state_grads| {
+                // SAFETY: the sequences lie within the tokens, and the buffers have the problem's shapes.
+                unsafe {
+                    backward::scan_backward::launch_unchecked(
+                        &launch.client,
+                        launch.grid(),
+                        launch.dim(),
+                        config.lanes,
+                        chunks.bind(launch),
+                        window,
+                        SpillLaunch::new(launch.bind_optional(spill)),
+                        launch.bind(&packed),
+                        launch.bind(state_grads),
+                        launch.bind(&saved),
+                        launch.bind_optional(y_grad.as_ref()),
+                        launch.bind(&x_grad),
+                        y_grad.is_some().into(),
+                        config,
+                        element(saved.dtype),
+                    );
+                }
+            })
+        };
         let x_grad = chunks.clear_padding(x_grad);
         let [weight_grad, bias_grad] =
             weight_grads::weight_grads(&self.problem, config, [&saved, &x_grad], [wanted[1], wanted[2]]);

@@ -80,6 +80,13 @@ fn a_hidden_size_of_1024() {
     check([Case::random(Cell::Gru, [1, 1024], rows(2, 2))]);
 }
 
+/// Tensor cores take these a step at a time. Neither size is whole tiles.
+#[test]
+fn the_largest_states_with_documents_and_both_directions() {
+    let documents = Documents::from_padded_lengths(&[3, 0, 1], 3).unwrap();
+    check([Case::random(Cell::Gru, [2, 840], documents), Case::random(Cell::Tanh, [1, 1456], rows(1, 2))]);
+}
+
 /// Hopper shares these among the 2 to 8 cubes of a cluster, and Ada gives each to one cube.
 #[test]
 #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
