@@ -31,6 +31,8 @@ pub struct Config {
 pub struct Sizes {
     rows: u32,
     depth: u32,
+    /// Of the whole batch, whose last product may be shorter.
+    whole_depth: u32,
     columns: u32,
     row_tasks: u32,
     column_tasks: u32,
@@ -84,7 +86,8 @@ impl Loader {
         if is_along {
             Region { first_row: block * SIDE, rows: lines - block * SIDE, head, block: step }
         } else {
-            Region { first_row: step * SIDE, rows: sizes.depth - step * SIDE, head, block }
+            let depth = sizes.depth.min(sizes.whole_depth - head * sizes.depth);
+            Region { first_row: step * SIDE, rows: depth - step * SIDE, head, block }
         }
     }
 

@@ -9,7 +9,8 @@ use cubecl::prelude::*;
 use self::kernel::{COLUMN_BLOCKS, Config, STAGE_BYTES, SizesLaunch, WARPGROUPS};
 use super::portable::Matrices;
 use crate::common::{
-    gpu::cube::processors,
+    Spec,
+    gpu::cube::{empty, processors},
     tile::{
         Engine, Format, LaunchLaunch, MatrixLaunch, SIDE, THREADS, VECTOR16_LEN,
         arguments::{buffer, format},
@@ -23,21 +24,35 @@ const TASK_COLUMNS: usize = (COLUMN_BLOCKS * SIDE) as usize;
 /// What it costs, in steps, to store a task's f32 result and to add it to the other slices'.
 const SLICE_STEPS: usize = 8;
 
-/// The slices of split-K with which a `[rows, depth, columns]` product is quickest on the device of `beside`,
-/// unless that lacks `mma.sync`. They divide `depth`.
-pub(super) fn slices(beside: &CubeTensor, [rows, depth, columns]: [usize; 3]) -> Option<usize> {
-    stages(beside)?;
+/// `xᵀ y_grad` in f32, for `[1, tokens, width]` matrices, as a result for each of the split-K slices with which that is
+/// quickest. `None` if the card or the strides rule this kernel out.
+pub(super) fn weight_grad(x: &Matrices, y_grad: &Matrices) -> Option<CubeTensor> {
+    stages(&x.tensor)?;
+    let ([_, tokens, rows], columns) = (x.dims, y_grad.dims[2]);
     let (tasks, sms) =
-        (rows.div_ceil(TASK_ROWS) * columns.div_ceil(TASK_COLUMNS), processors(&beside.client));
-    let steps = |&slices: &usize| {
-        (tasks * slices).div_ceil(sms) * ((depth / slices).div_ceil(SIDE as usize) + SLICE_STEPS)
-    };
+        (rows.div_ceil(TASK_ROWS) * columns.div_ceil(TASK_COLUMNS), processors(&x.tensor.client));
+    let steps = |slices: usize| tokens.div_ceil(SIDE as usize).div_ceil(slices);
     // At most three rounds, which bounds the size of the slices' results.
-    (1..=(3 * sms / tasks).max(1)).filter(|&slices| depth.is_multiple_of(slices)).min_by_key(steps)
+    let best = (1..=(3 * sms / tasks).max(1))
+        .min_by_key(|&slices| (tasks * slices).div_ceil(sms) * (steps(slices) + SLICE_STEPS))?;
+    let depth = tokens.min(steps(best) * SIDE as usize);
+    let slices = tokens.div_ceil(depth);
+    let sliced = |whole: &Matrices| Matrices {
+        tensor: whole.tensor.clone(),
+        dims: [slices, depth, whole.dims[2]],
+        strides: [depth * whole.strides[1], whole.strides[1], 1],
+    };
+    let result = empty(&x.tensor, &Spec::new([slices, rows, columns], DType::F32));
+    launch(&sliced(x).transposed(), &sliced(y_grad), &result, tokens).then_some(result)
 }
 
 /// Fills the contiguous `result` with `left right`. Returns whether the card and the strides allowed that.
 pub(super) fn multiply(left: &Matrices, right: &Matrices, result: &CubeTensor) -> bool {
+    launch(left, right, result, left.dims[0] * left.dims[2])
+}
+
+/// The batch's last product is shorter, if its depths together come to `whole_depth`.
+fn launch(left: &Matrices, right: &Matrices, result: &CubeTensor, whole_depth: usize) -> bool {
     let ([batch, rows, depth], columns) = (left.dims, right.dims[2]);
     let (Some(stages), Some((left_is_flipped, left_arg)), Some((right_is_flipped, right_arg))) =
         (stages(&left.tensor), operand(left), operand(right))
@@ -67,7 +82,7 @@ pub(super) fn multiply(left: &Matrices, right: &Matrices, result: &CubeTensor) -
             CubeCount::new_1d(cubes),
             CubeDim::new_2d(THREADS, WARPGROUPS),
             LaunchLaunch::new(buffer(&left.tensor), cubes, Engine::Mma),
-            SizesLaunch::new(rows, depth, columns, row_tasks, column_tasks, tasks, cubes),
+            SizesLaunch::new(rows, depth, whole_depth as u32, columns, row_tasks, column_tasks, tasks, cubes),
             left_arg,
             right_arg,
             buffer(result),
