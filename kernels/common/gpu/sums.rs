@@ -11,7 +11,9 @@ use crate::common::Spec;
 
 const UNITS: usize = 256;
 /// The loads that each unit keeps in flight.
-const BATCH: usize = 4;
+const BATCH: usize = 16;
+/// The rows for each unit, where a cube has enough columns.
+const UNIT_ROWS: usize = 4;
 
 /// Sums `planes` of f32 `partials`, laid out as `[rows, all_planes, columns]`, over the rows. The
 /// result is laid out as `[columns, planes]`, and is given `shape`.
@@ -36,7 +38,7 @@ pub(super) fn column_sums_in_order(
     assert_eq!(sums.meta.num_elements(), planes.len() * columns);
     assert!(planes.end <= all_planes && rows * all_planes * columns <= partials.meta.num_elements());
     // The more rows there are, the more units share a column. Eight lanes still read whole sectors.
-    let lanes = (UNITS * BATCH / usual_rows.next_power_of_two()).clamp(8, UNITS);
+    let lanes = (UNITS * UNIT_ROWS / usual_rows.next_power_of_two()).clamp(8, UNITS);
     let cubes = (planes.len() * columns).div_ceil(lanes);
     let launch = Launch::new(partials, cubes, UNITS, UNITS * size_of::<f32>());
     // SAFETY: the assertions above bound every index.
@@ -75,10 +77,17 @@ fn sum_columns(
     let mut sum = 0.0f32;
     if is_live {
         for first in range_stepped(unit / lanes, rows, slices * BATCH) {
+            let mut terms = Array::<f32>::new(BATCH);
             #[unroll]
             for step in 0..BATCH {
-                let row = first + step * slices;
-                sum += select(row < rows, partials[offset + row.min(rows - 1) * pitch + index], 0.0f32);
+                terms[step] = 0.0f32;
+                if first + step * slices < rows {
+                    terms[step] = partials[offset + (first + step * slices) * pitch + index];
+                }
+            }
+            #[unroll]
+            for step in 0..BATCH {
+                sum += terms[step];
             }
         }
     }
