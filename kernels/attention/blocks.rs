@@ -23,6 +23,8 @@ pub struct Blocks {
     /// Whether a sequence's last block goes first.
     is_reversed: u32,
     pub count: u32,
+    /// The tokens of a block.
+    length: u32,
     sequences: u32,
     time: u32,
     first_key: u32,
@@ -64,7 +66,7 @@ impl Blocks {
         let mut first_key = self.first_key + sequence * self.key_pitch;
         let mut keys = self.keys;
         let mut offset =
-            select(self.is_reversed == 1, self.count / self.sequences - 1 - number, number) * BLOCK;
+            select(self.is_reversed == 1, self.count / self.sequences - 1 - number, number) * self.length;
         if self.has_table == 1 {
             let entry = (index * ENTRY) as usize;
             first_query = self.table[entry];
@@ -110,7 +112,7 @@ impl Block {
         }
     }
 
-    fn past(&self) -> u32 {
+    pub fn past(&self) -> u32 {
         self.keys - self.queries
     }
 
@@ -129,7 +131,7 @@ impl Block {
     }
 
     /// The first query that sees any of a block of keys.
-    fn first_reader(&self) -> u32 {
+    pub fn first_reader(&self) -> u32 {
         self.offset.max(self.past()) - self.past()
     }
 

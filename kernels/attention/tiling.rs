@@ -47,7 +47,7 @@ impl Spans {
 
     /// From one sequence's keys to the next's, if all sequences are alike and evenly spaced.
     fn key_pitch(&self) -> Option<usize> {
-        if self.queries.is_packed() {
+        if self.queries.is_packed() || self.keys.is_growing() {
             return None;
         }
         let first = self.keys.span(0);
@@ -58,20 +58,25 @@ impl Spans {
     }
 
     /// The table of `count` blocks, on the device of `beside`.
-    fn upload(&self, side: Side, count: usize, beside: &CubeTensor) -> CubeTensor {
-        let fill = move |tokens: &Sequences| Self::fresh(tokens).table(side, count);
-        let is_fresh = self.queries.is_same(&self.keys);
-        let shared = is_fresh.then(|| self.queries.table(beside, ("blocks", vec![side as usize]), fill));
-        shared.flatten().unwrap_or_else(|| cube::upload(beside, &self.table(side, count)))
+    fn upload(&self, side: Side, [count, length]: [usize; 2], beside: &CubeTensor) -> CubeTensor {
+        let queries = (!self.queries.is_same(&self.keys)).then(|| self.queries.clone());
+        let is_shared = queries.is_none() || self.keys.is_growing();
+        let fill = move |keys: &Sequences| {
+            Self { queries: queries.as_ref().unwrap_or(keys).clone(), keys: keys.clone() }
+                .table(side, count, length)
+        };
+        let shared =
+            is_shared.then(|| self.keys.table(beside, ("blocks", vec![side as usize, length]), fill));
+        shared.flatten().unwrap_or_else(|| cube::upload(beside, &self.table(side, count, length)))
     }
 
     /// The blocks that meet the most tokens come first, so that none of them is left to run alone. Those that
     /// only fill a capacity have no keys.
-    fn table(&self, side: Side, count: usize) -> Vec<u32> {
+    fn table(&self, side: Side, count: usize, length: usize) -> Vec<u32> {
         let mut blocks = Vec::<[usize; ENTRY as usize]>::new();
         for (sequence, own) in self.tokens(side).spans().enumerate() {
             let (queries, keys) = (self.queries.span(sequence), self.keys.span(sequence));
-            let offsets = (0..own.len()).step_by(BLOCK as usize);
+            let offsets = (0..own.len()).step_by(length);
             blocks
                 .extend(offsets.map(|offset| [queries.start, queries.len(), keys.start, keys.len(), offset]));
         }
@@ -123,14 +128,20 @@ pub struct Tiling<'a> {
     side: Side,
     key_pitch: Option<usize>,
     pub count: usize,
+    length: usize,
     pub table: Option<CubeTensor>,
 }
 
 impl<'a> Tiling<'a> {
     pub fn new(spans: &'a Spans, side: Side, beside: &CubeTensor) -> Self {
-        let (key_pitch, count) = (spans.key_pitch(), spans.blocks(side));
-        let table = (key_pitch.is_none() && count > 0).then(|| spans.upload(side, count, beside));
-        Self { spans, side, key_pitch, count, table }
+        Self::of_length(spans, side, BLOCK as usize, beside)
+    }
+
+    /// With blocks of this many tokens.
+    pub fn of_length(spans: &'a Spans, side: Side, length: usize, beside: &CubeTensor) -> Self {
+        let (key_pitch, count) = (spans.key_pitch(), spans.tokens(side).chunks(length));
+        let table = (key_pitch.is_none() && count > 0).then(|| spans.upload(side, [count, length], beside));
+        Self { spans, side, key_pitch, count, length, table }
     }
 
     /// `table` is this tiling's, or any buffer if it has none.
@@ -141,6 +152,7 @@ impl<'a> Tiling<'a> {
             self.table.is_some().into(),
             (self.side == Side::Queries).into(),
             self.count as u32,
+            self.length as u32,
             self.spans.queries.count() as u32,
             self.spans.queries.time as u32,
             keys.start as u32,

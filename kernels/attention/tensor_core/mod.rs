@@ -1,5 +1,7 @@
 //! Attention as products of tiles, with a cube for each block of each head.
 
+#[cfg(feature = "cuda")]
+mod hopper;
 mod keys_and_values;
 mod passes;
 mod task;
@@ -29,6 +31,10 @@ pub fn plan(problem: &Problem, device: &CubeDevice, emulate: bool) -> Planned<Cu
     let ((engine, shared_bytes), size) = (engine(problem.dtype, device, emulate)?, problem.size);
     if !size.is_multiple_of(VECTOR16_LEN) {
         return Err(format!("it needs a head size that is a multiple of {VECTOR16_LEN}, not {size}"));
+    }
+    #[cfg(feature = "cuda")]
+    if let Some(attention) = hopper::Attention::new(problem, engine) {
+        return problem.check_fits(device).map(|()| Arc::new(attention) as _);
     }
     let parts = (size as u32).div_ceil(SIDE);
     // The emulation takes the largest heads as Ada does, so that it covers both ways.

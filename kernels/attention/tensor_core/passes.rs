@@ -42,11 +42,6 @@ impl Gradient {
     }
 }
 
-#[cube]
-fn subtract_rows(smem: &SharedMemory, fragment: &mut Fragment, terms: Rows) {
-    fragment.add_scaled(&smem.filled(-1.0f32), terms);
-}
-
 #[cube(launch_unchecked)]
 pub fn attend(
     launch: Launch,
@@ -77,10 +72,10 @@ pub fn attend(
         if met.position + SIDE > task.own.position + 1 {
             scores.fill_outside(task.band(met), LEAST_SCORE);
         }
-        let next = largest.max(scores.row_maxima(&smem));
+        let next = largest.max(smem.max_rows(scores.own_row_maxima()));
         let kept = smem.exp2_rows((largest - next) * Rows::new(std::f32::consts::LOG2_E));
         largest = next;
-        subtract_rows(&smem, &mut scores, largest);
+        scores.add_rows(-largest);
         let weights = scores.exp(&smem, 1i32);
         totals = totals * kept + weights.row_sums();
         #[unroll]
@@ -130,7 +125,7 @@ fn subtract_summary(
         let (upper, lower) = own_rows();
         let first = summaries[2 * sizes.query_row(task.own, upper) + field as usize];
         let second = summaries[2 * sizes.query_row(task.own, lower) + field as usize];
-        subtract_rows(smem, fragment, pair(first, second));
+        fragment.add_rows(-pair(first, second));
     } else {
         fragment.add_columns(&smem.columns(vectors + field * VECTOR));
     }

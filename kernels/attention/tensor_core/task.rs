@@ -36,6 +36,23 @@ pub fn region(tokens: Tokens, block: u32) -> Region {
     Region { first_row: tokens.first, rows: tokens.count, head: tokens.head, block }
 }
 
+/// The met tokens that one of a cube's own sees, or is seen by.
+#[cube]
+fn run(position: u32, met: Tokens, #[comptime] side: Side) -> Run {
+    if comptime![side == Side::Queries] {
+        Run::new(0u32, ((position + 1).max(met.position) - met.position).min(met.count))
+    } else {
+        Run::new((position.max(met.position) - met.position).min(met.count), met.count)
+    }
+}
+
+/// The pairs of a tile in which the query sees the key. Its rows are the `own` tokens, which are of this side.
+#[cube]
+pub fn band(own: Tokens, met: Tokens, #[comptime] side: Side) -> Band {
+    let (upper, lower) = own_rows();
+    Band::new(run(own.position + upper, met, side), run(own.position + lower, met, side))
+}
+
 #[cube]
 impl Task {
     /// A cube takes one block of `members` neighbouring heads, with a warpgroup for each. They must meet the
@@ -90,19 +107,8 @@ impl Task {
         smem.start_product(plain(self.tiles(own)), transposed(self.tiles(met)), self.parts)
     }
 
-    /// The met tokens that one of the cube's own sees, or is seen by.
-    pub fn run(&self, row: u32, met: Tokens) -> Run {
-        let position = self.own.position + row;
-        if comptime![self.side == Side::Queries] {
-            Run::new(0u32, ((position + 1).max(met.position) - met.position).min(met.count))
-        } else {
-            Run::new((position.max(met.position) - met.position).min(met.count), met.count)
-        }
-    }
-
     pub fn band(&self, met: Tokens) -> Band {
-        let (upper, lower) = own_rows();
-        Band::new(self.run(upper, met), self.run(lower, met))
+        band(self.own, met, self.side)
     }
 
     /// Rounds weights to an operand, with zeros wherever a query does not see a key.

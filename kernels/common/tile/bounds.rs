@@ -6,6 +6,7 @@ use super::{
     Fragment, Rows, SharedMemory,
     fragment::{FragmentExpand, pair, trips},
     lane,
+    shared_memory::SharedMemoryExpand,
 };
 
 #[cube]
@@ -19,15 +20,12 @@ impl Fragment {
         least
     }
 
-    /// The largest element of each of this thread's rows. Every thread must take part.
-    pub fn row_maxima(&self, smem: &SharedMemory) -> Rows {
+    /// The largest of this thread's elements in each of its rows. [`SharedMemory::max_rows`] completes that.
+    pub fn own_row_maxima(&self) -> Rows {
         let mut maxima = pair(self.values[0usize], self.values[2usize]);
         for i in 1..trips(16usize, self.hardware) {
             let e = i / 2 * 4 + i % 2;
             maxima = maxima.max(pair(self.values[e], self.values[e + 2]));
-        }
-        for step in 0..trips(2usize, self.hardware) as u32 {
-            maxima = maxima.max(smem.shuffle(maxima, lane() ^ (1u32 << step)));
         }
         maxima
     }
@@ -37,5 +35,17 @@ impl Fragment {
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] = select(self.values[e] < floor, floor, self.values[e]);
         }
+    }
+}
+
+#[cube]
+impl SharedMemory {
+    /// The largest of the values that the four threads of each row have. Every thread must take part.
+    pub fn max_rows(&self, own: Rows) -> Rows {
+        let mut maxima = own;
+        for step in 0..trips(2usize, self.is_hardware()) as u32 {
+            maxima = maxima.max(self.shuffle(maxima, lane() ^ (1u32 << step)));
+        }
+        maxima
     }
 }

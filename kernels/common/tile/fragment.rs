@@ -186,6 +186,12 @@ impl Fragment {
         }
     }
 
+    pub fn add_rows(&mut self, terms: Rows) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] += of_row(terms, e);
+        }
+    }
+
     pub fn add_columns(&mut self, terms: &Columns) {
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] += of_column(terms, e);
@@ -245,6 +251,20 @@ impl Fragment {
             result.values[e] = smem.exp2(self.values[e] * comptime![sign as f32 * std::f32::consts::LOG2_E]);
         }
         result
+    }
+
+    /// Replaces each element `x` with `2^(factor x + term)`, for its row's term.
+    pub fn exp2_by_rows(&mut self, smem: &SharedMemory, factor: f32, terms: Rows) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = smem.exp2(fma(self.values[e], factor, of_row(terms, e)));
+        }
+    }
+
+    /// Likewise, for its column's term.
+    pub fn exp2_by_columns(&mut self, smem: &SharedMemory, factor: f32, terms: &Columns) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = smem.exp2(fma(self.values[e], factor, of_column(terms, e)));
+        }
     }
 
     /// `exp(x)`, or NaN in all of this thread's elements if `is_void`. It costs no more than [`exp`](Self::exp).

@@ -35,6 +35,8 @@ pub use hopper::octet::{Octet, widened};
 #[cfg(feature = "cuda")]
 pub use hopper::store_staging::{STAGING_ROWS, StoreStaging};
 #[cfg(feature = "cuda")]
+pub use hopper::warpgroups::{await_signal, signal};
+#[cfg(feature = "cuda")]
 pub use hopper::wide::{MOST_BLOCKS, WideShape, WideSum};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region, VECTOR16_LEN, is_vector16_aligned};
 pub use narrow::{Narrow, narrow_place, rounded_pair};

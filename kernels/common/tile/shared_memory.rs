@@ -144,7 +144,7 @@ impl SharedMemory {
     }
 
     /// Orders the accesses of one warp to its own rows. Every warp must reach it.
-    pub(super) fn warp_barrier(&self) {
+    pub fn warp_barrier(&self) {
         if self.is_hardware() {
             sync_plane();
         } else {

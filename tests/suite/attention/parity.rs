@@ -90,6 +90,20 @@ fn heads_of_any_size_and_grouping() {
     check(heads.map(|heads| Case::seeded(rows(2, 1), heads, &[70, 3])));
 }
 
+/// Hopper has kernels of its own for these, which meet 64 or 128 tokens at a time.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn heads_of_whole_tiles() {
+    for size in [64, 128, 192, 256] {
+        check([
+            Case::seeded(rows(2, 400), [4, 2, size], &[]),
+            Case::seeded(packed(&[129, 0, 1, 64, 300]), [3, 1, size], &[3, 2, 0, 130, 0]).reading_the_cache(),
+        ]);
+    }
+    // So many blocks that a cube takes several heads, with one key head and with several.
+    check([[4, 2, 64], [4, 4, 256]].map(|heads| Case::seeded(packed(&[3; 420]), heads, &[])));
+}
+
 /// Its products are other instructions than Hopper's, and the largest heads leave it less room.
 #[test]
 #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]

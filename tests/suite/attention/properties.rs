@@ -45,9 +45,9 @@ fn own_part(arrays: &Arrays, row: usize, length: usize, cached: std::ops::Range<
 #[test]
 fn a_sequence_has_the_same_bits_beside_nans_as_alone() {
     let mut report = Report::default();
-    for (length, time) in [(66, 70), (1, 1)] {
+    for (length, time, size) in [(66, 70, 8), (1, 1, 8), (3, 5, 64)] {
         let documents = Documents::from_padded_lengths(&[time, length, time], time).unwrap();
-        let mut case = Case::seeded(documents, [2, 1, 8], &[700, 300, 2]);
+        let mut case = Case::seeded(documents, [2, 1, size], &[700, 300, 2]);
         let cut = |arrays: &Arrays| own_part(arrays, 1, length, 700..1000);
         let (inputs, cotangents) = (cut(&case.inputs), cut(&case.cotangents));
         let alone =

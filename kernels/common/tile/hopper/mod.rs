@@ -9,4 +9,6 @@ pub mod octet;
 #[cfg(feature = "cuda")]
 pub mod store_staging;
 #[cfg(feature = "cuda")]
+pub mod warpgroups;
+#[cfg(feature = "cuda")]
 pub mod wide;
