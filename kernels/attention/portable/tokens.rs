@@ -8,7 +8,7 @@ use cubecl::prelude::*;
 
 use super::heads::{Heads, Readable};
 use crate::{
-    attention::{Appendable, Blocks, Direction, Rotatable, Rotation, Side, Spans, Tiling},
+    attention::{Appendable, BLOCK, Blocks, Direction, Rotatable, Rotation, Side, Spans, Tiling},
     common::{
         Spec,
         gpu::{
@@ -22,6 +22,8 @@ const UNITS: u32 = 256;
 /// The units that share a token.
 const LANES: u32 = 64;
 const TOKENS_AT_ONCE: u32 = UNITS / LANES;
+/// The tokens whose channel a unit turns. It loads them all at once.
+const TURNED: u32 = 8;
 
 impl Appendable for CubeTensor {
     fn zeros_beside(&self, spec: &Spec) -> Self {
@@ -88,7 +90,9 @@ impl Rotatable for CubeTensor {
         let turns = rotation.frequencies().map(|radians| (radians / TAU * 2f64.powi(64)) as u64);
         let result = rotation.spans.result(Side::Queries, &self, &Spec::new(self.shape(), self.dtype));
         let (heads, tiling) = (self.shape()[2], Tiling::new(&rotation.spans, Side::Queries, &result));
-        let launch = Launch::new(&result, tiling.count * heads, UNITS as usize, 0);
+        let lanes = (self.shape()[3] as u32).next_power_of_two().max(UNITS * TURNED / BLOCK);
+        let slices = BLOCK * lanes / (UNITS * TURNED);
+        let launch = Launch::new(&result, tiling.count * heads * slices as usize, UNITS as usize, 0);
         // SAFETY: the queries' spans lie within both tensors, whose heads hold every pair.
         unsafe {
             rotate::launch_unchecked(
@@ -99,6 +103,7 @@ impl Rotatable for CubeTensor {
                 Readable::new(self).bind(&launch),
                 launch.bind(&result),
                 heads as u32,
+                lanes,
                 sign,
                 Turns(turns.collect()),
                 element(result.dtype),
@@ -128,23 +133,36 @@ fn sine_and_cosine(phase: u32) -> (f32, f32) {
     (sign * select(is_odd, cosine, sine), sign * select(is_odd, -sine, cosine))
 }
 
+/// A cube takes a slice of a block's tokens, with `lanes` units for each.
 #[cube(launch_unchecked)]
+#[allow(clippy::too_many_arguments)]
 fn rotate<E: Float>(
     blocks: &Blocks,
     x: &Heads<E>,
     result: &mut [E],
     heads: u32,
+    lanes: u32,
     sign: f32,
     #[comptime] turns: Turns,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (index, head) = (CUBE_POS as u32 / heads, CUBE_POS as u32 % heads);
+    let (slices, position) = (lanes * BLOCK / comptime![UNITS * TURNED], CUBE_POS as u32);
+    let (index, head) = (position / slices / heads, position / slices % heads);
     if index >= blocks.count {
         terminate!();
     }
     let tokens = blocks.block(index).own(head, comptime![Side::Queries]);
+    let (first, channel) = ((position % slices * UNITS + UNIT_POS) / lanes * TURNED, UNIT_POS % lanes);
+    if first >= tokens.count || channel >= x.size {
+        terminate!();
+    }
+    let mut values = Array::<f32>::new(comptime![TURNED as usize]);
+    #[unroll]
+    for i in 0..TURNED {
+        values[i as usize] = x.at(tokens.first + (first + i).min(tokens.count - 1), head, channel);
+    }
     let pairs = comptime![turns.0.len() as u32];
-    for channel in range_stepped(UNIT_POS % LANES, x.size, LANES) {
+    if channel < 2 * pairs {
         let mut high = 0u32;
         let mut low = 0u32;
         #[unroll]
@@ -153,16 +171,21 @@ fn rotate<E: Float>(
             high = select(channel % pairs == pair, comptime![(turn >> 32) as u32], high);
             low = select(channel % pairs == pair, comptime![turn as u32], low);
         }
-        for token in range_stepped(UNIT_POS / LANES, tokens.count, TOKENS_AT_ONCE) {
-            let mut value = x.at(tokens.first + token, head, channel);
-            if channel < 2 * pairs {
-                let position = tokens.position + token;
-                let (sine, cosine) = sine_and_cosine(position * high + position.mul_hi(low));
-                let partner = x.at(tokens.first + token, head, (channel + pairs) % (2 * pairs));
-                value = value * cosine + partner * sine * select(channel < pairs, -sign, sign);
-            }
-            result[(((tokens.first + token) * heads + head) * x.size + channel) as usize] =
-                E::cast_from(value);
+        #[unroll]
+        for i in 0..TURNED {
+            let token = (first + i).min(tokens.count - 1);
+            let (place, partner) =
+                (tokens.position + token, x.at(tokens.first + token, head, (channel + pairs) % (2 * pairs)));
+            let (sine, cosine) = sine_and_cosine(place * high + place.mul_hi(low));
+            values[i as usize] =
+                values[i as usize] * cosine + partner * sine * select(channel < pairs, -sign, sign);
+        }
+    }
+    #[unroll]
+    for i in 0..TURNED {
+        if first + i < tokens.count {
+            result[(((tokens.first + first + i) * heads + head) * x.size + channel) as usize] =
+                E::cast_from(values[i as usize]);
         }
     }
 }
