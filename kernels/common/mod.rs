@@ -13,5 +13,5 @@ mod warning;
 
 pub use kernel::{Kernel, Planned, Spec, present, wide_dtype};
 pub use sequences::{Capacity, Sequences};
-pub use single_step::{SingleStep, is_single_step, stepping, with_single_step};
+pub use single_step::{SingleStep, forward_only, is_single_step, stepping, with_single_step};
 pub use warning::warn_once;

@@ -22,7 +22,7 @@ pub fn with_single_step<T: 'static>(
     step: Option<impl SingleStep<T>>,
 ) -> Arc<dyn Kernel<T>> {
     match step {
-        Some(step) => Arc::new(Either { whole, step }),
+        Some(step) => Arc::new(Either { whole, step: ForwardOnly(step) }),
         None => whole,
     }
 }
@@ -35,9 +35,32 @@ where
     with_single_step(Arc::new(new()), is_single_step(sequences).then(new))
 }
 
+/// A single step as a kernel for inputs that take no gradient.
+pub fn forward_only<T: 'static>(step: impl SingleStep<T>) -> Arc<dyn Kernel<T>> {
+    Arc::new(ForwardOnly(step))
+}
+
+#[derive(Debug)]
+struct ForwardOnly<S>(S);
+
+impl<T, S: SingleStep<T>> Kernel<T> for ForwardOnly<S> {
+    fn saved(&self) -> Vec<Spec> {
+        Vec::new()
+    }
+
+    fn forward(&self, inputs: Vec<Option<T>>, _: bool) -> Vec<T> {
+        log::trace!("single-step kernel: {}", S::NAME);
+        self.0.step(inputs)
+    }
+
+    fn backward(&self, _: Vec<Option<T>>, _: Vec<T>, _: Vec<Option<T>>, _: &[bool]) -> Vec<Option<T>> {
+        unreachable!("no input takes a gradient")
+    }
+}
+
 struct Either<T, S> {
     whole: Arc<dyn Kernel<T>>,
-    step: S,
+    step: ForwardOnly<S>,
 }
 
 impl<T, S: Debug> Debug for Either<T, S> {
@@ -59,8 +82,7 @@ impl<T, S: SingleStep<T>> Kernel<T> for Either<T, S> {
         if save {
             return self.whole.forward(inputs, true);
         }
-        log::trace!("single-step kernel: {}", S::NAME);
-        self.step.step(inputs)
+        self.step.forward(inputs, false)
     }
 
     fn backward(

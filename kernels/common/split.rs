@@ -79,3 +79,38 @@ impl<T: Splittable> Kernel<T> for Split {
         vec![Some(T::Backend::float_cat(parts.collect(), shape.num_dims() - 1))]
     }
 }
+
+/// Cuts the last axis into heads of this size. Burn's reshape copies a view whose batch is 1.
+#[cfg(feature = "gpu")]
+#[derive(Debug)]
+pub struct IntoHeads(pub usize);
+
+#[cfg(feature = "gpu")]
+impl Kernel<CubeTensor> for IntoHeads {
+    fn saved(&self) -> Vec<Spec> {
+        Vec::new()
+    }
+
+    fn keeps(&self, _: usize) -> bool {
+        false
+    }
+
+    fn forward(&self, mut inputs: Vec<Option<CubeTensor>>, _: bool) -> Vec<CubeTensor> {
+        let (x, size) = (inputs.remove(0).expect("the only input is present"), self.0);
+        let ([batch, time, channels], steps) = (x.meta.shape().dims(), x.meta.strides());
+        let strides = [steps[0], steps[1], size * steps[2], steps[2]];
+        Vec::from_iter(crate::common::gpu::cube::view(&x, 0, [batch, time, channels / size, size], &strides))
+    }
+
+    fn backward(
+        &self,
+        _: Vec<Option<CubeTensor>>,
+        _: Vec<CubeTensor>,
+        mut grads: Vec<Option<CubeTensor>>,
+        _: &[bool],
+    ) -> Vec<Option<CubeTensor>> {
+        let grad = grads.remove(0).expect("the only output has a gradient");
+        let [batch, time, heads, size] = grad.meta.shape().dims();
+        vec![Some(CubeBackend::float_reshape(grad, [batch, time, heads * size].into()))]
+    }
+}

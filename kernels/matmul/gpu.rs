@@ -26,7 +26,7 @@ use super::{
 #[cfg(feature = "cuda")]
 use super::{hopper, mma};
 use crate::common::{
-    Kernel, Spec,
+    Kernel, Spec, forward_only,
     gpu::{
         column_sums,
         cube::{empty, is_cuda, processors, required, unpack},
@@ -45,6 +45,22 @@ const MIN_SLICE_TOKENS: usize = 256;
 pub fn joined(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
     // Joining copies the weights, which costs more than a single step's whole product.
     if FewRows::plan(x).is_some() { None } else { on_hopper(device, x, weights) }
+}
+
+/// One kernel for the products of a single step's tokens with each weight, which has no backward.
+pub fn step(x: &Spec) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+    FewRows::plan(x).map(forward_only)
+}
+
+/// One kernel for layers that may be frozen, and may have adapters.
+#[cfg(feature = "cuda")]
+pub fn layers(
+    device: &CubeDevice,
+    x: &Spec,
+    layers: &[hopper::Layer],
+) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+    let kernel: Arc<dyn hopper::Layers> = hopper::layers(device, x, layers)?.into();
+    FewRows::plan(x).is_none().then_some(kernel)
 }
 
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "only Hopper has one"))]
@@ -116,28 +132,27 @@ fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
     y
 }
 
-/// `xᵀ y_grad` in f32. Where that is too small to fill the device, equal slices of the tokens are
+/// `xᵀ y_grad` in f32. Where that is too small to fill the device, slices of the tokens are
 /// multiplied side by side and then added in order.
 fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
     let ([batch, time, inputs], outputs) = (x.meta.shape().dims(), y_grad.meta.shape()[2]);
     let (x, _) = token_rows(x, 1);
-    let slices = split_k(&x, [inputs, batch * time, outputs]);
-
-    let shape = if slices == 1 { vec![inputs, outputs] } else { vec![slices, inputs, outputs] };
-    let partials = empty(&x, &Spec::new(shape, DType::F32));
-    multiply(token_slices(x, slices).transposed(), token_slices(y_grad, slices), &partials);
-    match slices {
-        1 => partials,
-        _ => column_sums(&partials, [slices, 1, inputs * outputs], 0..1, &[inputs, outputs]),
+    let sum = |partials: CubeTensor| match partials.meta.shape()[0] {
+        1 => CubeTensor { meta: Box::new(Metadata::new([inputs, outputs], [outputs, 1])), ..partials },
+        slices => column_sums(&partials, [slices, 1, inputs * outputs], 0..1, &[inputs, outputs]),
+    };
+    #[cfg(feature = "cuda")]
+    if let Some(partials) = mma::weight_grad(&token_slices(x.clone(), 1), &token_slices(y_grad.clone(), 1)) {
+        return sum(partials);
     }
+    let slices = split_k(&x, [inputs, batch * time, outputs]);
+    let partials = empty(&x, &Spec::new([slices, inputs, outputs], DType::F32));
+    multiply(token_slices(x, slices).transposed(), token_slices(y_grad, slices), &partials);
+    sum(partials)
 }
 
 /// The number of equal slices of the tokens for a weight's gradient.
 fn split_k(x: &CubeTensor, [inputs, tokens, outputs]: [usize; 3]) -> usize {
-    #[cfg(feature = "cuda")]
-    if let Some(slices) = mma::slices(x, [inputs, tokens, outputs]) {
-        return slices;
-    }
     let tiles = inputs.div_ceil(TILE) * outputs.div_ceil(TILE);
     let most = (CUBES_PER_PROCESSOR * processors(&x.client) / tiles).min(tokens / MIN_SLICE_TOKENS);
     (2..=most).rfind(|&slices| tokens.is_multiple_of(slices)).unwrap_or(1)

@@ -7,7 +7,7 @@ mod few_rows;
 pub mod gpu;
 mod half_rows;
 #[cfg(feature = "cuda")]
-pub(crate) mod hopper;
+pub mod hopper;
 #[cfg(feature = "cuda")]
 mod mma;
 #[cfg(feature = "gpu")]

@@ -13,7 +13,7 @@ impl Pass<'_> {
     /// channel of the products with the `N` layers. A [sum](Value::sum) in it covers all of those channels.
     ///
     /// On Hopper in bf16, the activation of one or two layers runs inside the products, and so does its
-    /// gradient, unless a layer has a bias or an adapter. Elsewhere it is a [`Formula`](crate::ops::Formula).
+    /// gradient, unless a layer has a bias. Elsewhere it is a [`Formula`](crate::ops::Formula).
     ///
     /// ```
     /// use burn::tensor::{Device, Tensor};
@@ -81,7 +81,7 @@ impl Pass<'_> {
         activation: impl for<'f> Fn([Value<'f>; N]) -> Value<'f> + Copy + Send + 'static,
         output: &Linear,
     ) -> Result<Option<Tensor<3>>, Error> {
-        let is_bare = |layer: &Linear| layer.bias.is_none() && !super::lora::is_adapted(layer);
+        let is_bare = |layer: &Linear| layer.bias.is_none();
         let formula = self.formula();
         let Some(program) = formula.program_of(|arguments| self.activated(activation(arguments))) else {
             return Ok(None);
@@ -89,7 +89,7 @@ impl Pass<'_> {
         if !layers.into_iter().chain([output]).all(is_bare) || x.dims()[..2] != self.dims() {
             return Ok(None);
         }
-        let weight = |layer: &Linear| self.operand(layer.weight.val());
-        crate::ops::feed_forward(self.name(), x, layers.map(weight), weight(output), &program)
+        let matrices = |layer| super::lora::matrices(self, layer);
+        crate::ops::feed_forward(self.name(), x, layers.map(matrices), matrices(output), &program)
     }
 }

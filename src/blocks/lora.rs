@@ -56,12 +56,26 @@ pub(super) fn is_adapted(layer: &Linear) -> bool {
     layer.weight.reparameterization::<Adapter>().is_some()
 }
 
+/// The layer's matrices, for a kernel that takes them all.
+#[cfg(feature = "cuda")]
+pub(super) fn matrices(pass: &Pass, layer: &Linear) -> ops::Layer {
+    let adapter = layer.weight.reparameterization::<Adapter>();
+    ops::Layer {
+        weight: pass.operand(if adapter.is_some() { layer.weight.base() } else { layer.weight.val() }),
+        adapter: adapter.map(|adapter| ([adapter.down.val(), adapter.up.val()], adapter.scale)),
+    }
+}
+
 /// `x` times the layer's weight, with its adapter if it has one.
 pub(super) fn project(pass: &Pass, x: Tensor<3>, layer: &Linear) -> Result<Tensor<3>, Error> {
     let Some(adapter) = layer.weight.reparameterization::<Adapter>() else {
         return pass.product(x, layer.weight.val());
     };
     let x = pass.for_products(x);
+    #[cfg(feature = "cuda")]
+    if let Some([y]) = ops::project_layers(pass.name(), &x, [matrices(pass, layer)])? {
+        return Ok(y);
+    }
     let narrow = pass.product(x.clone(), adapter.down.val())?;
     Ok(pass.product(x, layer.weight.base())? + pass.product(narrow, adapter.scaled_up())?)
 }

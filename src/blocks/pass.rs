@@ -362,9 +362,9 @@ pub(super) fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
 /// Unless `size` divides the channels.
 #[track_caller]
 pub fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
-    let [batch, time, channels] = x.dims();
+    let [_, _, channels] = x.dims();
     assert!(size > 0 && channels.is_multiple_of(size), "heads of {size} do not divide {channels} channels");
-    x.reshape([batch, time, channels / size, size])
+    ops::into_heads(x, size)
 }
 
 /// `[batch, time, heads, size]` to `[batch, time, heads × size]`.

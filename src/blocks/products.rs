@@ -37,16 +37,23 @@ impl Pass<'_> {
         x: Tensor<3>,
         layers: [&Linear; N],
     ) -> Result<[Tensor<3>; N], Error> {
-        let x = self.for_products(x);
-        let results: Result<Vec<_>, _> = if layers.into_iter().any(lora::is_adapted) {
-            layers.into_iter().map(|layer| self.project(x.clone(), layer)).collect()
-        } else {
-            let products =
-                ops::linears_for(self.name(), x, layers.map(|layer| self.operand(layer.weight.val())))?;
-            let add_bias = |(product, layer)| self.add_bias(product, layer, self.product_dtype);
-            products.into_iter().zip(layers).map(add_bias).collect()
-        };
+        let products = self.products(self.for_products(x), layers)?;
+        let add_bias = |(product, layer)| self.add_bias(product, layer, self.product_dtype);
+        let results: Result<Vec<_>, _> = products.into_iter().zip(layers).map(add_bias).collect();
         Ok(results?.try_into().expect("each layer gives a tensor"))
+    }
+
+    fn products<const N: usize>(&self, x: Tensor<3>, layers: [&Linear; N]) -> Result<Vec<Tensor<3>>, Error> {
+        #[cfg(feature = "cuda")]
+        if let Some(products) =
+            ops::project_layers(self.name(), &x, layers.map(|layer| lora::matrices(self, layer)))?
+        {
+            return Ok(products.into());
+        }
+        if layers.into_iter().any(lora::is_adapted) {
+            return layers.into_iter().map(|layer| self.project_without_bias(x.clone(), layer)).collect();
+        }
+        ops::linears_for(self.name(), x, layers.map(|layer| self.operand(layer.weight.val()))).map(Vec::from)
     }
 
     /// Applies a linear layer, and cuts the result into consecutive parts of these widths.

@@ -72,7 +72,11 @@ pub(crate) fn is_frozen_half<const D: usize>(weight: &Tensor<D>) -> bool {
     matches!(weight.dtype(), DType::BF16 | DType::F16) && !weight.is_tracked()
 }
 
-fn check_operands(context: &'static str, x: &Tensor<3>, weights: &[Tensor<2>]) -> Result<(), Error> {
+pub(super) fn check_operands(
+    context: &'static str,
+    x: &Tensor<3>,
+    weights: &[Tensor<2>],
+) -> Result<(), Error> {
     let invalid = |name, found: String, needed: String| Err(Error::invalid(context, name, found, needed));
     let (dims @ [batch, time, inputs], dtype, device) = (x.dims(), x.dtype(), x.device().without_autodiff());
     if dims.contains(&0) {
@@ -146,35 +150,9 @@ pub(crate) fn linear_in_parts<const N: usize>(
     Ok(split_channels(linear_unchecked(x, weight), widths))
 }
 
-/// `activation(x weights) output` as one operation, if the device has a kernel for it.
-#[cfg(feature = "cuda")]
-pub(crate) fn feed_forward<const N: usize>(
-    context: &'static str,
-    x: &Tensor<3>,
-    weights: [Tensor<2>; N],
-    output: Tensor<2>,
-    activation: &kernels::elementwise::Program,
-) -> Result<Option<Tensor<3>>, Error> {
-    use kernels::elementwise::gpu::feed_forward::FeedForward;
-
-    check_operands(context, x, &weights)?;
-    let is_beside = output.device().without_autodiff() == x.device().without_autodiff();
-    let Some(device) = planning_device(x).filter(|_| is_beside) else { return Ok(None) };
-    let spec = |weight: &Tensor<2>| Spec::new(weight.dims(), weight.dtype());
-    let (input, specs) = (Spec::new(x.dims(), x.dtype()), weights.each_ref().map(spec));
-    let Some(kernel) = FeedForward::new(&device, &input, &specs, &spec(&output), activation) else {
-        return Ok(None);
-    };
-    let result = Spec::new([x.dims()[0], x.dims()[1], output.dims()[1]], x.dtype());
-    let weights = weights.into_iter().chain([output]).map(Tensor::into_dispatch);
-    let inputs = [x.clone().into_dispatch()].into_iter().chain(weights).map(Some).collect();
-    let [y] = apply(AnyKernel::Cube(std::sync::Arc::new(kernel)), inputs, [result]);
-    Ok(Some(Tensor::from_dispatch(y)))
-}
-
 /// The device of `x`, if its products have fixed plans.
 #[cfg(feature = "gpu")]
-fn planning_device(x: &Tensor<3>) -> Option<burn_cubecl::CubeDevice> {
+pub(super) fn planning_device(x: &Tensor<3>) -> Option<burn_cubecl::CubeDevice> {
     let is_planned = matches!(x.dtype(), DType::F32 | DType::BF16 | DType::F16) && !x.dims().contains(&0);
     match x.device().without_autodiff().as_dispatch() {
         DispatchDevice::Cube(device) if is_planned => Some(device.clone()),
@@ -189,6 +167,7 @@ mod planned {
     use kernels::matmul::gpu as matmul;
 
     use super::{AnyKernel, Spec, run};
+    use crate::ops::backend::MAX_INPUTS;
 
     pub fn can_join<const N: usize>(
         device: &CubeDevice,
@@ -207,7 +186,9 @@ mod planned {
     ) -> [Tensor<3>; N] {
         let spec = |weight: &Tensor<2>| Spec::new(weight.dims(), weight.dtype());
         let input = Spec::new(x.dims(), x.dtype());
-        if let Some(kernel) = matmul::joined(device, &input, &weights.each_ref().map(spec)) {
+        let is_plain = N < MAX_INPUTS && !x.is_tracked() && !weights.iter().any(Tensor::is_tracked);
+        let step = matmul::step(&input).filter(|_| is_plain);
+        if let Some(kernel) = step.or_else(|| matmul::joined(device, &input, &weights.each_ref().map(spec))) {
             return run(AnyKernel::Cube(kernel), x, weights);
         }
         weights.map(|weight| {

@@ -36,6 +36,8 @@ mod flags;
 mod formula;
 mod gated_delta;
 mod kda;
+#[cfg(feature = "cuda")]
+mod layers;
 mod linear;
 mod lowered;
 mod mamba3;
@@ -65,7 +67,7 @@ pub(crate) use kernels::{
 };
 pub use kernels::{recurrence::HeadMapping, rnn::Cell};
 #[cfg(feature = "cuda")]
-pub(crate) use linear::feed_forward;
+pub(crate) use layers::{Layer, feed_forward, project_layers};
 pub(crate) use linear::{check_linear, is_frozen_half, linear_in_parts, linear_unchecked, linears_for};
 pub use linear::{linear, linears};
 pub use mamba3::{Mamba3Call, Mamba3Inputs, Mamba3State, mamba3};
@@ -73,6 +75,6 @@ pub use plan::{Path, Plan};
 pub(crate) use plan::{Plannable, plan_ahead};
 pub use rnn::{Rnn, RnnInputs, rnn};
 pub(crate) use rotary::repeat_heads;
-pub(crate) use split::{check_widths, split_channels};
+pub(crate) use split::{check_widths, into_heads, split_channels};
 pub use ssd::{Ssd, SsdInputs, ssd};
 pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};

@@ -41,6 +41,23 @@ pub(crate) fn split_channels<const D: usize, const N: usize>(
     apply(kernel, vec![Some(x.into_dispatch())], parts).map(Tensor::from_dispatch)
 }
 
+/// `[batch, time, heads × size]` as `[batch, time, heads, size]`.
+pub(crate) fn into_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
+    let [batch, time, channels] = x.dims();
+    let dims = [batch, time, channels / size, size];
+    #[cfg(feature = "gpu")]
+    if batch == 1
+        && time > 1
+        && matches!(x.device().without_autodiff().as_dispatch(), DispatchDevice::Cube(_))
+    {
+        let (kernel, result) =
+            (Arc::new(kernels::common::split::IntoHeads(size)), Spec::new(dims, x.dtype()));
+        let [heads] = apply(AnyKernel::Cube(kernel), vec![Some(x.into_dispatch())], [result]);
+        return Tensor::from_dispatch(heads);
+    }
+    x.reshape(dims)
+}
+
 /// Consecutive ranges of these widths, from 0.
 pub(super) fn ranges_of<const N: usize>(widths: [usize; N]) -> [Range<usize>; N] {
     let mut end = 0;

@@ -15,7 +15,7 @@ use crate::{
     },
     elementwise::{Node, Place, Program, Store, derivative},
     matmul::hopper::{
-        Linears, Strided, persistent,
+        Factors, Layer, Layers, Strided, layers, persistent,
         tasks::{Blocks, Clusters, Cut},
     },
 };
@@ -23,11 +23,11 @@ use crate::{
 /// A stage of the pipeline has room for the tiles of this many operands.
 const MOST_WEIGHTS: usize = 2;
 
-/// `activation(x weights) output`. The inputs are `x`, each of the weights, and `output`.
+/// `output(activation(layers(x)))`. The inputs are `x`, the matrices of those [`Layers`], and the output's.
 #[derive(Debug)]
 pub struct FeedForward {
-    first: Linears,
-    second: Linears,
+    first: Box<dyn Layers>,
+    second: Box<dyn Layers>,
     /// From the product with each weight to its only store.
     activation: Program,
     weights: usize,
@@ -39,26 +39,28 @@ impl FeedForward {
     pub fn new(
         device: &CubeDevice,
         x: &Spec,
-        weights: &[Spec],
-        output: &Spec,
+        first: &[Layer],
+        output: &Layer,
         activation: &Program,
     ) -> Option<Self> {
-        let ([batch, time, _], [hidden, _]) = (x.shape.dims(), output.shape.dims());
+        let ([batch, time, _], [hidden, _]) = (x.shape.dims(), output.weight.shape.dims());
         let is_plain = x.dtype == DType::BF16 && !activation.has_sums();
-        if !is_plain || weights.len() > MOST_WEIGHTS || weights.iter().any(|weight| weight.shape[1] != hidden)
+        if !is_plain
+            || first.len() > MOST_WEIGHTS
+            || first.iter().any(|layer| layer.weight.shape[1] != hidden)
         {
             return None;
         }
         let hidden = Spec::new([batch, time, hidden], x.dtype);
         let kernel = Self {
-            first: Linears::new(device, x, weights)?,
-            second: Linears::new(device, &hidden, std::slice::from_ref(output))?,
+            first: layers(device, x, first)?,
+            second: layers(device, &hidden, std::slice::from_ref(output))?,
             activation: activation.clone(),
-            weights: weights.len(),
+            weights: first.len(),
             hidden,
         };
         // With fewer, narrower tasks would keep more of the card busy.
-        let (clusters, cut) = kernel.cut(kernel.first.blocks()[1], kernel.weights);
+        let (clusters, cut) = kernel.cut(kernel.first.linears().blocks()[1], kernel.weights);
         (2 * cut.clusters(clusters) >= clusters.count).then_some(kernel)
     }
 
@@ -67,65 +69,72 @@ impl FeedForward {
     }
 
     fn hidden_blocks(&self) -> usize {
-        self.second.blocks()[1]
+        self.second.linears().blocks()[1]
     }
 
     /// The tasks of a product of this many `steps` with this many weights of the hidden width.
     fn cut(&self, steps: usize, weights: usize) -> (Clusters, Cut) {
         let columns = (self.hidden_blocks() * weights).next_multiple_of(MOST_BLOCKS as usize);
-        let blocks: Blocks = [self.first.blocks()[0], steps, columns];
-        let clusters = Clusters::new(blocks, self.first.sms);
+        let blocks: Blocks = [self.first.linears().blocks()[0], steps, columns];
+        let clusters = Clusters::new(blocks, self.first.linears().sms);
         (clusters, Cut::widest(blocks, clusters))
     }
 
     /// Multiplies, and returns a tensor of the hidden shape for each of the epilogue's stores.
     fn launch(
         &self,
-        left: CubeTensor,
-        right: &CubeTensor,
+        factors: &Factors,
         operands: Vec<CubeTensor>,
         epilogue: Epilogue,
+        beside: &CubeTensor,
     ) -> Vec<CubeTensor> {
-        let steps = left.meta.shape()[2].div_ceil(SIDE as usize);
-        let (clusters, cut) = self.cut(steps, epilogue.products as usize);
-        let results = Vec::from_iter(epilogue.program.stores.iter().map(|_| self.second.new_input(right)));
-        let (count, dim, launch) = persistent(right, cut.clusters(clusters) * clusters.cubes);
+        let (clusters, cut) = self.cut(factors.steps, epilogue.products as usize);
+        let results =
+            Vec::from_iter(epilogue.program.stores.iter().map(|_| self.second.linears().new_input(beside)));
+        let (count, dim, launch) = persistent(beside, cut.clusters(clusters) * clusters.cubes);
         // SAFETY: TMA keeps within the operands and the results.
         unsafe {
             epilogue::project::launch_unchecked(
-                &right.client,
+                &beside.client,
                 count,
                 dim,
                 launch,
                 clusters.cubes as u32,
                 cut.launch_arg(),
-                Strided::tokens(left).whole(),
-                Strided::dense(right).whole(),
+                factors.left.bind(),
+                factors.right.bind(),
                 self.hidden_blocks() as u32,
-                operands.into_iter().map(|operand| Strided::tokens(operand).part(0, SIDE)).collect(),
-                results.iter().map(|result| Strided::tokens(result.clone()).part(0, STAGING_ROWS)).collect(),
+                operands.into_iter().map(|operand| Strided::tokens(operand).part(SIDE)).collect(),
+                results.iter().map(|result| Strided::tokens(result.clone()).part(STAGING_ROWS)).collect(),
                 Arc::new(epilogue),
             );
         }
         results
     }
+
+    /// The index of the output layer's first input.
+    fn second_start(&self) -> usize {
+        1 + self.first.matrices()
+    }
 }
 
 impl Kernel<CubeTensor> for FeedForward {
-    /// Both rounded weights, and then the activation if it is kept, or else its arguments.
+    /// What both products save, and then the activation if it is kept, or else its arguments.
     fn saved(&self) -> Vec<Spec> {
         let hidden = vec![self.hidden.clone(); if self.result().is_kept { 1 } else { self.weights }];
         [self.first.saved(), self.second.saved(), hidden].concat()
     }
 
     fn keeps(&self, input: usize) -> bool {
-        input == 0
+        input
+            .checked_sub(self.second_start())
+            .map_or_else(|| self.first.keeps(input), |own| self.second.keeps(1 + own))
     }
 
     fn forward(&self, mut inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
-        let output = inputs.pop().flatten();
-        let mut weights = Vec::from_iter(inputs.into_iter().map(required));
-        let (x, joined) = (weights.remove(0), self.first.join(&weights));
+        let output = inputs.split_off(self.second_start());
+        let inputs = Vec::from_iter(inputs.into_iter().map(required));
+        let (factors, saved) = self.first.factors(inputs[0].clone(), &inputs[1..]);
 
         let (mut program, result) = (self.activation.clone(), self.result());
         for weight in (0..self.weights).filter(|_| save && !result.is_kept) {
@@ -133,14 +142,15 @@ impl Kernel<CubeTensor> for FeedForward {
             program.nodes.push(Node::Load(weight, Place::Token));
         }
         let (program, loaded) = program.only(&program.stores);
-        let inputs = loaded.into_iter().map(Input::Product).collect();
-        let epilogue = Epilogue { program, inputs, products: self.weights as u32, right_transposed: false };
-        let mut hidden = self.launch(x, &joined, Vec::new(), epilogue);
+        let sources = loaded.into_iter().map(Input::Product).collect();
+        let epilogue =
+            Epilogue { program, inputs: sources, products: self.weights as u32, right_transposed: false };
+        let mut hidden = self.launch(&factors, Vec::new(), epilogue, &inputs[0]);
 
         let activation = if result.is_kept { hidden[0].clone() } else { hidden.remove(0) };
-        let mut results = self.second.forward(vec![Some(activation), output], save);
+        let mut results = self.second.forward([vec![Some(activation)], output].concat(), save);
         if save {
-            results.insert(1, joined);
+            results.splice(1..1, saved);
             results.extend(hidden);
         }
         results
@@ -153,9 +163,13 @@ impl Kernel<CubeTensor> for FeedForward {
         output_grads: Vec<Option<CubeTensor>>,
         wanted: &[bool],
     ) -> Vec<Option<CubeTensor>> {
-        let (weights, result) = (self.weights, self.result());
-        let ([y_grad], kept) = (unpack(output_grads).map(required), saved.split_off(2));
-        let [joined, output] = unpack(saved);
+        let (weights, result, [y_grad]) = (self.weights, self.result(), unpack(output_grads).map(required));
+        let (first_wanted, second_wanted) = wanted.split_at(self.second_start());
+        let mut second_saved = saved.split_off(self.first.saved().len());
+        let kept = second_saved.split_off(self.second.saved().len());
+        let output = inputs.split_off(self.second_start());
+        let (factors, second_grads) =
+            self.second.grad_factors(output, second_saved, vec![y_grad.clone()], second_wanted);
 
         // The derivative's inputs are the activation's arguments, its gradient, and itself if it is kept.
         let mut program = derivative::backward(
@@ -165,7 +179,8 @@ impl Kernel<CubeTensor> for FeedForward {
             repeat(true),
             repeat(true),
         );
-        program.stores.extend((wanted[weights + 1] && !result.is_kept).then_some(result));
+        let is_read = second_wanted.contains(&true) || self.second.matrices() > 1;
+        program.stores.extend((is_read && !result.is_kept).then_some(result));
         let (program, loaded) = program.only(&program.stores);
         let mut operands = Vec::new();
         let mut source = |input: usize| {
@@ -177,22 +192,13 @@ impl Kernel<CubeTensor> for FeedForward {
         };
         let sources = loaded.into_iter().map(&mut source).collect();
         let epilogue = Epilogue { program, inputs: sources, products: 1, right_transposed: true };
-        let mut grads = self.launch(y_grad.clone(), &output, operands, epilogue);
+        let mut grads = self.launch(&factors, operands, epilogue, &y_grad);
 
-        let activation = grads.drain(weights..).next().or(kept.into_iter().next());
-        let output_grad = wanted[weights + 1].then(|| {
-            let grads =
-                self.second.backward(vec![activation], vec![output], vec![Some(y_grad)], &[false, true]);
-            grads.into_iter().nth(1).flatten()
-        });
-        let mut results = match wanted[..=weights].contains(&true) {
-            true => {
-                let (x, grads) = (inputs.swap_remove(0), grads.into_iter().map(Some).collect());
-                self.first.backward(vec![x], vec![joined], grads, &wanted[..=weights])
-            }
-            false => vec![None; weights + 1],
+        let second_grads = second_grads(grads.drain(weights..).next().or(kept.into_iter().next()));
+        let first_grads = match first_wanted.contains(&true) {
+            true => self.first.backward(inputs, saved, grads.into_iter().map(Some).collect(), first_wanted),
+            false => vec![None; first_wanted.len()],
         };
-        results.push(output_grad.flatten());
-        results
+        [first_grads, second_grads].concat()
     }
 }

@@ -19,38 +19,61 @@ const STAGING: u32 = STAGES * STAGE_BYTES;
 const BARRIERS: u32 = STAGING + WARPGROUPS * STAGING_SLOTS * TILE;
 const BYTES: u32 = BARRIERS + STAGES * PIPELINE_STAGE_BYTES;
 
-/// Some of a matrix's columns, from the start of a block on. An operand is a sequence of these, in order.
+/// A piece of a matrix, from the start of a block on. An operand is a sequence of these.
 #[derive(CubeType, CubeLaunch)]
 pub struct Part {
     pub source: Source,
+    pub first_row: u32,
     pub first_block: u32,
     /// Half its columns, rounded up.
     pub pairs: u32,
 }
 
-/// The source, first block and pairs of the part that holds a block of columns.
+/// The source, first row, first block and pairs of the last part that starts at or before a block.
 #[cube]
-fn find(parts: &Sequence<Part>, block: u32) -> (u64, u32, u32) {
+fn find(parts: &Sequence<Part>, row: u32, block: u32) -> (u64, u32, u32, u32) {
     let mut source = address_of(&parts.index(0usize).source);
+    let mut first_row = 0u32;
     let mut first_block = 0u32;
     let mut pairs = parts.index(0usize).pairs;
     #[unroll]
     for index in 1..parts.len() {
         let part = parts.index(index);
-        let is_reached = block >= part.first_block;
+        let is_reached = block >= part.first_block && row >= part.first_row;
         source = select(is_reached, address_of(&part.source), source);
+        first_row = select(is_reached, part.first_row, first_row);
         first_block = select(is_reached, part.first_block, first_block);
         pairs = select(is_reached, part.pairs, pairs);
     }
-    (source, first_block, pairs)
+    (source, first_row, first_block, pairs)
 }
 
 /// The source, row and column of a block of a matrix, whose `parts` may hold its transpose.
 #[cube]
 fn locate(parts: &Sequence<Part>, row: u32, column: u32, #[comptime] transposed: bool) -> (u64, u32, u32) {
     let (row, column) = if transposed { (column, row) } else { (row, column) };
-    let (source, first_block, _) = find(parts, column);
-    (source, row * SIDE, (column - first_block) * SIDE)
+    let (source, first_row, first_block, _) = find(parts, row, column);
+    (source, (row - first_row) * SIDE, (column - first_block) * SIDE)
+}
+
+/// Lets a product over a chunk of tokens do nothing, if a count on the device says that none of them matter.
+#[derive(CubeType, CubeLaunch)]
+pub struct Cutoff {
+    count: ComptimeOption<Box<[u32]>>,
+    first_token: u32,
+}
+
+#[cube]
+impl Cutoff {
+    #[allow(clippy::collapsible_if)]
+    fn end_if_passed(&self) {
+        #[comptime]
+        if let ComptimeOption::Some(count) = &self.count {
+            if count[0] <= self.first_token {
+                terminate!();
+            }
+        }
+    }
 }
 
 /// The weights' gradients, each dense, from the place that its first block would have if all were
@@ -83,7 +106,7 @@ pub struct Worker {
 #[cube]
 impl Worker {
     pub fn open(launch: Launch, cluster_cubes: u32, #[comptime] format: Format) -> Worker {
-        let (sum, clusters) = (WideSum::new(), launch.cubes / cluster_cubes);
+        let (sum, clusters) = (WideSum::new(0u32), launch.cubes / cluster_cubes);
         let smem = SharedMemory::open(launch, BYTES);
         let (pipeline, warpgroup) = (
             LoadPipeline::open(&smem, BARRIERS, WARPGROUPS * WARPS, cluster_cubes, STAGES),
@@ -191,20 +214,17 @@ impl Worker {
         }
     }
 
-    /// A task of `xᵀ y_grads`, in f32.
-    fn weight_grad(
+    /// A task of `left right`, in f32. The result is cut as the columns of `results` are.
+    fn sum_slice(
         &self,
         task: &Task,
-        x: &Sequence<Part>,
-        y_grads: &Sequence<Part>,
+        left: &Sequence<Part>,
+        right: &Sequence<Part>,
+        results: &Sequence<Part>,
         grads: &mut WeightGrads,
+        #[comptime] shape: WideShape,
     ) {
-        let shape = comptime![WideShape {
-            left_transposed: true,
-            right_transposed: false,
-            format: self.staging.format
-        }];
-        let first = self.begin(task, task.first_column + warp(), x, y_grads, shape);
+        let first = self.begin(task, task.first_column + warp(), left, right, shape);
         let row = (self.row(task, self.warpgroup) * SIDE).min(grads.rows);
         #[unroll]
         for blocks in 1..MOST_BLOCKS + 1 {
@@ -212,7 +232,7 @@ impl Worker {
                 self.multiply(first, first + task.steps, blocks, shape);
                 #[unroll]
                 for block in 0..blocks {
-                    let (_, first_block, pairs) = find(y_grads, task.first_column + block);
+                    let (_, _, first_block, pairs) = find(results, 0u32, task.first_column + block);
                     let skipped = (task.first_column + block - first_block) * (SIDE / 2);
                     let part = task.slice * grads.slice_pairs + first_block * (SIDE / 2) * grads.rows;
                     let (start, rows) = (part + row * pairs + skipped, grads.rows - row);
@@ -311,18 +331,43 @@ impl Worker {
 }
 
 #[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER_CUBES))]
+#[allow(clippy::too_many_arguments)]
 pub fn project(
     launch: Launch,
     cluster_cubes: u32,
     tasks: Tasks,
+    cutoff: Cutoff,
     x: Sequence<Part>,
     weights: Sequence<Part>,
     y: &mut Source,
-    #[comptime] format: Format,
+    #[comptime] shape: WideShape,
 ) {
-    let worker = Worker::open(launch, cluster_cubes, format);
+    cutoff.end_if_passed();
+    let worker = Worker::open(launch, cluster_cubes, comptime![shape.format]);
     for index in range_stepped(worker.cluster, tasks.count, worker.clusters) {
-        worker.project(&tasks.task(index), &x, &weights, &*y, false);
+        worker.project(&tasks.task(index), &x, &weights, &*y, comptime![shape.right_transposed]);
+    }
+    worker.close();
+}
+
+/// [`project`] with split-K, for a result that is too small to fill the card. `result` only gives its width.
+#[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER_CUBES))]
+#[allow(clippy::too_many_arguments)]
+pub fn project_in_slices(
+    launch: Launch,
+    cluster_cubes: u32,
+    tasks: Tasks,
+    cutoff: Cutoff,
+    x: Sequence<Part>,
+    weights: Sequence<Part>,
+    result: Sequence<Part>,
+    mut slices: WeightGrads,
+    #[comptime] shape: WideShape,
+) {
+    cutoff.end_if_passed();
+    let worker = Worker::open(launch, cluster_cubes, comptime![shape.format]);
+    for index in range_stepped(worker.cluster, tasks.count, worker.clusters) {
+        worker.sum_slice(&tasks.task(index), &x, &weights, &result, &mut slices, shape);
     }
     worker.close();
 }
@@ -339,14 +384,21 @@ pub fn project_back(
     x_grad: &mut Source,
     mut weight_grads: WeightGrads,
     #[comptime] format: Format,
+    #[comptime] is_flipped: bool,
 ) {
     let worker = Worker::open(launch, cluster_cubes, format);
+    let shape = comptime![WideShape { left_transposed: true, right_transposed: false, format }];
     for index in range_stepped(worker.clusters - 1 - worker.cluster, dealt.weights.count, worker.clusters) {
-        worker.weight_grad(&dealt.weights.task(index), &x, &y_grads, &mut weight_grads);
+        let task = dealt.weights.task(index);
+        if is_flipped {
+            worker.sum_slice(&task, &y_grads, &x, &x, &mut weight_grads, shape);
+        } else {
+            worker.sum_slice(&task, &x, &y_grads, &y_grads, &mut weight_grads, shape);
+        }
     }
     let mut index = dealt.first_of_input(worker.cluster);
     while index < dealt.input.count {
-        worker.project(&dealt.input.task(index), &y_grads, &weights, &*x_grad, true);
+        worker.project(&dealt.input.task(index), &y_grads, &weights, &*x_grad, comptime![!is_flipped]);
         index = dealt.next_of_input(index, worker.clusters);
     }
     worker.close();
@@ -354,12 +406,18 @@ pub fn project_back(
 
 /// Adds the slices' results in order.
 #[cube(launch_unchecked)]
-pub fn sum_slices(partials: &[Quad], sums: &mut [Quad], slices: usize, quads: usize) {
+pub fn sum_slices<E: Float>(
+    partials: &[Quad],
+    sums: &mut [Vector<E, Const<4>>],
+    slices: usize,
+    quads: usize,
+    #[define(E)] _dtype: ElemType,
+) {
     if ABSOLUTE_POS < quads {
         let mut sum = Quad::new(0.0f32);
         for slice in 0..slices {
             sum += partials[slice * quads + ABSOLUTE_POS];
         }
-        sums[ABSOLUTE_POS] = sum;
+        sums[ABSOLUTE_POS] = Vector::cast_from(sum);
     }
 }

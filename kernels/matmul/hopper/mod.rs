@@ -3,39 +3,55 @@
 //! The weights are rounded into one matrix, each from the start of a block of columns, and the outputs
 //! are views of one result. Their gradients are read where they lie.
 
+mod frozen;
 pub mod kernel;
+mod layers;
+mod operands;
 pub mod tasks;
 mod weights;
 
-use burn::{
-    backend::{cubecl::dtype_to_storage_type, ops::FloatTensorOps},
-    tensor::DType,
-};
+use std::iter::zip;
+
+use burn::{backend::ops::FloatTensorOps, tensor::DType};
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::cast, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
 use self::{
-    kernel::{Part, PartLaunch, WeightGradsLaunch},
+    kernel::{CutoffLaunch, WeightGradsLaunch},
+    operands::view,
     tasks::{Clusters, Cut, Deal, WARPGROUPS},
-    weights::WeightLaunch,
+    weights::Placed,
+};
+pub use self::{
+    layers::{Adapter, Layer, Layers, layers},
+    operands::{Factors, Pieces, Strided},
 };
 use crate::common::{
     Kernel, Spec,
     gpu::{
-        Rows,
         cube::{check_fits, empty, grid, required},
         dense::{contiguous, zeros},
-        token_rows,
+        element,
     },
     tile::{
-        CLUSTER_CUBES, Engine, Format, LaunchLaunch, SIDE, STAGING_ROWS, THREADS, VECTOR16_LEN, hardware,
-        is_vector16_aligned,
+        CLUSTER_CUBES, Engine, Format, LaunchLaunch, SIDE, STAGING_ROWS, THREADS, VECTOR16_LEN, WideShape,
+        hardware, is_vector16_aligned,
     },
 };
+
+/// A count on the device, and the first token of a chunk. See [`kernel::Cutoff`].
+pub type Cutoff<'a> = Option<(&'a CubeTensor, usize)>;
+
+fn bind(cutoff: Cutoff) -> CutoffLaunch {
+    let count = cutoff.map(|(count, _)| count.clone().into_buffer_arg());
+    CutoffLaunch::new(count.into(), cutoff.map_or(0, |(_, first_token)| first_token as u32))
+}
 
 /// Each number of weights would be another compiled kernel, so a launch binds one or this many.
 const MOST_WEIGHTS: usize = 4;
 const BLOCK: usize = SIDE as usize;
+/// A sum of fewer steps takes less time than the launch that would add its slices.
+const LONG_STEPS: usize = 32;
 
 /// Where a weight lies among the joined columns.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +75,8 @@ pub struct Linears {
     format: Format,
     spans: Vec<Span>,
     pub sms: usize,
+    /// Whether the only weight, its rounded copy and its gradient all lie transposed.
+    is_flipped: bool,
 }
 
 impl Linears {
@@ -84,7 +102,15 @@ impl Linears {
         });
         let sms = device.client().properties().hardware.num_streaming_multiprocessors? as usize;
         let (dtype, weight_dtype) = (x.dtype, weights[0].dtype);
-        let kernel = Self { dims: x.shape.dims(), dtype, weight_dtype, format, spans: spans.collect(), sms };
+        let kernel = Self {
+            dims: x.shape.dims(),
+            dtype,
+            weight_dtype,
+            format,
+            spans: spans.collect(),
+            sms,
+            is_flipped: false,
+        };
         let [batch, time, inputs] = kernel.dims;
         let widest = Spec::new(
             [batch, time, kernel.columns(BLOCK).max(inputs.next_multiple_of(VECTOR16_LEN))],
@@ -93,6 +119,12 @@ impl Linears {
         check_fits(device, "the joined rows", &widest, VECTOR16_LEN).ok()?;
         check_fits(device, "the joined gradients", &Spec { dtype: DType::F32, ..kernel.joined() }, 1).ok()?;
         Some(kernel)
+    }
+
+    /// Suits the product to its only weight, if that lies transposed as a tied head does. No copy then transposes anything.
+    pub fn lying_as(self, weight: &CubeTensor) -> Self {
+        let is_flipped = weight.meta.strides()[0] == 1 && self.dims[2].is_multiple_of(VECTOR16_LEN);
+        Self { is_flipped, ..self }
     }
 
     /// The joined columns, rounded up.
@@ -111,45 +143,24 @@ impl Linears {
 
     /// The weights, rounded and side by side. One that is like that already is read where it lies.
     pub fn join(&self, weights: &[CubeTensor]) -> CubeTensor {
+        if self.is_flipped {
+            let weight = &CubeBackend::float_transpose(weights[0].clone());
+            let whole = Placed { weight, first_row: 0, columns: 0..self.dims[2], scale: 1.0 };
+            return weights::join(&[whole], &Spec::new(weight.meta.shape().clone(), self.dtype));
+        }
         if self.weight_dtype == self.dtype && self.columns(1) == self.columns(BLOCK) {
             let weight = contiguous(weights[0].clone());
             if is_vector16_aligned(&weight, &[self.columns(1)]) {
                 return weight;
             }
         }
-        let weights = Vec::from_iter(weights.iter().map(|weight| cast(weight.clone(), DType::F32)));
-        let joined = empty(&weights[0], &self.joined());
-        let (rows, columns) = (self.dims[2], self.columns(BLOCK));
-        // A few elements of a huge tensor can lie further apart than an index reaches.
-        let can_index = |weight: &CubeTensor| weight.handle.size() / 4 <= i32::MAX as u64;
-        let bind = |index: usize| {
-            let weight = &weights[index.min(weights.len() - 1)];
-            let weight = if can_index(weight) { weight.clone() } else { contiguous(weight.clone()) };
-            let span = self.spans.get(index).copied().unwrap_or(Span { first: columns, width: 0 });
-            let [row_stride, column_stride] = [0, 1].map(|axis| weight.meta.strides()[axis] as u32);
-            let [first, end, padded_end] =
-                [span.first, span.end(), span.end().next_multiple_of(BLOCK)].map(|column| column as u32);
-            WeightLaunch::new(weight.into_buffer_arg(), row_stride, column_stride, first, end, padded_end)
+        let place = |(weight, span): (_, &Span)| Placed {
+            weight,
+            first_row: 0,
+            columns: span.first..span.end().next_multiple_of(BLOCK),
+            scale: 1.0,
         };
-        // SAFETY: reads are clamped to each weight's columns, and threads past the last 16-byte vector do nothing.
-        unsafe {
-            weights::join_weights::launch_unchecked(
-                &joined.client,
-                grid(&joined.client, (rows * columns / VECTOR16_LEN).div_ceil(THREADS as usize)),
-                CubeDim::new_1d(THREADS),
-                (0..self.bound_weights()).map(bind).collect(),
-                joined.clone().into_buffer_arg(),
-                rows as u32,
-                (columns / VECTOR16_LEN) as u32,
-                (weights[0].meta.strides()[0] == 1).into(),
-                self.format,
-            );
-        }
-        joined
-    }
-
-    fn bound_weights(&self) -> usize {
-        if self.spans.len() == 1 { 1 } else { MOST_WEIGHTS }
+        weights::join(&Vec::from_iter(zip(weights, &self.spans).map(place)), &self.joined())
     }
 
     /// Rows for each token, which are `pitch` apart.
@@ -183,6 +194,9 @@ impl Linears {
     /// The gradient of the weight of this index, from the buffer of all.
     pub fn weight_grad(&self, grads: &CubeTensor, index: usize) -> CubeTensor {
         let (inputs, Span { first, width }) = (self.dims[2], self.spans[index]);
+        if self.is_flipped {
+            return cast(view(grads, 0, Metadata::new([inputs, width], [1, inputs])), self.weight_dtype);
+        }
         let mut grad =
             view(grads, first * inputs, Metadata::new([inputs, width], [width.next_multiple_of(2), 1]));
         let after = self.grad_len() - inputs * (first + width.next_multiple_of(2));
@@ -195,31 +209,111 @@ impl Linears {
         self.dims[1] = time;
     }
 
-    /// The product of `x` with each of the [joined](Self::join) weights.
-    pub fn project(&self, x: CubeTensor, joined: &CubeTensor) -> Vec<CubeTensor> {
-        let x = Strided::tokens(x);
+    /// The operands of the product of `x` with the [joined](Self::join) weights.
+    pub fn factors_with(&self, x: CubeTensor, joined: &CubeTensor) -> Factors {
+        let (left, right) = (Strided::tokens(x).into(), Strided::dense(joined).into());
+        Factors { left, right, right_transposed: self.is_flipped, steps: self.blocks()[1] }
+    }
+
+    /// A product that gives the joined columns, as a result for each weight.
+    pub fn project(&self, factors: &Factors, beside: &CubeTensor, cutoff: Cutoff) -> Vec<CubeTensor> {
         // Rows that start at whole cache lines are quicker to write and to read.
         let y =
-            self.per_token(joined, self.columns(if self.columns(1) > BLOCK { BLOCK } else { VECTOR16_LEN }));
-        let clusters = Clusters::new(self.blocks(), self.sms);
-        let cut = Cut::alone(self.blocks(), clusters);
-        let (count, dim, launch) = persistent(joined, cut.clusters(clusters) * clusters.cubes);
+            self.per_token(beside, self.columns(if self.columns(1) > BLOCK { BLOCK } else { VECTOR16_LEN }));
+        self.multiply(factors, &y, cutoff);
+        self.spans.iter().map(|&span| self.columns_of(&y, span)).collect()
+    }
+
+    /// A product that has the shape of `x`.
+    fn project_back(&self, factors: &Factors, beside: &CubeTensor) -> CubeTensor {
+        let width = self.dims[2];
+        let rows = self.per_token(beside, width.next_multiple_of(VECTOR16_LEN));
+        self.multiply(factors, &rows, None);
+        self.columns_of(&rows, Span { first: 0, width })
+    }
+
+    fn shape(&self, factors: &Factors) -> WideShape {
+        WideShape { left_transposed: false, right_transposed: factors.right_transposed, format: self.format }
+    }
+
+    fn multiply(&self, factors: &Factors, target: &Strided, cutoff: Cutoff) {
+        let blocks = [self.blocks()[0], factors.steps, target.pitch.div_ceil(BLOCK)];
+        let clusters = Clusters::new(blocks, self.sms);
+        let cut = Cut::alone(blocks, clusters);
+        let (count, dim, launch) = persistent(&target.tensor, cut.clusters(clusters) * clusters.cubes);
         // SAFETY: TMA keeps within the operands and the result.
         unsafe {
             kernel::project::launch_unchecked(
-                &joined.client,
+                &target.tensor.client,
                 count,
                 dim,
                 launch,
                 clusters.cubes as u32,
                 cut.launch_arg(),
-                x.whole(),
-                Strided::dense(joined).whole(),
-                y.map(STAGING_ROWS),
-                self.format,
+                bind(cutoff),
+                factors.left.bind(),
+                factors.right.bind(),
+                target.map(STAGING_ROWS),
+                self.shape(factors),
             );
         }
-        self.spans.iter().map(|&span| self.columns_of(&y, span)).collect()
+    }
+
+    /// A long product with `width` columns for each token, a multiple of 8, in split-K slices.
+    pub fn project_in_slices(
+        &self,
+        factors: &Factors,
+        width: usize,
+        beside: &CubeTensor,
+        cutoff: Cutoff,
+    ) -> CubeTensor {
+        let (result, tokens) = (self.per_token(beside, width), self.dims[0] * self.dims[1]);
+        let (blocks, length) = ([self.blocks()[0], factors.steps, width.div_ceil(BLOCK)], tokens * width);
+        let clusters = Clusters::new(blocks, self.sms);
+        let Deal { weights: cut, clusters: busy, .. } = Deal::best(blocks, [0, 1, 1], clusters);
+        let partials = empty(beside, &Spec::new([cut.slices * length], DType::F32));
+        let (count, dim, launch) = persistent(&partials, busy * clusters.cubes);
+        // SAFETY: TMA keeps within the operands, and the stores are masked by the result's rows and columns.
+        unsafe {
+            kernel::project_in_slices::launch_unchecked(
+                &partials.client,
+                count,
+                dim,
+                launch,
+                clusters.cubes as u32,
+                cut.launch_arg(),
+                bind(cutoff),
+                factors.left.bind(),
+                factors.right.bind(),
+                Pieces::from(result.clone()).bind(),
+                WeightGradsLaunch::new(
+                    partials.clone().into_buffer_arg(),
+                    tokens as u32,
+                    length as u32 / 2,
+                    0,
+                ),
+                self.shape(factors),
+            );
+        }
+        sum_slices(partials, cut.slices, &result.tensor);
+        self.columns_of(&result, Span { first: 0, width })
+    }
+
+    /// Whether a product of this many steps with one block of columns would leave most of the card idle for long.
+    fn needs_slices(&self, steps: usize) -> bool {
+        self.blocks()[0].div_ceil(WARPGROUPS as usize) <= self.sms / 4 && steps >= LONG_STEPS
+    }
+
+    /// Zeros stand in for the absent ones.
+    fn or_zeros(&self, y_grads: Vec<Option<CubeTensor>>, beside: &CubeTensor) -> Vec<CubeTensor> {
+        let [batch, time, _] = self.dims;
+        let no_grad = |span: &Span| zeros(beside, &Spec::new([batch, time, span.width], self.dtype));
+        zip(y_grads, &self.spans).map(|(grad, span)| grad.unwrap_or_else(|| no_grad(span))).collect()
+    }
+
+    /// Matrices that lie at the weights' columns.
+    fn side_by_side(&self, matrices: impl Iterator<Item = Strided>) -> Pieces {
+        Pieces::side_by_side(zip(matrices, self.spans.iter().map(|span| span.first)))
     }
 
     /// Returns the gradient of `x`, and the buffer that [`weight_grad`](Self::weight_grad) reads, each if it is
@@ -232,20 +326,13 @@ impl Linears {
         wanted: [bool; 2],
         earlier: Option<CubeTensor>,
     ) -> (Option<CubeTensor>, Option<CubeTensor>) {
-        let ([batch, time, width], x) = (self.dims, Strided::tokens(x));
-        let no_grad = |span: &Span| zeros(joined, &Spec::new([batch, time, span.width], self.dtype));
-        let y_grads: Vec<_> = (output_grads.into_iter().zip(&self.spans))
-            .map(|(grad, span)| Strided::tokens(grad.unwrap_or_else(|| no_grad(span))))
-            .collect();
-        let parts = (0..self.bound_weights()).map(|index| match self.spans.get(index) {
-            Some(span) => y_grads[index].part((span.first / BLOCK) as u32, SIDE),
-            None => y_grads[0].part(u32::MAX, SIDE),
-        });
-
+        let (width, x) = (self.dims[2], Strided::tokens(x));
+        let y_grads = self.side_by_side(self.or_zeros(output_grads, joined).into_iter().map(Strided::tokens));
         let ([tokens, rows, columns], wants_weights) = (self.blocks(), wanted[1]);
         let clusters = Clusters::new(self.blocks(), self.sms);
+        let [grad_rows, grad_columns] = if self.is_flipped { [columns, rows] } else { [rows, columns] };
         let deal = Deal::best(
-            [if wants_weights { rows } else { 0 }, tokens, columns],
+            [if wants_weights { grad_rows } else { 0 }, tokens, grad_columns],
             [if wanted[0] { tokens } else { 0 }, columns, rows],
             clusters,
         );
@@ -268,20 +355,27 @@ impl Linears {
                 launch,
                 clusters.cubes as u32,
                 deal.launch_arg(),
-                x.whole(),
-                Strided::dense(joined).whole(),
-                parts.collect(),
+                Pieces::from(x.clone()).bind(),
+                Pieces::from(Strided::dense(joined)).bind(),
+                y_grads.bind(),
                 x_grad.as_ref().unwrap_or(&x).map(STAGING_ROWS),
                 WeightGradsLaunch::new(
                     partials.clone().into_buffer_arg(),
-                    width as u32,
+                    if self.is_flipped { self.columns(1) } else { width } as u32,
                     self.grad_len() as u32 / 2,
                     adds.into(),
                 ),
                 self.format,
+                self.is_flipped,
             );
         }
-        let grads = if slices == 1 { partials } else { sum_slices(partials, slices, self.grad_len()) };
+        let grads = if slices == 1 {
+            partials
+        } else {
+            let sum = empty(joined, &Spec::new([self.grad_len()], DType::F32));
+            sum_slices(partials, slices, &sum);
+            sum
+        };
         let grads = earlier.filter(|_| !adds).into_iter().fold(grads, CubeBackend::float_add);
         (x_grad.map(|rows| self.columns_of(&rows, Span { first: 0, width })), wants_weights.then_some(grads))
     }
@@ -299,7 +393,7 @@ impl Kernel<CubeTensor> for Linears {
     fn forward(&self, inputs: Vec<Option<CubeTensor>>, save: bool) -> Vec<CubeTensor> {
         let mut weights: Vec<_> = inputs.into_iter().map(required).collect();
         let (x, joined) = (weights.remove(0), self.join(&weights));
-        let mut results = self.project(x, &joined);
+        let mut results = self.project(&self.factors_with(x, &joined), &joined, None);
         results.extend(save.then_some(joined));
         results
     }
@@ -319,52 +413,6 @@ impl Kernel<CubeTensor> for Linears {
     }
 }
 
-/// A matrix whose rows start at whole 16-byte vectors, as TMA needs.
-pub struct Strided {
-    tensor: CubeTensor,
-    dims: [usize; 2],
-    pitch: usize,
-}
-
-impl Strided {
-    pub fn dense(tensor: &CubeTensor) -> Self {
-        let dims = tensor.meta.shape().dims();
-        Self { tensor: tensor.clone(), dims, pitch: dims[1] }
-    }
-
-    /// The rows of a `[batch, time, width]` tensor, copied only if they have to be.
-    pub fn tokens(tensor: CubeTensor) -> Self {
-        let [batch, time, width] = tensor.meta.shape().dims();
-        let (dims, (tensor, pitch)) = ([batch * time, width], token_rows(tensor, 1));
-        if is_vector16_aligned(&tensor, &[pitch]) {
-            return Self { tensor, dims, pitch };
-        }
-        let pitch = width.next_multiple_of(VECTOR16_LEN);
-        Self { tensor: Rows::of(tensor).padded(pitch), dims, pitch }
-    }
-
-    fn map(&self, box_rows: u32) -> TensorMapArg<Tiled> {
-        let view = view(&self.tensor, 0, Metadata::new(self.dims, [self.pitch, 1]));
-        let boxes = TiledArgs { tile_size: [box_rows as usize, BLOCK].into() };
-        TensorMapArg::new(boxes, view.into_tensor_arg(), dtype_to_storage_type(self.tensor.dtype))
-            .with_swizzle(TensorMapSwizzle::B128)
-    }
-
-    pub fn part(&self, first_block: u32, box_rows: u32) -> PartLaunch {
-        PartLaunch::new(self.map(box_rows), first_block, self.dims[1].div_ceil(2) as u32)
-    }
-
-    pub fn whole(&self) -> SequenceArg<Part> {
-        [self.part(0, SIDE)].into()
-    }
-}
-
-/// The memory of `tensor` from element `first` on.
-fn view(tensor: &CubeTensor, first: usize, meta: Metadata) -> CubeTensor {
-    let handle = tensor.handle.clone().offset_start((first * tensor.dtype.size()) as u64);
-    CubeTensor::new(tensor.client.clone(), handle, meta, tensor.device.clone(), tensor.dtype)
-}
-
 /// The grid is rounded up to whole clusters.
 pub fn persistent(beside: &CubeTensor, cubes: usize) -> (CubeCount, CubeDim, LaunchLaunch) {
     // Only the emulation touches the scratch buffer.
@@ -376,8 +424,9 @@ pub fn persistent(beside: &CubeTensor, cubes: usize) -> (CubeCount, CubeDim, Lau
     )
 }
 
-fn sum_slices(partials: CubeTensor, slices: usize, len: usize) -> CubeTensor {
-    let (sum, quads) = (empty(&partials, &Spec::new([len], DType::F32)), len / 4);
+/// Fills the contiguous `sum`, which has a multiple of four elements.
+fn sum_slices(partials: CubeTensor, slices: usize, sum: &CubeTensor) {
+    let quads = sum.meta.num_elements() / 4;
     // SAFETY: `partials` holds `slices` results of `quads` quads each, and threads past those do nothing.
     unsafe {
         kernel::sum_slices::launch_unchecked(
@@ -388,7 +437,7 @@ fn sum_slices(partials: CubeTensor, slices: usize, len: usize) -> CubeTensor {
             sum.clone().into_buffer_arg(),
             slices,
             quads,
+            element(sum.dtype),
         );
     }
-    sum
 }

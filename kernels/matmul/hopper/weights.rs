@@ -1,23 +1,79 @@
-//! Rounds f32 weights of any strides into one matrix, side by side.
+//! Rounds weights of any strides into one matrix, side by side.
 
+use std::ops::Range;
+
+use burn::tensor::DType;
+use burn_cubecl::{kernel::cast, tensor::CubeTensor};
 use cubecl::prelude::*;
 
-use crate::common::tile::{Format, VECTOR16_LEN, Words, pack};
+use super::MOST_WEIGHTS;
+use crate::common::{
+    Spec,
+    gpu::{
+        cube::{empty, grid},
+        dense::contiguous,
+    },
+    tile::{Format, THREADS, VECTOR16_LEN, Words, arguments::format, pack},
+};
+
+/// A weight's place in the joined matrix. It starts at a whole 16-byte vector.
+pub struct Placed<'a> {
+    pub weight: &'a CubeTensor,
+    pub first_row: usize,
+    /// Its own columns and then zeros. Together, the weights cover all.
+    pub columns: Range<usize>,
+    pub scale: f32,
+}
+
+pub fn join(weights: &[Placed], spec: &Spec) -> CubeTensor {
+    let (joined, [rows, columns]) = (empty(weights[0].weight, spec), spec.shape.dims());
+    let bind = |index: usize| {
+        let Placed { weight, first_row, columns, scale } = &weights[index.min(weights.len() - 1)];
+        let weight = cast((*weight).clone(), DType::F32);
+        // A few elements of a huge tensor can lie further apart than an index reaches.
+        let weight = if weight.handle.size() / 4 <= i32::MAX as u64 { weight } else { contiguous(weight) };
+        let ([rows, width], strides) = (weight.meta.shape().dims(), weight.meta.strides());
+        let padded_end = if index < weights.len() { columns.end } else { 0 };
+        let [row_stride, column_stride, first_row, rows, first, end, padded_end] =
+            [strides[0], strides[1], *first_row, rows, columns.start, columns.start + width, padded_end]
+                .map(|size| size as u32);
+        let data = weight.into_buffer_arg();
+        WeightLaunch::new(data, row_stride, column_stride, first_row, rows, first, end, padded_end, *scale)
+    };
+    // SAFETY: reads are clamped to each weight's own shape, and threads past the last 16-byte vector do nothing.
+    unsafe {
+        join_weights::launch_unchecked(
+            &joined.client,
+            grid(&joined.client, (rows * columns / VECTOR16_LEN).div_ceil(THREADS as usize)),
+            CubeDim::new_1d(THREADS),
+            (0..if weights.len() == 1 { 1 } else { MOST_WEIGHTS }).map(bind).collect(),
+            joined.clone().into_buffer_arg(),
+            rows as u32,
+            (columns / VECTOR16_LEN) as u32,
+            (weights[0].weight.meta.strides()[0] == 1).into(),
+            format(&joined),
+        );
+    }
+    joined
+}
 
 #[derive(CubeType, CubeLaunch)]
-pub struct Weight {
-    pub data: Box<[f32]>,
-    pub row_stride: u32,
-    pub column_stride: u32,
+struct Weight {
+    data: Box<[f32]>,
+    row_stride: u32,
+    column_stride: u32,
+    first_row: u32,
+    rows: u32,
     /// Its columns in the joined matrix, and where the zeros after them end.
-    pub first: u32,
-    pub end: u32,
-    pub padded_end: u32,
+    first: u32,
+    end: u32,
+    padded_end: u32,
+    scale: f32,
 }
 
 /// Each thread writes one 16-byte vector. Neighbours go down the rows if `is_transposed` is 1, so that they read neighbours.
 #[cube(launch_unchecked)]
-pub fn join_weights(
+fn join_weights(
     weights: Sequence<Weight>,
     joined: &mut [Words],
     rows: u32,
@@ -53,7 +109,9 @@ pub fn join_weights(
 #[cube]
 impl Weight {
     fn at(&self, row: u32, column: u32) -> f32 {
-        let index = row * self.row_stride + (column.min(self.end - 1) - self.first) * self.column_stride;
-        select(column < self.end, self.data[index as usize], 0.0f32)
+        let (own_row, own_column) = (row - self.first_row, column.min(self.end - 1) - self.first);
+        let value = self.data
+            [(own_row.min(self.rows - 1) * self.row_stride + own_column * self.column_stride) as usize];
+        select(column < self.end && own_row < self.rows, value * self.scale, 0.0f32)
     }
 }

@@ -18,7 +18,8 @@ use burn::backend::{
 };
 use kernels::common::Kernel;
 
-pub(crate) const MAX_INPUTS: usize = 8;
+/// An input, four weights and two matrices for each one's adapter.
+pub(crate) const MAX_INPUTS: usize = 13;
 
 type Tracked<B> = FloatTensor<Autodiff<B>>;
 type Slots<B> = Arc<Mutex<Vec<Option<FloatTensor<B>>>>>;

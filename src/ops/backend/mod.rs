@@ -22,7 +22,7 @@ use burn::backend::{
 };
 use kernels::common::{Kernel, Spec};
 
-#[cfg(feature = "training")]
+#[cfg(any(feature = "gpu", feature = "training"))]
 pub(crate) use self::autodiff::MAX_INPUTS;
 #[cfg(feature = "gpu")]
 pub(crate) use self::recomputed::recomputed;
@@ -37,7 +37,7 @@ pub(crate) enum AnyKernel {
 
 /// Runs `kernel` as one differentiable operation whose results are described by `outputs`.
 ///
-/// The inputs must be on the kernel's backend. There may be up to eight, and the first is present.
+/// The inputs must be on the kernel's backend. There may be up to 13, and the first is present.
 pub(crate) fn apply<const N: usize>(
     kernel: AnyKernel,
     inputs: Vec<Option<DispatchTensor>>,

@@ -1,6 +1,7 @@
 //! The language model, its checkpoints and its training.
 
 mod accumulation;
+mod adapted_products;
 mod all_reduce;
 mod bucket_scheduler;
 mod checkpoints;

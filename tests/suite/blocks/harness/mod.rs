@@ -10,4 +10,4 @@ pub use case::{Case, every_kind};
 pub use check::{block_targets, check, check_on, quick_targets, refused};
 pub use oracle::Oracle;
 pub use run::AnyBlock;
-pub use weights::{leaves, randomised, set_weights, weights};
+pub use weights::{leaves, randomised, set_weights, walk, weights};

@@ -52,7 +52,7 @@ pub fn randomised(weights: &Arrays, random: &mut Random) -> Arrays {
     weights.iter().map(draw).collect()
 }
 
-fn walk<M: Module>(module: M, change: impl FnMut(String, DispatchTensor) -> DispatchTensor) -> M {
+pub fn walk<M: Module>(module: M, change: impl FnMut(String, DispatchTensor) -> DispatchTensor) -> M {
     module.map(&mut Walk { path: Vec::new(), change })
 }
 
