@@ -8,6 +8,21 @@ use super::LossPasses;
 use crate::common::Kernel;
 
 pub trait Head<T> {
+    /// The tokens of each chunk but the last, which are at most these.
+    fn chunk_tokens(&self, most: usize) -> usize {
+        most
+    }
+
+    /// May put the tokens and their targets in another order, before they are cut into chunks.
+    fn arrange(&mut self, x: T, targets: T) -> [T; 2] {
+        [x, targets]
+    }
+
+    /// Puts all tokens' losses, or their gradients, back in their own order.
+    fn restore(&self, rows: T) -> T {
+        rows
+    }
+
     /// The logits of a chunk. With `save`, [`backward`](Self::backward) follows.
     fn forward(&mut self, x: T, save: bool) -> T;
 

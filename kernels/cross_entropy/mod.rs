@@ -49,6 +49,11 @@ pub trait LossPasses: Backend {
     fn head(_chunk: &Spec, weight: FloatTensor<Self>) -> Box<dyn Head<FloatTensor<Self>>> {
         Box::new(PlainHead::<Self>::new(weight))
     }
+
+    /// A better one for a weight that takes no gradient, if there is any.
+    fn frozen_head(_chunk: &Spec, _weight: &FloatTensor<Self>) -> Option<Box<dyn Head<FloatTensor<Self>>>> {
+        None
+    }
 }
 
 /// `logits, targets` to each token's loss, as `[tokens]`.
@@ -104,13 +109,16 @@ impl<B: LossPasses> Kernel<FloatTensor<B>> for HeadLoss<B> {
         let [x, weight, targets] = present(inputs);
         let (tokens, wanted) = (x.shape()[1], self.grads.each_ref().map(Option::is_some));
         let share = save.then(|| B::per_target(None, targets.clone()));
-        let mut head: Box<dyn Head<_>> = match tokens > self.chunk_tokens {
-            true => B::head(&Spec::new([1, self.chunk_tokens, x.shape()[2]], x.dtype()), weight),
+        let chunk = Spec::new([1, self.chunk_tokens.min(tokens), x.shape()[2]], x.dtype());
+        let frozen = (!wanted[1]).then(|| B::frozen_head(&chunk, &weight)).flatten();
+        let mut head = frozen.unwrap_or_else(|| match tokens > self.chunk_tokens {
+            true => B::head(&chunk, weight),
             false => Box::new(PlainHead::<B>::new(weight)),
-        };
+        });
+        let ([x, targets], chunk_tokens) = (head.arrange(x, targets), head.chunk_tokens(self.chunk_tokens));
         let (mut losses, mut x_grads) = (Vec::new(), Vec::new());
-        for first in (0..tokens).step_by(self.chunk_tokens) {
-            let chunk = Slice::from(first..tokens.min(first + self.chunk_tokens));
+        for first in (0..tokens).step_by(chunk_tokens) {
+            let chunk = Slice::from(first..tokens.min(first + chunk_tokens));
             let x = B::float_slice(x.clone(), &[Slice::full(), chunk]);
             let targets = B::float_slice(targets.clone(), &[chunk]);
             let logits = head.forward(x.clone(), save);
@@ -122,8 +130,9 @@ impl<B: LossPasses> Kernel<FloatTensor<B>> for HeadLoss<B> {
             losses.push(chunk_losses);
             x_grads.extend(head.backward(x, grad, wanted));
         }
-        let mean = B::per_target(joined::<B>(losses, 0), targets);
-        [mean].into_iter().chain(joined::<B>(x_grads, 1)).chain(head.take_weight_grad()).collect()
+        let mean = B::per_target(joined::<B>(losses, 0).map(|losses| head.restore(losses)), targets);
+        let x_grad = joined::<B>(x_grads, 1).map(|grad| head.restore(grad));
+        [mean].into_iter().chain(x_grad).chain(head.take_weight_grad()).collect()
     }
 
     fn backward(

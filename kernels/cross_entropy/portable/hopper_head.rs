@@ -15,7 +15,8 @@ impl HopperHead {
     /// For chunks no larger than `chunk`. `None` if Hopper's product cannot take them.
     pub fn new(chunk: &Spec, weight: &CubeTensor) -> Option<Self> {
         let product =
-            Linears::new(&weight.device, chunk, &[Spec::new(weight.meta.shape().clone(), weight.dtype)])?;
+            Linears::new(&weight.device, chunk, &[Spec::new(weight.meta.shape().clone(), weight.dtype)])?
+                .lying_as(weight);
         Some(Self { rounded: product.join(std::slice::from_ref(weight)), product, weight_grad: None })
     }
 }
@@ -23,7 +24,7 @@ impl HopperHead {
 impl Head<CubeTensor> for HopperHead {
     fn forward(&mut self, x: CubeTensor, _: bool) -> CubeTensor {
         self.product.set_time(x.meta.shape()[1]);
-        self.product.project(x, &self.rounded).remove(0)
+        self.product.project(&self.product.factors_with(x, &self.rounded), &self.rounded, None).remove(0)
     }
 
     fn backward(&mut self, x: CubeTensor, logit_grad: CubeTensor, wanted: [bool; 2]) -> Option<CubeTensor> {

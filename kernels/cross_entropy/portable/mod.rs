@@ -1,10 +1,12 @@
 #[cfg(feature = "cuda")]
+mod frozen_head;
+#[cfg(feature = "cuda")]
 mod hopper_head;
 mod softmax;
 
 use std::sync::Arc;
 
-use burn::tensor::DType;
+use burn::{backend::ops::FloatTensorOps, tensor::DType};
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::prelude::*;
 
@@ -63,7 +65,9 @@ impl LossPasses for CubeBackend {
 
     /// In place: the values are gradients that the forward saved for this alone.
     fn scaled(values: CubeTensor, factor: CubeTensor) -> CubeTensor {
-        let values = contiguous(values);
+        // A tied head's gradient lies transposed, and the order is of no account.
+        let is_dense = CubeBackend::float_transpose(values.clone()).is_contiguous();
+        let values = if is_dense { values } else { contiguous(values) };
         let launch =
             Launch::new(&values, SCALING_CUBES.min(values.meta.num_elements().div_ceil(UNITS)), UNITS, 0);
         // SAFETY: the values are contiguous, and the factor holds one f32.
@@ -92,6 +96,11 @@ impl LossPasses for CubeBackend {
             Some(head) => Box::new(head),
             None => Box::new(super::PlainHead::<Self>::new(weight)),
         }
+    }
+
+    #[cfg(feature = "cuda")]
+    fn frozen_head(chunk: &Spec, weight: &CubeTensor) -> Option<Box<dyn super::Head<CubeTensor>>> {
+        Some(Box::new(frozen_head::FrozenHead::new(chunk, weight)?))
     }
 }
 

@@ -202,7 +202,8 @@ fn cross_entropy<E: Float, N: Size>(
     let mut stored = Array::<Vector<E, N>>::new(BATCH);
 
     let mut softmax = Softmax::of_nothing();
-    for first in range_stepped(unit, sizes.vectors, comptime!(BATCH * config.units)) {
+    let read = select(target < 0.0f32, 0usize, sizes.vectors);
+    for first in range_stepped(unit, read, comptime!(BATCH * config.units)) {
         #[unroll]
         for i in 0..BATCH {
             stored[i] = logits[row + (first + i * config.units).min(sizes.vectors - 1)];
