@@ -54,6 +54,29 @@ impl ModelState {
             .any(|part| matches!(part.values, Values::Cache(_)))
     }
 
+    /// Changes each of attention's caches.
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn map_caches(
+        mut self,
+        mut change: impl FnMut(crate::ops::KeyValueCache) -> crate::ops::KeyValueCache,
+    ) -> Self {
+        for part in self.blocks.iter_mut().flat_map(|block| block.named.values_mut()) {
+            if let Values::Cache(cache) = &mut part.values {
+                *cache = change(cache.clone());
+            }
+        }
+        self
+    }
+
+    /// The same state without those.
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn without_caches(mut self) -> Self {
+        for block in &mut self.blocks {
+            block.named.retain(|_, part| !matches!(part.values, Values::Cache(_)));
+        }
+        self
+    }
+
     /// Each tensor, in a fixed order.
     #[cfg(feature = "gpu")]
     pub(crate) fn parts(&self) -> Vec<DispatchTensor> {

@@ -67,7 +67,8 @@ impl<T: Appendable> Kernel<T> for Append {
             panic!("appending takes the new tokens and the cache");
         };
         let [new_move, old_move] = &self.moves;
-        let mut cache = if self.has_room && old.is_writable() {
+        // A graph's cache is its own, though the graph's maker holds it too.
+        let mut cache = if self.has_room && (old.is_writable() || new_move.keys.is_growing()) {
             old
         } else {
             log::debug!(

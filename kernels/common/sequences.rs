@@ -24,6 +24,8 @@ pub struct Sequences {
 struct Packing {
     spans: Box<[Range<usize>]>,
     capacity: Option<Capacity>,
+    /// See [`Sequences::growing`].
+    most_tokens: Option<usize>,
     /// Whether the host has read a span, other than to fill a table.
     was_read: AtomicBool,
     #[cfg(feature = "gpu")]
@@ -73,6 +75,22 @@ impl Sequences {
     /// These sequences and then empty ones, standing for themselves alone.
     pub fn filled_to(&self, capacity: Capacity) -> Self {
         self.with_packing(self.filled_spans(capacity), None)
+    }
+
+    /// These sequences, standing for themselves as they grow to `most_tokens` each where they lie. They are what
+    /// attention's cache holds after a step that a graph replays, so kernels must find their lengths in tables.
+    pub fn growing(&self, most_tokens: usize) -> Self {
+        let packing =
+            Packing { most_tokens: Some(most_tokens), ..Packing::new(self.spans().collect(), None) };
+        Self { batch: self.batch, time: self.time, packing: Some(Arc::new(packing)) }
+    }
+
+    pub fn is_growing(&self) -> bool {
+        self.most_tokens().is_some()
+    }
+
+    fn most_tokens(&self) -> Option<usize> {
+        self.packing.as_ref()?.most_tokens
     }
 
     pub fn capacity(&self) -> Option<Capacity> {
@@ -130,12 +148,12 @@ impl Sequences {
         }
     }
 
-    /// The tokens of the longest sequence. With a capacity, of the longest that there may be.
+    /// The tokens of the longest sequence. With a capacity, or growing, of the longest that there may be.
     pub fn longest(&self) -> usize {
         if !self.is_packed() || self.capacity().is_some() {
             return self.time;
         }
-        self.spans().map(|span| span.len()).max().unwrap_or(0)
+        self.most_tokens().or_else(|| self.spans().map(|span| span.len()).max()).unwrap_or(0)
     }
 
     pub fn has_empty(&self) -> bool {
@@ -171,14 +189,20 @@ impl Sequences {
     }
 
     fn with_packing(&self, spans: Box<[Range<usize>]>, capacity: Option<Capacity>) -> Self {
-        let packing = Packing {
+        Self { batch: self.batch, time: self.time, packing: Some(Arc::new(Packing::new(spans, capacity))) }
+    }
+}
+
+impl Packing {
+    fn new(spans: Box<[Range<usize>]>, capacity: Option<Capacity>) -> Self {
+        Self {
             spans,
             capacity,
+            most_tokens: None,
             was_read: AtomicBool::new(false),
             #[cfg(feature = "gpu")]
             tables: Default::default(),
-        };
-        Self { batch: self.batch, time: self.time, packing: Some(Arc::new(packing)) }
+        }
     }
 }
 

@@ -3,10 +3,10 @@
 use std::{fmt, iter::zip};
 
 use burn::{
-    backend::{DispatchDevice, TensorMetadata, fusion::custom::StreamId},
-    tensor::{DType, Tensor},
+    backend::{DispatchDevice, fusion::custom::StreamId},
+    tensor::Tensor,
 };
-use kernels::common::warn_once;
+use kernels::common::{Sequences, warn_once};
 
 use super::{
     NAME,
@@ -15,11 +15,13 @@ use super::{
 use crate::{
     Error,
     models::{LanguageModel, ModelState},
-    ops::backend::graph::{Graph, check_streams, duplicate, home_stream, overwrite},
+    ops::backend::graph::{Graph, check_streams, duplicate, home_stream, overwrite, refill_tables},
 };
 
 /// A recording costs a few rounds. It waits for this many with the same sequences, and needs as many to come.
 const PATIENCE: usize = 8;
+/// A recording serves until attention's caches are full. They get room for a quarter more, and for at least this many tokens.
+const LEAST_ROOM: usize = 512;
 
 #[derive(Debug)]
 pub(super) struct Replay {
@@ -52,17 +54,17 @@ impl Replay {
         assert!(StreamId::current() == self.stream, "a generator keeps to one stream");
         let repeats = self.last.filter(|&(last, _)| last == tokens.len()).map_or(0, |(_, repeats)| repeats);
         self.last = Some((tokens.len(), repeats + 1));
-        if repeats == 0 {
+        let is_spent = self.recording.as_ref().is_some_and(Recording::is_spent);
+        if repeats == 0 || is_spent {
             self.recording = None;
         }
-        // A cache is longer at each round.
-        if repeats == PATIENCE && rounds_left >= PATIENCE && !state.has_cache() {
+        if (repeats == PATIENCE || repeats > PATIENCE && is_spent) && rounds_left >= PATIENCE {
             self.recording = (passes.model.check_blocks_replayable())
-                .and_then(|()| Recording::new(passes, tokens, &state))
+                .and_then(|()| Recording::new(passes, tokens, &state, rounds_left))
                 .inspect_err(|reason| warn_once(format!("new tokens are not replayed as a graph: {reason}")))
                 .ok();
         }
-        match &self.recording {
+        match &mut self.recording {
             Some(recording) => recording.replay(passes, tokens),
             None => passes.step(tokens, state),
         }
@@ -74,41 +76,91 @@ struct Recording {
     ids: Tensor<2>,
     /// The graph reads it, and then replaces it.
     state: ModelState,
+    growth: Option<Growth>,
     logits: Tensor<3>,
 }
 
-impl Recording {
-    fn new(passes: &Passes, tokens: &[u32], start: &ModelState) -> Result<Self, String> {
-        check_streams(&passes.model)?;
-        if start.parts().iter().any(|part| part.dtype() != DType::F32) {
-            return Err("the state is not f32".into());
+/// Where the tokens lie in every one of attention's caches.
+struct Growth {
+    /// What the graph was recorded with, which holds the tables that it reads.
+    recorded: Sequences,
+    now: Sequences,
+    room: usize,
+}
+
+impl Growth {
+    /// Also returns the state with caches that have room for some rounds. `None` if it has no caches.
+    fn new(state: &ModelState, rounds_left: usize) -> Result<Option<(Self, ModelState)>, String> {
+        let (mut all, mut room) = (Vec::new(), 0);
+        let state = state.clone().map_caches(|cache| {
+            room = rounds_left.min(LEAST_ROOM.max(cache.sequences().longest() / 4));
+            let cache = cache.with_room(room);
+            all.push(cache.sequences().clone());
+            cache
+        });
+        let Some(now) = all.pop() else { return Ok(None) };
+        if all.iter().any(|other| *other != now) {
+            return Err("its caches differ in length".into());
         }
+        let recorded = one_longer(&now).growing(now.longest() + room);
+        let state = state.map_caches(|cache| cache.holding(&recorded));
+        Ok(Some((Self { recorded, now, room }, state)))
+    }
+}
+
+fn one_longer(sequences: &Sequences) -> Sequences {
+    let spans = sequences.spans().map(|span| span.start..span.end + 1).collect();
+    Sequences::packed(sequences.batch, sequences.time, spans)
+}
+
+impl Recording {
+    fn new(passes: &Passes, tokens: &[u32], start: &ModelState, rounds_left: usize) -> Result<Self, String> {
+        check_streams(&passes.model)?;
+        let fixed_parts = |state: &ModelState| state.clone().without_caches().parts();
         let ids =
             Tensor::<2>::from_dispatch(duplicate(passes.upload(tokens, [tokens.len(), 1]).into_dispatch()));
-        let state = start.clone().map_parts(duplicate);
-        let replace_state = |new: ModelState| {
-            zip(state.parts(), new.parts()).for_each(|(old, new)| overwrite(old, Some(new)))
+        let (growth, roomy) = Growth::new(start, rounds_left)?.unzip();
+        let state = roomy.unwrap_or_else(|| start.clone()).map_parts(duplicate);
+        let replace_state = |new: &ModelState| {
+            zip(fixed_parts(&state), fixed_parts(new)).for_each(|(old, new)| overwrite(old, Some(new)))
         };
         let (graph, logits) = Graph::record(&ids.device(), || {
             let (logits, end) = passes.launch_step(ids.clone(), state.clone())?;
-            replace_state(end);
-            Ok(logits)
+            let mut is_in_place = true;
+            replace_state(&end.map_caches(|cache| {
+                is_in_place &= cache.sequences().is_growing();
+                cache
+            }));
+            is_in_place
+                .then_some(logits)
+                .ok_or_else(|| Error::unsupported(NAME, "a block replaces its cache"))
         })?;
         // The run before the recording has moved it on.
-        replace_state(start.clone());
-        Ok(Self { graph, ids, state, logits })
+        replace_state(start);
+        Ok(Self { graph, ids, state, growth, logits })
     }
 
-    fn replay(&self, passes: &Passes, tokens: &[u32]) -> Result<Front, Error> {
+    /// Whether the caches have no room for another round.
+    fn is_spent(&self) -> bool {
+        self.growth.as_ref().is_some_and(|growth| growth.room == 0)
+    }
+
+    fn replay(&mut self, passes: &Passes, tokens: &[u32]) -> Result<Front, Error> {
         log::trace!("a round of new tokens is replayed");
         overwrite(
             self.ids.clone().into_dispatch(),
             Some(passes.upload(tokens, self.ids.dims()).into_dispatch()),
         );
+        let mut state = self.state.clone();
+        if let Some(Growth { recorded, now, room }) = &mut self.growth {
+            (*now, *room) = (one_longer(now), *room - 1);
+            refill_tables(recorded, now, self.ids.clone().into_dispatch());
+            state = state.map_caches(|cache| cache.holding(now));
+        }
         // SAFETY: `self` holds what the graph reads and writes, and `passes` holds the weights. The generator
         // uses its clone of the state only once the logits have arrived. `step` has checked the stream.
         unsafe { self.graph.replay(NAME) }?;
-        Ok(Front { logits: download(self.logits.clone())?, state: self.state.clone() })
+        Ok(Front { logits: download(self.logits.clone())?, state })
     }
 }
 

@@ -1,10 +1,10 @@
-//! Copies of f32 tensors, to new buffers or to ones whose address must stay.
+//! Copies of float tensors, to new buffers or to ones whose address must stay.
 
-use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use super::{
+    baseline::element,
     cube::empty,
     dense::contiguous,
     items::{item, unit_for_each},
@@ -23,7 +23,7 @@ pub fn overwrite(target: &CubeTensor, source: Option<CubeTensor>) {
     let (source, length) = (source.map(contiguous), target.meta.num_elements());
     let copied = source.as_ref().map_or(0, |source| source.meta.num_elements());
     assert!(target.is_contiguous() && copied <= length);
-    assert!(source.iter().chain([target]).all(|tensor| tensor.dtype == DType::F32));
+    assert!(source.iter().all(|source| source.dtype == target.dtype));
     let launch = unit_for_each(target, length);
     // SAFETY: the target holds `length` values, and the source `copied`.
     unsafe {
@@ -35,14 +35,21 @@ pub fn overwrite(target: &CubeTensor, source: Option<CubeTensor>) {
             launch.bind(target),
             copied,
             length,
+            element(target.dtype),
         );
     }
 }
 
 #[cube(launch_unchecked)]
-fn copy_or_clear(source: &[f32], target: &mut [f32], copied: usize, length: usize) {
+fn copy_or_clear<E: Float>(
+    source: &[E],
+    target: &mut [E],
+    copied: usize,
+    length: usize,
+    #[define(E)] _dtype: ElemType,
+) {
     if item() < length {
-        let mut value = 0.0f32;
+        let mut value = E::cast_from(0.0f32);
         if item() < copied {
             value = source[item()];
         }

@@ -79,13 +79,13 @@ impl Sequences {
         self.flag_table(beside, "padding", Self::padding)
     }
 
-    /// Makes every table of these sequences with a capacity describe `other` ones, in its own buffer.
+    /// Makes every table of these sequences, which have a capacity or are growing, describe `other` ones, in its own buffer.
     pub fn refill_tables(&self, other: &Sequences) {
-        let (Some(capacity), Some((tables, _))) = (self.capacity(), self.tables()) else { return };
-        let other = other.filled_to(capacity);
+        let Some((tables, _)) = self.tables() else { return };
+        let other = self.capacity().map_or_else(|| other.clone(), |capacity| other.filled_to(capacity));
         for Table { key, buffer, fill, .. } in &*tables.lock() {
             let words = fill(&other);
-            assert_eq!(words.len(), buffer.meta.num_elements(), "{key:?} has outgrown {capacity:?}");
+            assert_eq!(words.len(), buffer.meta.num_elements(), "{key:?} has outgrown {:?}", self.capacity());
             buffer.client.write(&buffer.handle, Bytes::from_elems(words));
         }
     }

@@ -1,4 +1,7 @@
-use std::{iter::zip, ops::Range};
+use std::{
+    iter::{repeat_n, zip},
+    ops::Range,
+};
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use kernels::{attention::Spans, common::Sequences};
@@ -75,7 +78,26 @@ impl KeyValueCache {
     /// The cache of a replayed graph, which has run on these `sequences` in place of those that it recorded.
     #[cfg(all(feature = "gpu", feature = "training"))]
     pub(crate) fn replayed_on(self, sequences: &Sequences) -> Self {
-        if self.sequences.capacity().is_some() { Self { sequences: sequences.clone(), ..self } } else { self }
+        if self.sequences.capacity().is_some() { self.holding(sequences) } else { self }
+    }
+
+    /// A copy in which each sequence has room for this many more tokens.
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn with_room(self, room: usize) -> Self {
+        let spans = self.sequences.spans().collect();
+        self.gather_with_room(spans, room)
+    }
+
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn sequences(&self) -> &Sequences {
+        &self.sequences
+    }
+
+    /// The same tensors, which hold these sequences. If those are [growing](Sequences::growing), they include the
+    /// next call's tokens, which it writes in place.
+    #[cfg(all(feature = "gpu", feature = "training"))]
+    pub(crate) fn holding(self, sequences: &Sequences) -> Self {
+        Self { sequences: sequences.clone(), ..self }
     }
 
     /// `[key_heads, size]`
@@ -165,6 +187,9 @@ impl KeyValueCache {
     /// The sequences stay where they are if each has room before the next, and in its row.
     fn grown(&self, tokens: &Sequences) -> Sequences {
         let old @ &Sequences { batch, time, .. } = &self.sequences;
+        if old.is_growing() {
+            return old.clone();
+        }
         let spans =
             Vec::from_iter(zip(old.spans(), tokens.spans()).map(|(old, new)| old.start..old.end + new.len()));
         let nexts = old.spans().skip(1).map(|span| span.start).chain([old.tokens()]);
@@ -175,8 +200,13 @@ impl KeyValueCache {
     }
 
     fn gather(self, spans: Vec<Range<usize>>) -> Self {
-        let sequences = in_one_row(spans.iter().map(|span| span.len()), |length| length);
-        let mut tokens = Vec::from_iter(spans.into_iter().flatten().map(|token| token as i32));
+        self.gather_with_room(spans, 0)
+    }
+
+    fn gather_with_room(self, spans: Vec<Range<usize>>, room: usize) -> Self {
+        let sequences = in_one_row(spans.iter().map(|span| span.len()), |length| length + room);
+        let places = spans.into_iter().flat_map(|span| span.chain(repeat_n(0, room)));
+        let mut tokens = Vec::from_iter(places.map(|token| token as i32));
         tokens.resize(sequences.time, 0);
         let tokens =
             Tensor::<1, Int>::from_data(TensorData::new(tokens, [sequences.time]), &self.keys.device());

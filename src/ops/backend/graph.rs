@@ -92,7 +92,7 @@ pub(crate) fn check_streams(module: &impl Module) -> Result<(), String> {
     if search.has_foreign_weight { Err("some weights were made on another thread".into()) } else { Ok(()) }
 }
 
-/// The same f32 values, in a contiguous buffer that nothing else holds.
+/// The same values, in a contiguous buffer that nothing else holds.
 pub(crate) fn duplicate(tensor: DispatchTensor) -> DispatchTensor {
     like_first_on_gpu("duplicate", vec![tensor], |mut tensors| copy::duplicate(tensors.remove(0)))
 }

@@ -4,10 +4,11 @@ use std::{fs, iter::zip, sync::atomic::Ordering::Relaxed, thread};
 
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
+    blocks::GatedAttentionConfig,
     checkpoints,
     data::Tokenizer,
     generation::{Finish, GenerationConfig, Prompt},
-    models::{LanguageModel, ModelState},
+    models::{Architecture, LanguageModel, LanguageModelConfig, ModelState},
 };
 use safetensors::SafeTensors;
 
@@ -106,12 +107,30 @@ fn replay_changes_no_token() {
                 let ends = [Finish::EndToken, Finish::MaxTokens]
                     .map(|end| want.iter().position(|token| token.finish == Some(end)));
                 assert!(has_cache || ends[0] > Some(40) && ends[1].is_some(), "the ends are at {ends:?}");
-                let is_due = name != "cpu" && !has_cache;
+                let is_due = name != "cpu";
                 assert!(
                     never == 0 && if is_due { replays > 10 } else { replays == 0 },
                     "{replays} replays on {name}"
                 );
             }
+        }
+        String::new()
+    });
+}
+
+/// A recording has room for 512 tokens.
+#[test]
+fn replays_go_on_when_the_cache_is_full() {
+    let test = concat!(module_path!(), "::replays_go_on_when_the_cache_is_full");
+    in_fresh_process(test, || {
+        let (logs, blocks) = (Logs::capture(), vec![GatedAttentionConfig::new(8).with_head_size(8).into()]);
+        let config = LanguageModelConfig::new(Architecture::GatedDelta, 16, 8, blocks);
+        for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+            let model = with_random_weights(&config, &device, DType::F32);
+            let draw =
+                |replay| run(&GenerationConfig::new(540).with_replay(replay), &model, [Prompt::new([1, 2])]);
+            assert_eq!(draw(true), draw(false), "on {name}");
+            assert_eq!(logs.take_with("is replayed").len(), 540 - 9, "on {name}");
         }
         String::new()
     });

@@ -139,8 +139,8 @@ fn prompts_take_the_chunked_kernels_and_new_tokens_the_steps() {
                 }
             }
             // A GPU's convolution is one launch as it is, and the CPU has products of its own for few rows.
-            // The six blocks have 2, 10, 5, 3, 12 and 2 weights, and then comes the head.
-            let [convolutions, products] = if name == "cpu" { [2, 0] } else { [0, 35] };
+            // The six blocks have 2, 10, 2, 2, 11 and 2 sets of weights that share an input, and then comes the head.
+            let [convolutions, products] = if name == "cpu" { [2, 0] } else { [0, 30] };
             for (kind, count) in [("recurrence", 4), ("convolution", convolutions), ("product", products)] {
                 generator.next();
                 assert_eq!(steps(kind), count, "{kind} on {name}");
