@@ -16,6 +16,8 @@ mod interruptions;
 mod lora_checkpoints;
 mod memory;
 mod mixtures;
+#[cfg(feature = "mpi")]
+mod nccl;
 mod process;
 #[cfg(feature = "mpi")]
 mod ranks;

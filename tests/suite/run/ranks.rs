@@ -21,7 +21,7 @@ use crate::{
 pub const MPIRUN: &str = "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --mca pml ob1 \
                           --mca btl self,vader --mca mpi_yield_when_idle 1 -n";
 
-fn mpirun(desk: &Desk, ranks: usize, prefix: &[&str], flags: &str) -> Command {
+pub fn mpirun(desk: &Desk, ranks: usize, prefix: &[&str], flags: &str) -> Command {
     let count = ranks.to_string();
     let launcher =
         Vec::from_iter(MPIRUN.split_whitespace().chain([count.as_str()]).chain(prefix.iter().copied()));
@@ -194,13 +194,20 @@ fn ranks_that_differ_are_refused() {
 
 #[test]
 fn a_signal_to_one_rank_saves_all_and_a_rank_that_dies_ends_the_job() {
+    check_a_signal_and_a_death(2, "", "cpu");
+}
+
+/// Each rank's shell runs `setup` first.
+pub fn check_a_signal_and_a_death(ranks: usize, setup: &str, device: &str) {
     let (desk, job) = (Desk::new(), "--config job.toml --steps 1000000 --val-every 1000000 --warm-up 5");
-    let noting_its_id = ["sh", "-c", "echo $$ > rank-$OMPI_COMM_WORLD_RANK; exec \"$0\" \"$@\""];
+    let script = format!("{setup} echo $$ > rank-$OMPI_COMM_WORLD_RANK; exec \"$0\" \"$@\"");
+    let command = |flags: &str| {
+        mpirun(&desk, ranks, &["sh", "-c", &script], &format!("{flags} --device {device} --precision f32"))
+    };
+    let run = |flags: &str| succeeded(command(flags).output().unwrap());
     for (signal, flags) in [("TERM", job), ("KILL", "--resume")] {
         let steps = if signal == "TERM" { 0 } else { metrics(&desk.path("broken")).len() };
-        let mut child = mpirun(&desk, 2, &noting_its_id, &format!("{flags} --save-every 4 --out broken"))
-            .spawn()
-            .unwrap();
+        let mut child = command(&format!("{flags} --save-every 4 --out broken")).spawn().unwrap();
         desk.wait_for_step(&mut child, "broken", steps + 10);
         let second = fs::read_to_string(desk.path("rank-1")).unwrap();
         assert!(
@@ -212,7 +219,7 @@ fn a_signal_to_one_rank_saves_all_and_a_rank_that_dies_ends_the_job() {
         assert_eq!((output.status.code(), is_saved), want, "{output:?}");
     }
     let last = fs::read_to_string(desk.path("broken/metrics.jsonl")).unwrap().lines().count() + 2;
-    assert!(!run(&desk, 2, &format!("--resume --out broken --stop-after {last}")).contains("warning"));
-    run(&desk, 2, &format!("{job} --out whole --stop-after {last}"));
+    assert!(!run(&format!("--resume --out broken --stop-after {last}")).contains("warning"));
+    run(&format!("{job} --out whole --stop-after {last}"));
     assert_same(&desk.path("broken"), &desk.path("whole"));
 }
