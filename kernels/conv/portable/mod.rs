@@ -7,7 +7,7 @@ use std::{iter::zip, ops::Range, sync::Arc};
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use self::kernels::{Config, FilterLaunch, UNITS};
+use self::kernels::{Config, FilterLaunch, PartLaunch, UNITS};
 use super::Problem;
 use crate::common::{
     Kernel, Planned, Spec,
@@ -26,12 +26,14 @@ use crate::common::{
 /// The bytes that a unit loads at once, where the channels allow.
 const VECTOR_BYTES: usize = 16;
 /// The taps that a unit may hold, over all its channels.
-const MAX_TAPS: usize = 32;
+const MAX_TAPS: usize = 16;
 /// Chunks are as long as leaves this many units, because each one reads a margin and leaves sums.
 const UNITS_TO_FILL_A_GPU: usize = 1 << 17;
 /// At least the widest window, so that only a sequence's first chunk touches its start state.
 const MIN_CHUNK: usize = 32;
 const MAX_CHUNK: usize = 128;
+/// The parts that one launch of the backward takes on CUDA. A narrow one would not fill the card alone.
+const CUDA_PARTS: usize = 3;
 
 pub fn plan(problem: &Problem, device: &CubeDevice) -> Planned<CubeTensor> {
     plan_in_parts(problem, device, std::slice::from_ref(&(0..problem.channels)))
@@ -115,6 +117,14 @@ impl Conv {
         Some(edges)
     }
 
+    /// The dtype and the length of a vector of activations, as the kernels load it.
+    fn stored(&self) -> (DType, usize) {
+        match (self.problem.dtype, self.vector_size) {
+            (DType::BF16, size @ 2..) => (DType::U32, size / 2),
+            same => same,
+        }
+    }
+
     fn vectors(&self) -> usize {
         self.problem.channels / self.vector_size
     }
@@ -176,6 +186,7 @@ impl Kernel<CubeTensor> for Conv {
                 launch.grid(),
                 launch.dim(),
                 self.vector_size,
+                self.stored().1,
                 chunks.bind(&launch),
                 inputs.filter(&launch, 0, self.vectors()),
                 launch.bind(x),
@@ -185,7 +196,7 @@ impl Kernel<CubeTensor> for Conv {
                 launch.bind(&final_state),
                 inputs.pitch,
                 self.config,
-                element(x.dtype),
+                [x.dtype, self.stored().0].map(element),
             );
         }
         let y = chunks.clear_padding(y);
@@ -204,13 +215,19 @@ impl Kernel<CubeTensor> for Conv {
         let (x, output) = (&inputs.x, self.problem.output());
         let (x_grad, sums) = (empty(x, &output), empty(x, &Spec::new(self.sums(), DType::F32)));
         let (edges, chunks) = (self.pack_edges(&inputs, &final_grad), self.chunking.upload(x));
-        for (part, y_grad) in zip(&self.parts, output_grads) {
+        let y_grad = |(part, y_grad): (&Range<usize>, Option<CubeTensor>)| {
             let spec = Spec::new(with_channels(output.shape.clone(), part.len()), output.dtype);
-            let (y_grad, grad_pitch) =
-                token_rows(y_grad.unwrap_or_else(|| zeros(x, &spec)), self.vector_size);
-            let [first_vector, vectors] =
-                [part.start, part.len()].map(|channels| channels / self.vector_size);
+            (part.clone(), token_rows(y_grad.unwrap_or_else(|| zeros(x, &spec)), self.vector_size))
+        };
+        let y_grads = Vec::from_iter(zip(&self.parts, output_grads).map(y_grad));
+        for parts in y_grads.chunks(if is_cuda(&x.device) { CUDA_PARTS } else { 1 }) {
+            let vectors = parts.iter().map(|(part, _)| part.len()).sum::<usize>() / self.vector_size;
             let launch = self.launch(x, vectors);
+            // Only CUDA has more than one, and it has no limit on buffers.
+            let bind = |(index, (part, (y_grad, pitch))): (usize, &(Range<usize>, (CubeTensor, usize)))| {
+                let y_grads = if index == 0 { launch.bind(y_grad) } else { y_grad.clone().into_buffer_arg() };
+                PartLaunch::new(y_grads, pitch / self.vector_size, part.start / self.vector_size)
+            };
             // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes, or the part's.
             unsafe {
                 kernels::conv_backward::launch_unchecked(
@@ -218,20 +235,19 @@ impl Kernel<CubeTensor> for Conv {
                     launch.grid(),
                     launch.dim(),
                     self.vector_size,
+                    self.stored().1,
                     chunks.bind(&launch),
                     inputs.filter(&launch, self.edge(0).offset / self.vector_size, self.vectors()),
                     launch.bind(x),
-                    launch.bind(&y_grad),
+                    parts.iter().enumerate().map(bind).collect(),
                     launch.bind(&x_grad),
                     launch.bind(&sums),
                     launch.bind_optional(edges.as_ref()),
                     inputs.pitch,
-                    grad_pitch / self.vector_size,
-                    first_vector,
                     vectors,
                     final_grad.is_some().into(),
                     self.config,
-                    element(x.dtype),
+                    [x.dtype, self.stored().0].map(element),
                 );
             }
         }
