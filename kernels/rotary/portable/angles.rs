@@ -11,7 +11,7 @@ use crate::{
             Launch,
             cube::{empty, required, unpack},
             dense::{contiguous, zeros},
-            items::{item, unit_for_each},
+            items::{UNITS, item, unit_for_each},
         },
     },
     rotary::Angles,
@@ -19,14 +19,18 @@ use crate::{
 
 /// The tokens whose loads a unit keeps in flight.
 const BATCH: usize = 8;
+/// A cube takes this many angles, and cuts their sequences into segments.
+const COLUMNS: usize = 16;
+const SEGMENTS: usize = UNITS / COLUMNS;
 
 impl Angles {
-    /// A launch with a unit for each angle of each sequence, and where the sequences lie.
+    /// A launch with a unit for each angle of each segment, and where the sequences lie.
     fn walk(&self, beside: &CubeTensor) -> (Launch, BufferArg, WalkLaunch) {
         let bounds =
             |own: &Sequences| own.spans().flat_map(|span| [span.start as u32, span.end as u32]).collect();
         let table = self.sequences.table(beside, ("bounds", Vec::new()), bounds);
-        let launch = unit_for_each(beside, self.sequences.count() * self.heads * self.turns);
+        let cubes = (self.sequences.count() * self.heads * self.turns).div_ceil(COLUMNS);
+        let launch = Launch::new(beside, cubes, UNITS, UNITS * size_of::<f32>());
         let bounds = launch.bind_optional(table.as_ref());
         let row_tokens = if table.is_some() { 0 } else { self.sequences.time };
         (launch, bounds, WalkLaunch::new(self.sequences.count(), self.heads, self.turns, row_tokens))
@@ -125,6 +129,17 @@ struct Walk {
     row_tokens: usize,
 }
 
+/// What one unit walks: a part of one sequence, in one angle. That of a spare unit is empty.
+#[derive(CubeType)]
+struct Segment {
+    start: usize,
+    end: usize,
+    column: usize,
+    /// Of the angle in a state.
+    index: usize,
+    exists: bool,
+}
+
 #[cube]
 impl Walk {
     /// The first token of a sequence for a `side` of 0, and its end for 1.
@@ -135,8 +150,92 @@ impl Walk {
         }
         token
     }
+
+    fn segment(&self, bounds: &[u32]) -> Segment {
+        let (index, width) = (CUBE_POS * COLUMNS + UNIT_POS as usize % COLUMNS, self.heads * self.turns);
+        let (sequence, exists) = ((index / width).min(self.sequences - 1), index < self.sequences * width);
+        let first = self.bound(bounds, sequence, 0usize);
+        let last = select(exists, self.bound(bounds, sequence, 1usize), first);
+        let length = (last - first).div_ceil(SEGMENTS);
+        let start = (first + UNIT_POS as usize / COLUMNS * length).min(last);
+        Segment { start, end: (start + length).min(last), column: index % width, index, exists }
+    }
+
+    /// The angle after a segment, from the one before it.
+    fn advanced(
+        &self,
+        segment: &Segment,
+        rates: &[f32],
+        steps: &[f32],
+        angles: &mut [f32],
+        before: f32,
+        #[comptime] writes: bool,
+    ) -> f32 {
+        let (turn, head) = (segment.column % self.turns, segment.column / self.turns);
+        let mut angle = before;
+        let mut changes = Array::<f32>::new(BATCH);
+        for first in range_stepped(segment.start, segment.end, BATCH) {
+            #[unroll]
+            for i in 0..BATCH {
+                let token = (first + i).min(segment.end - 1);
+                changes[i] = rates[token * self.turns + turn] * steps[token * self.heads + head];
+            }
+            #[unroll]
+            for i in 0..BATCH {
+                if first + i < segment.end {
+                    angle = wrapped(angle + changes[i]);
+                    if writes {
+                        angles[(first + i) * self.heads * self.turns + segment.column] = angle;
+                    }
+                }
+            }
+        }
+        angle
+    }
+
+    /// `later` plus a segment's gradients, from its last token to its first.
+    fn summed(
+        &self,
+        segment: &Segment,
+        grads: &[f32],
+        sums: &mut [f32],
+        later: f32,
+        has_grads: u32,
+        #[comptime] writes: bool,
+    ) -> f32 {
+        let (length, width) = (segment.end - segment.start, self.heads * self.turns);
+        let mut sum = later;
+        let mut terms = Array::<f32>::new(BATCH);
+        for done in range_stepped(0usize, length, BATCH) {
+            #[unroll]
+            for i in 0..BATCH {
+                terms[i] = 0.0f32;
+                if has_grads != 0 {
+                    terms[i] = grads[(segment.end - (done + i + 1).min(length)) * width + segment.column];
+                }
+            }
+            #[unroll]
+            for i in 0..BATCH {
+                if done + i < length {
+                    sum += terms[i];
+                    if writes {
+                        sums[(segment.end - (done + i + 1)) * width + segment.column] = sum;
+                    }
+                }
+            }
+        }
+        sum
+    }
 }
 
+#[cube]
+fn wrapped(angle: f32) -> f32 {
+    let rest = angle - (angle / TAU).floor() * TAU;
+    let rest = select(rest < 0.0f32, 0.0f32, rest);
+    select(rest >= TAU, 0.0f32, rest)
+}
+
+/// Each unit walks its segment twice: for its total, and then from the totals before it.
 #[cube(launch_unchecked)]
 fn advance(
     bounds: &[u32],
@@ -148,36 +247,27 @@ fn advance(
     walk: &Walk,
     has_start: u32,
 ) {
-    let (index, width) = (item(), walk.heads * walk.turns);
-    if index >= walk.sequences * width {
-        terminate!();
-    }
-    let (sequence, column) = (index / width, index % width);
-    let last = walk.bound(bounds, sequence, 1usize);
-    let mut angle = 0.0f32;
-    if has_start != 0 {
-        angle = start[index];
-    }
-    let mut changes = Array::<f32>::new(BATCH);
-    for first in range_stepped(walk.bound(bounds, sequence, 0usize), last, BATCH) {
-        #[unroll]
-        for i in 0..BATCH {
-            let token = (first + i).min(last - 1);
-            changes[i] = rates[token * walk.turns + column % walk.turns]
-                * steps[token * walk.heads + column / walk.turns];
+    let (segment, unit) = (walk.segment(bounds), UNIT_POS as usize);
+    let mut totals = Shared::<[f32]>::new_slice(UNITS);
+    totals[unit] = walk.advanced(&segment, rates, steps, angles, 0.0f32, false);
+    sync_cube();
+    if segment.exists {
+        let mut angle = 0.0f32;
+        if has_start != 0 {
+            angle = start[segment.index];
         }
-        #[unroll]
-        for i in 0..BATCH {
-            if first + i < last {
-                angle += changes[i];
-                angle -= (angle / TAU).floor() * TAU;
-                angle = select(angle < 0.0f32, 0.0f32, angle);
-                angle = select(angle >= TAU, 0.0f32, angle);
-                angles[(first + i) * width + column] = angle;
+        let last = walk.bound(bounds, segment.index / (walk.heads * walk.turns), 1usize);
+        if segment.start < last {
+            for earlier in 0..unit / COLUMNS {
+                angle = wrapped(angle + totals[earlier * COLUMNS + unit % COLUMNS]);
             }
         }
+        angle = walk.advanced(&segment, rates, steps, angles, angle, true);
+        // The state is the last token's angle, bit for bit, or the start of a sequence without any.
+        if segment.end == last && (segment.start < last || unit < COLUMNS) {
+            end[segment.index] = angle;
+        }
     }
-    end[index] = angle;
 }
 
 /// The gradient of each token's change is the sum of those of its own angle and of all later ones.
@@ -192,35 +282,23 @@ fn sum_later(
     has_angle_grads: u32,
     has_end_grad: u32,
 ) {
-    let (index, width) = (item(), walk.heads * walk.turns);
-    if index >= walk.sequences * width {
-        terminate!();
-    }
-    let (sequence, column) = (index / width, index % width);
-    let last = walk.bound(bounds, sequence, 1usize);
-    let length = last - walk.bound(bounds, sequence, 0usize);
-    let mut sum = 0.0f32;
-    if has_end_grad != 0 {
-        sum = end_grad[index];
-    }
-    let mut terms = Array::<f32>::new(BATCH);
-    for done in range_stepped(0usize, length, BATCH) {
-        #[unroll]
-        for i in 0..BATCH {
-            terms[i] = 0.0f32;
-            if has_angle_grads != 0 {
-                terms[i] = angle_grads[(last - (done + i + 1).min(length)) * width + column];
-            }
+    let (segment, unit) = (walk.segment(bounds), UNIT_POS as usize);
+    let mut totals = Shared::<[f32]>::new_slice(UNITS);
+    totals[unit] = walk.summed(&segment, angle_grads, sums, 0.0f32, has_angle_grads, false);
+    sync_cube();
+    if segment.exists {
+        let mut sum = 0.0f32;
+        if has_end_grad != 0 {
+            sum = end_grad[segment.index];
         }
-        #[unroll]
-        for i in 0..BATCH {
-            if done + i < length {
-                sum += terms[i];
-                sums[(last - (done + i + 1)) * width + column] = sum;
-            }
+        for later in unit / COLUMNS + 1..SEGMENTS {
+            sum += totals[later * COLUMNS + unit % COLUMNS];
+        }
+        sum = walk.summed(&segment, angle_grads, sums, sum, has_angle_grads, true);
+        if unit < COLUMNS {
+            start_grad[segment.index] = sum;
         }
     }
-    start_grad[index] = sum;
 }
 
 /// A token has a unit for each of its rates, and then one for each of its steps.

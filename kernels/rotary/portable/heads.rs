@@ -28,25 +28,36 @@ impl Heads {
         SizesLaunch::new(self.tokens(), groups, self.heads, size, self.turns, has_bias.into())
     }
 
-    fn pairs(&self) -> usize {
-        self.dims[3].div_ceil(2)
+    fn vector_size(&self) -> usize {
+        if self.dims[3].is_multiple_of(4) { 4 } else { 1 }
+    }
+
+    fn unit_channels(&self) -> usize {
+        self.vector_size().max(2)
+    }
+
+    /// The units for one head.
+    fn units(&self) -> usize {
+        self.dims[3].div_ceil(self.unit_channels())
     }
 
     fn bias_grad(&self, grads: &CubeTensor, angles: Option<&CubeTensor>) -> CubeTensor {
         let ([spec, _], slices) = (self.wide_grads(), self.tokens().div_ceil(SLICE));
         let dims = [slices, 1, spec.elements()];
         let partials = empty(grads, &Spec::new(dims, DType::F32));
-        let launch = unit_for_each(grads, slices * self.heads * self.pairs());
+        let launch = unit_for_each(grads, slices * self.heads * self.units());
         // SAFETY: as in `forward`, and there is a row of partial sums for each slice.
         unsafe {
             sum_slices::launch_unchecked(
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
+                self.vector_size(),
                 launch.bind(grads),
                 launch.bind_optional(angles),
                 launch.bind(&partials),
                 self.sizes(true),
+                self.unit_channels(),
                 element(self.dtype),
             );
         }
@@ -63,7 +74,7 @@ impl Kernel<CubeTensor> for Heads {
         let [x, bias, angles] = unpack(inputs).map(|input| input.map(contiguous));
         let x = required(x);
         let result = empty(&x, &self.result());
-        let launch = unit_for_each(&x, self.tokens() * self.heads * self.pairs());
+        let launch = unit_for_each(&x, self.tokens() * self.dims[2] * self.units());
         // SAFETY: the tensors are contiguous and have the problem's shapes. A last channel without a partner is
         // masked, and an absent tensor is not read.
         unsafe {
@@ -71,11 +82,13 @@ impl Kernel<CubeTensor> for Heads {
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
+                self.vector_size(),
                 launch.bind(&x),
                 launch.bind_optional(bias.as_ref()),
                 launch.bind_optional(angles.as_ref()),
                 launch.bind(&result),
                 self.sizes(bias.is_some()),
+                self.unit_channels(),
                 element(self.dtype),
             );
         }
@@ -93,13 +106,14 @@ impl Kernel<CubeTensor> for Heads {
         let (x, [grads]) = (required(x), present(output_grads).map(contiguous));
         let x_grad = empty(&x, &Spec::new(self.dims, self.dtype));
         let angle_grads = angles.as_ref().map(|_| empty(&x, &self.wide_grads()[1]));
-        let launch = unit_for_each(&x, self.tokens() * self.dims[2] * self.pairs());
+        let launch = unit_for_each(&x, self.tokens() * self.dims[2] * self.units());
         // SAFETY: as in `forward`.
         unsafe {
             turn_back::launch_unchecked(
                 &launch.client,
                 launch.grid(),
                 launch.dim(),
+                self.vector_size(),
                 launch.bind(&x),
                 launch.bind_optional(bias.as_ref()),
                 launch.bind_optional(angles.as_ref()),
@@ -107,6 +121,7 @@ impl Kernel<CubeTensor> for Heads {
                 launch.bind(&x_grad),
                 launch.bind_optional(angle_grads.as_ref()),
                 self.sizes(bias.is_some()),
+                self.unit_channels(),
                 element(self.dtype),
             );
         }
@@ -124,133 +139,190 @@ struct Sizes {
     has_bias: u32,
 }
 
-/// Two neighbouring channels.
+/// The neighbouring channels that one unit takes: a vector of them, or else one pair.
 #[derive(CubeType)]
-struct Pair {
-    first: f32,
-    second: f32,
+struct Channels {
+    /// Which of a head's units it is.
+    index: usize,
+    size: usize,
+    turns: usize,
+    #[cube(comptime)]
+    count: usize,
 }
 
 #[cube]
 impl Sizes {
-    fn pairs(&self) -> usize {
-        self.size.div_ceil(2)
+    /// What this unit takes, and the row that it takes them from.
+    fn place(&self, #[comptime] count: usize) -> (usize, Channels) {
+        let units = self.size.div_ceil(count);
+        (item() / units, Channels { index: item() % units, size: self.size, turns: self.turns, count })
     }
+}
 
-    /// Turns a pair of the vector of this token and head. `direction` is 1, or −1 to turn back.
-    fn turned(&self, own: &Pair, angles: &[f32], vector: usize, pair: usize, direction: f32) -> Pair {
-        let mut first = own.first;
-        let mut second = own.second;
-        if pair < self.turns {
-            // WGSL promises its sine's accuracy only from −π to π.
-            let angle = angles[vector * self.turns + pair] - PI;
-            let (sine, cosine) = (-angle.sin() * direction, -angle.cos());
-            first = own.first * cosine - own.second * sine;
-            second = own.first * sine + own.second * cosine;
+#[cube]
+impl Channels {
+    fn zeros(&self) -> Array<f32> {
+        let mut values = Array::<f32>::new(self.count);
+        #[unroll]
+        for i in 0..self.count {
+            values[i] = 0.0f32;
         }
-        Pair { first, second }
+        values
+    }
+
+    fn read<E: Float, N: Size>(&self, rows: &[Vector<E, N>], row: usize) -> Array<f32> {
+        let (mut values, first) = (Array::<f32>::new(self.count), self.index * self.count);
+        if comptime![self.count == 2] {
+            values[0] = f32::cast_from(rows[row * self.size + first].extract(0usize));
+            values[1] =
+                f32::cast_from(rows[row * self.size + (first + 1).min(self.size - 1)].extract(0usize));
+        } else {
+            let vector = rows[(row * self.size + first) / self.count];
+            #[unroll]
+            for i in 0..self.count {
+                values[i] = f32::cast_from(vector.extract(i));
+            }
+        }
+        values
+    }
+
+    fn write<E: Float, N: Size>(&self, rows: &mut [Vector<E, N>], row: usize, values: &Array<f32>) {
+        let first = self.index * self.count;
+        if comptime![self.count == 2] {
+            rows[row * self.size + first] = Vector::cast_from(values[0]);
+            if first + 1 < self.size {
+                rows[row * self.size + first + 1] = Vector::cast_from(values[1]);
+            }
+        } else {
+            let mut vector = Vector::<f32, N>::empty();
+            #[unroll]
+            for i in 0..self.count {
+                vector.insert(i, values[i]);
+            }
+            rows[(row * self.size + first) / self.count] = Vector::cast_from(vector);
+        }
+    }
+
+    fn add(&self, sums: &mut Array<f32>, terms: &Array<f32>) {
+        #[unroll]
+        for i in 0..self.count {
+            sums[i] += terms[i];
+        }
+    }
+
+    /// A head's channels before they are turned.
+    fn biased<N: Size>(
+        &self,
+        own: &Array<f32>,
+        bias: &[Vector<f32, N>],
+        sizes: &Sizes,
+        head: usize,
+    ) -> Array<f32> {
+        let mut values = self.zeros();
+        self.add(&mut values, own);
+        if sizes.has_bias != 0 {
+            self.add(&mut values, &self.read::<f32, N>(bias, head));
+        }
+        values
+    }
+
+    /// Turns each pair by its angle in this row. `direction` is 1, or −1 to turn back.
+    fn turn(&self, values: &mut Array<f32>, angles: &[f32], row: usize, direction: f32) {
+        #[unroll]
+        for i in 0..comptime![self.count / 2] {
+            let pair = self.index * comptime![self.count / 2] + i;
+            if pair < self.turns {
+                // WGSL promises its sine's accuracy only from −π to π.
+                let angle = angles[row * self.turns + pair] - PI;
+                let (sine, cosine) = (-angle.sin() * direction, -angle.cos());
+                let (first, second) = (values[2 * i], values[2 * i + 1]);
+                values[2 * i] = first * cosine - second * sine;
+                values[2 * i + 1] = first * sine + second * cosine;
+            }
+        }
     }
 }
 
-#[cube]
-fn read<E: Float>(vectors: &[E], sizes: &Sizes, vector: usize, pair: usize) -> Pair {
-    let start = vector * sizes.size;
-    let second = vectors[start + (2 * pair + 1).min(sizes.size - 1)];
-    Pair { first: f32::cast_from(vectors[start + 2 * pair]), second: f32::cast_from(second) }
-}
-
-#[cube]
-fn write<E: Float>(vectors: &mut [E], sizes: &Sizes, vector: usize, pair: usize, values: &Pair) {
-    vectors[vector * sizes.size + 2 * pair] = E::cast_from(values.first);
-    if 2 * pair + 1 < sizes.size {
-        vectors[vector * sizes.size + 2 * pair + 1] = E::cast_from(values.second);
-    }
-}
-
-/// A head's pair before it is turned.
-#[cube]
-fn biased<E: Float>(x: &[E], bias: &[f32], sizes: &Sizes, token: usize, head: usize, pair: usize) -> Pair {
-    let own = read::<E>(x, sizes, token * sizes.groups + head / (sizes.heads / sizes.groups), pair);
-    let mut first = own.first;
-    let mut second = own.second;
-    if sizes.has_bias != 0 {
-        let added = read::<f32>(bias, sizes, head, pair);
-        first += added.first;
-        second += added.second;
-    }
-    Pair { first, second }
-}
-
+/// A unit takes its channels of one group to each of its heads.
 #[cube(launch_unchecked)]
-fn turn_heads<E: Float>(
-    x: &[E],
-    bias: &[f32],
+fn turn_heads<E: Float, N: Size>(
+    x: &[Vector<E, N>],
+    bias: &[Vector<f32, N>],
     angles: &[f32],
-    result: &mut [E],
+    result: &mut [Vector<E, N>],
     sizes: &Sizes,
+    #[comptime] count: usize,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (vector, pair) = (item() / sizes.pairs(), item() % sizes.pairs());
-    if vector >= sizes.tokens * sizes.heads {
-        terminate!();
-    }
-    let before = biased::<E>(x, bias, sizes, vector / sizes.heads, vector % sizes.heads, pair);
-    write::<E>(result, sizes, vector, pair, &sizes.turned(&before, angles, vector, pair, 1.0f32));
-}
-
-/// A unit takes one pair of one group, and adds up its heads in order.
-#[cube(launch_unchecked)]
-fn turn_back<E: Float>(
-    x: &[E],
-    bias: &[f32],
-    angles: &[f32],
-    grads: &[E],
-    x_grad: &mut [E],
-    angle_grads: &mut [f32],
-    sizes: &Sizes,
-    #[define(E)] _dtype: ElemType,
-) {
-    let (group, pair) = (item() / sizes.pairs(), item() % sizes.pairs());
+    let (group, channels) = sizes.place(count);
     if group >= sizes.tokens * sizes.groups {
         terminate!();
     }
-    let members = sizes.heads / sizes.groups;
-    let mut first = 0.0f32;
-    let mut second = 0.0f32;
-    for vector in group * members..(group + 1) * members {
-        let grad = sizes.turned(&read::<E>(grads, sizes, vector, pair), angles, vector, pair, -1.0f32);
-        first += grad.first;
-        second += grad.second;
-        if pair < sizes.turns {
-            let before = biased::<E>(x, bias, sizes, vector / sizes.heads, vector % sizes.heads, pair);
-            angle_grads[vector * sizes.turns + pair] =
-                grad.second * before.first - grad.first * before.second;
-        }
+    let (own, members) = (channels.read::<E, N>(x, group), sizes.heads / sizes.groups);
+    for member in 0..members {
+        let mut values = channels.biased::<N>(&own, bias, sizes, group % sizes.groups * members + member);
+        channels.turn(&mut values, angles, group * members + member, 1.0f32);
+        channels.write::<E, N>(result, group * members + member, &values);
     }
-    write::<E>(x_grad, sizes, group, pair, &Pair { first, second });
 }
 
-/// A unit takes one pair of one head, over a slice of the tokens.
+/// A unit takes its channels of one group, and adds up its heads in order.
 #[cube(launch_unchecked)]
-fn sum_slices<E: Float>(
-    grads: &[E],
+fn turn_back<E: Float, N: Size>(
+    x: &[Vector<E, N>],
+    bias: &[Vector<f32, N>],
     angles: &[f32],
-    partials: &mut [f32],
+    grads: &[Vector<E, N>],
+    x_grad: &mut [Vector<E, N>],
+    angle_grads: &mut [f32],
     sizes: &Sizes,
+    #[comptime] count: usize,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (partial, pair) = (item() / sizes.pairs(), item() % sizes.pairs());
-    let start = partial / sizes.heads * SLICE;
+    let (group, channels) = sizes.place(count);
+    if group >= sizes.tokens * sizes.groups {
+        terminate!();
+    }
+    let (own, members) = (channels.read::<E, N>(x, group), sizes.heads / sizes.groups);
+    let mut sums = channels.zeros();
+    for member in 0..members {
+        let row = group * members + member;
+        let mut grad = channels.read::<E, N>(grads, row);
+        let before = channels.biased::<N>(&own, bias, sizes, group % sizes.groups * members + member);
+        channels.turn(&mut grad, angles, row, -1.0f32);
+        channels.add(&mut sums, &grad);
+        #[unroll]
+        for i in 0..comptime![channels.count / 2] {
+            let pair = channels.index * comptime![channels.count / 2] + i;
+            if pair < sizes.turns {
+                angle_grads[row * sizes.turns + pair] =
+                    grad[2 * i + 1] * before[2 * i] - grad[2 * i] * before[2 * i + 1];
+            }
+        }
+    }
+    channels.write::<E, N>(x_grad, group, &sums);
+}
+
+/// A unit takes its channels of one head, over a slice of the tokens.
+#[cube(launch_unchecked)]
+fn sum_slices<E: Float, N: Size>(
+    grads: &[Vector<E, N>],
+    angles: &[f32],
+    partials: &mut [Vector<f32, N>],
+    sizes: &Sizes,
+    #[comptime] count: usize,
+    #[define(E)] _dtype: ElemType,
+) {
+    let (partial, channels) = sizes.place(count);
+    let (start, head) = (partial / sizes.heads * SLICE, partial % sizes.heads);
     if start >= sizes.tokens {
         terminate!();
     }
-    let mut first = 0.0f32;
-    let mut second = 0.0f32;
+    let mut sums = channels.zeros();
     for token in start..(start + SLICE).min(sizes.tokens) {
-        let vector = token * sizes.heads + partial % sizes.heads;
-        let grad = sizes.turned(&read::<E>(grads, sizes, vector, pair), angles, vector, pair, -1.0f32);
-        first += grad.first;
-        second += grad.second;
+        let mut grad = channels.read::<E, N>(grads, token * sizes.heads + head);
+        channels.turn(&mut grad, angles, token * sizes.heads + head, -1.0f32);
+        channels.add(&mut sums, &grad);
     }
-    write::<f32>(partials, sizes, partial, pair, &Pair { first, second });
+    channels.write::<f32, N>(partials, partial, &sums);
 }

@@ -1,4 +1,4 @@
-//! A unit takes one angle through its sequence, or one pair of channels.
+//! A unit takes one angle through a segment of its sequence, or a few channels through their heads.
 
 mod angles;
 mod heads;
