@@ -45,6 +45,12 @@ pub(super) fn first_stages(model: &impl Task, trainable: &[Trainable]) -> Vec<us
     trainable.iter().map(first).map(or_loss).collect()
 }
 
+/// How many layers are recomputed together from one kept entry. A layer's graph takes about the memory of eight
+/// entries, so this minimises `layers / interval + 8 interval`.
+fn checkpoint_interval(layers: usize) -> usize {
+    ((layers as f64 / 8.0).sqrt().round() as usize).max(1)
+}
+
 /// What a forward leaves for a backward in stages.
 struct Forward {
     /// One for each stage after the frozen ones.
@@ -56,8 +62,8 @@ struct Forward {
 
 struct Stage {
     index: usize,
-    /// With autodiff, and no graph before it.
-    entry: Activations,
+    /// With autodiff, and no graph before it. Without one, it comes from running the stage before again.
+    entry: Option<Activations>,
     /// With the graph from the entry. Without one, the stage must run again.
     exit: Option<Activations>,
 }
@@ -71,7 +77,7 @@ impl<M: Task> Objective<'_, M> {
         mut all_reduce: Option<&mut AllReduce>,
     ) -> Result<Outcome, Error> {
         if !self.recompute && all_reduce.is_none() {
-            let (exit, end) = forward(self.model, inputs, start)?;
+            let (exit, end) = forward(self.model, inputs, start, |end| end)?;
             let root = self.loss(inputs, exit)?;
             let end = without_autodiff(end);
             let mut found = root.backward();
@@ -80,7 +86,7 @@ impl<M: Task> Objective<'_, M> {
         }
 
         // The backward goes stage by stage: the loss, each layer from the last, and the embedding.
-        let Forward { stages, exit: entry, ends } = self.forward_in_stages(inputs, start)?;
+        let Forward { mut stages, exit: entry, ends } = self.forward_in_stages(inputs, start)?;
         let root = self.loss(inputs, entry.clone())?;
         let loss = root.clone().inner();
         let mut gradients = vec![None; self.trainable.len()];
@@ -98,14 +104,36 @@ impl<M: Task> Objective<'_, M> {
             Ok::<_, Error>(entry_gradients)
         };
         let mut exit_gradients = backward(LOSS_STAGE, Some(root), entry)?;
-        for Stage { index, entry, exit } in stages.into_iter().rev() {
+        while let Some(first) = stages.iter().rposition(|stage| stage.entry.is_some()) {
+            for (index, [entry, exit]) in
+                self.graphs(stages.split_off(first), inputs, start)?.into_iter().rev()
+            {
+                exit_gradients = backward(index, seed(&loss, exit, exit_gradients), entry)?;
+            }
+        }
+        Ok(Outcome { loss, gradients, end: without_autodiff(ModelState::new(ends)) })
+    }
+
+    /// The entry and the exit of each of these stages, of which the first has an entry.
+    fn graphs(
+        &self,
+        stages: Vec<Stage>,
+        inputs: &Inputs,
+        start: Option<&ModelState>,
+    ) -> Result<Vec<(usize, [Activations; 2])>, Error> {
+        let (device, mut graphs) = (self.trainable[0].leaf.device(), Vec::<(_, [Activations; 2])>::new());
+        for Stage { index, entry, exit } in stages {
+            let entry = entry.unwrap_or_else(|| {
+                let (_, [_, before]) = graphs.last().expect("the first stage has an entry");
+                before.clone().without_autodiff().leaves(&device)
+            });
             let exit = match exit {
                 Some(exit) => exit,
                 None => run_stage(self.model, index, inputs, entry.clone(), start)?.0,
             };
-            exit_gradients = backward(index, seed(&loss, exit, exit_gradients), entry)?;
+            graphs.push((index, [entry, exit]));
         }
-        Ok(Outcome { loss, gradients, end: without_autodiff(ModelState::new(ends)) })
+        Ok(graphs)
     }
 
     /// A forward in which each stage has a graph of its own, or under `recompute` none.
@@ -114,6 +142,7 @@ impl<M: Task> Objective<'_, M> {
     fn forward_in_stages(&self, inputs: &Inputs, start: Option<&ModelState>) -> Result<Forward, Error> {
         let (plain, device) = (self.recompute.then(|| self.model.valid()), self.trainable[0].leaf.device());
         let first_learning = self.first_stages.iter().copied().fold(LOSS_STAGE, usize::min);
+        let interval = checkpoint_interval(self.model.layers());
         let (mut activations, mut stages, mut ends) = (Activations::default(), Vec::new(), Vec::new());
         for index in 0..=self.model.layers() {
             let entry = activations.clone().leaves(&device);
@@ -127,7 +156,10 @@ impl<M: Task> Objective<'_, M> {
                     .map(|(exit, end)| (exit.tracked_by_graph(), end))?,
             };
             if index >= first_learning {
-                stages.push(Stage { index, entry, exit: plain.is_none().then(|| activations.clone()) });
+                let follows_plain = stages.last().is_some_and(|before: &Stage| before.exit.is_none());
+                let keeps_entry = plain.is_none() || !follows_plain || index % interval == 1 % interval;
+                let exit = plain.is_none().then(|| activations.clone());
+                stages.push(Stage { index, entry: keeps_entry.then_some(entry), exit });
             } else if activations.needs_gradient() {
                 return Err(read_too_early("a weight that learns", index));
             }
@@ -164,17 +196,18 @@ impl<M: Task> Objective<'_, M> {
     }
 }
 
-/// All stages but the loss.
+/// All stages but the loss. `keep` chooses from each layer's state before the next layer runs.
 pub(super) fn forward(
     model: &impl Task,
     inputs: &Inputs,
     start: Option<&ModelState>,
+    keep: impl Fn(State) -> State,
 ) -> Result<(Activations, ModelState), Error> {
     let (mut activations, mut ends) = (Activations::default(), Vec::new());
     for index in 0..=model.layers() {
         let end;
         (activations, end) = run_stage(model, index, inputs, activations, start)?;
-        ends.extend(end);
+        ends.extend(end.map(&keep));
     }
     Ok((activations, ModelState::new(ends)))
 }

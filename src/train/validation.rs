@@ -12,7 +12,11 @@ use super::{
     stored::Array,
     total::squares,
 };
-use crate::{Error, data::Rows, models::LanguageModel};
+use crate::{
+    Error,
+    data::Rows,
+    models::{LanguageModel, ModelState},
+};
 
 const NAME: &str = "validate";
 
@@ -87,9 +91,14 @@ impl<'a> Evaluator<'a> {
     pub fn add(&mut self, rows: &Rows, batch: &Batch) -> Result<(), Error> {
         let inputs = batch.to_inputs();
         let start = self.carried.start(self.context, slice::from_ref(&inputs), 0)?;
-        let (activations, end) = forward(self.model, &inputs, start.as_ref())?;
+        // The states of all documents in all layers would take more memory than the rest of the forward.
+        let of_rows = |state| {
+            let end = kept(&inputs, &ModelState::new(vec![state]), false);
+            end.expect("only inputs that keep a state return one").blocks()[0].clone()
+        };
+        let (activations, end) = forward(self.model, &inputs, start.as_ref(), of_rows)?;
         let loss = Array::download(self.model.loss(&inputs, activations, CrossEntropy::new())?)?.values[0];
-        self.carried.ends = Vec::from_iter(kept(&inputs, &end, false));
+        self.carried.ends = Vec::from_iter(inputs.keeps_state().then_some(end));
         self.nats += f64::from(loss) * rows.counted_targets() as f64;
         self.tokens += rows.counted_targets() as u64;
         self.bytes += rows.bytes();

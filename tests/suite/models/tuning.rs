@@ -292,3 +292,22 @@ fn the_loss_is_the_mean_over_all_answers_however_they_are_packed() {
         assert!(is_mean(found.loss) && found.bytes == 22, "{found:?} in {rows} x {context}");
     }
 }
+
+#[test]
+fn a_deep_stack_recomputes_several_blocks_together_with_the_same_bits() {
+    let deep = LanguageModelConfig::preset(Architecture::Rwkv7, 32, 64, 10);
+    for tuning in [Tuning::weights(), Tuning::lora(4, 8.0), Tuning::weights().with_only(["blocks.3-16"])] {
+        let device = Device::flex();
+        let model = with_random_weights(&deep, &device.clone().autodiff(), DType::F32);
+        let [plain, recomputed] = [false, true].map(|recompute| {
+            let tuned = tuning.apply(model.clone(), 0).unwrap();
+            let mut trainer = config().with_recompute(recompute).init(tuned).unwrap();
+            for index in 0..2 {
+                let step = trainer.step(0.02, window(index, &device).continuing(index > 0)).unwrap();
+                assert!(step.gradient_norm.into_scalar::<f32>().is_normal());
+            }
+            weights(&trainer.into_model().materialize())
+        });
+        assert!(plain == recomputed, "{tuning}");
+    }
+}
