@@ -227,7 +227,12 @@ impl<F: FnMut(&str, &[usize]) -> Result<TensorData, CheckpointError>> Filler<'_,
         let data = (self.values)(name, &dims)?;
         let dtype = data.dtype();
         self.queued += data.num_elements();
-        let tensor = Tensor::from_data(data, (self.device, dtype));
+        let upload = |data| Tensor::from_data(data, (self.device, dtype));
+        // A frozen weight stays for good. In the shared pool, an embedding would make every page its own size.
+        let tensor = match Float::holding(dtype) {
+            Float::F32 => upload(data),
+            _ => self.device.memory_persistent_allocations(data, upload),
+        };
         if self.queued >= QUEUED_VALUES {
             self.queued = 0;
             let refuse =

@@ -199,8 +199,8 @@ impl<M: Task> Trainer<M> {
         let is_alone = batches.len() == 1 && self.all_reduce.is_none();
         let (mut alone, mut average, mut ends, mut replayed) = (None, Average::default(), Vec::new(), false);
         for (index, (batch, start)) in batches.iter().zip(starts).enumerate() {
-            if self.batches == 1 {
-                // The first batch outgrew CubeCL's first pages, which it would hold beside the new ones.
+            if self.batches <= 1 {
+                // Validation or the first batch outgrew CubeCL's first pages, which it would hold beside the new ones.
                 batch.device().memory_cleanup();
             }
             let count = (!is_alone).then(|| self.count(batch)).transpose()?;
@@ -232,6 +232,10 @@ impl<M: Task> Trainer<M> {
             log::warn!("`{}` is trainable, but the first step's loss does not depend on it", idle.name);
         }
 
+        if self.batches == 1 {
+            // The optimizer's state is about to take its memory, beside the first batch's pages.
+            loss.device().memory_cleanup();
+        }
         let gradient_norm =
             self.optimizers.apply(learning_rate, &mut self.model, (trainable, gradients), replayed)?;
         if let Some(all_reduce) = self.all_reduce.as_mut().filter(|_| self.ranks.count() > 1) {
