@@ -75,6 +75,9 @@ pub struct Flags {
     /// Runs each block again for its backward, to save memory
     #[arg(long, num_args = 0..=1, default_missing_value = "true")]
     pub recompute: Option<bool>,
+    /// Each of several GPUs keeps only its share of the gradients, which is slower [default: if memory requires it]
+    #[arg(long, num_args = 0..=1, default_missing_value = "true")]
+    pub shard_gradients: Option<bool>,
     /// What a step may take. --batch-size and --recompute follow, unless given [default: a CUDA card's or the host's]
     #[arg(long, value_name = "GIB")]
     pub memory: Option<f64>,
@@ -278,7 +281,7 @@ impl Flags {
             ($($name:ident)*) => { Self { $($name: self.$name.or(other.$name)),* } };
         }
         merged! {
-            arch attention_every model_config memory mix task task_limit source device precision preset seed prompt sample_bytes recompute replay save_every keep peak_tflops
+            arch attention_every model_config memory mix task task_limit source device precision preset seed prompt sample_bytes recompute shard_gradients replay save_every keep peak_tflops
             init_from lora lora_alpha lora_targets train_in_full adapter tune_state train_only freeze
             data val_data text_field prompt_field answer_field messages_field chat_template tokenizer cache
             exclude skip_bad_records chat_template_kwargs

@@ -34,7 +34,7 @@ use super::{
 pub struct Settings {
     pub recipe: Recipe,
     pub training: Mixture,
-    /// Why the batch is smaller than usual, or is recomputed.
+    /// Why the batch is smaller than usual or is recomputed, or the gradients are sharded.
     pub fit: Option<String>,
     /// The longest record, if that is past the context and gets a longer batch.
     pub longest_row: Option<usize>,
@@ -100,6 +100,7 @@ impl Settings {
         let recipe = sizes::timed(recipe, flags, &training, read.is_some())?;
 
         let mut trainer = recipe.trainer().with_recompute(fit.recompute);
+        trainer.shard_gradients = fit.shard_gradients;
         trainer.replay = flags.replay.unwrap_or(true);
         trainer.muon = (flags.optimizer == Some(Optimizer::Muon)).then(MuonConfig::new);
         let mut schedule = recipe.schedule().with_decay_steps(flags.decay_steps);

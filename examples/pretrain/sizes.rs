@@ -71,7 +71,7 @@ pub fn longest_row(flags: &Flags, recipe: &Recipe, data: &Data) -> Result<Option
     Ok(Some(longest))
 }
 
-/// The batch and the recomputation that fit the device, as far as the flags leave them open. With it comes a
+/// The batch, the recomputation and the sharding that fit the device, as far as the flags leave them open. With it comes a
 /// reason, if they are not the usual ones.
 pub fn fit(
     flags: &Flags,
@@ -85,7 +85,17 @@ pub fn fit(
     let found = if is_cpu { console::memory::installed() } else { device::memory(device) };
     let memory = flags.memory.map(|gib| (gib * f64::from(1 << 30)) as u64).or(found).unwrap_or(u64::MAX);
     let room = memory.saturating_sub(if device::memory(device).is_some() { DRIVER_BYTES } else { 0 });
-    let fit = footprint.fit(room, dims, flags.batch_size.map(NonZeroUsize::get), flags.recompute);
+    // Steps go on beside a checkpoint's snapshot.
+    let room =
+        room.saturating_sub(if is_cpu && flags.memory.is_none() { footprint.snapshot_bytes() } else { 0 });
+    // Ranks on CPUs always shard the gradients.
+    let shards = if is_cpu { Some(true) } else { flags.shard_gradients };
+    let fit = footprint.with_shard_gradients(shards).fit(
+        room,
+        dims,
+        flags.batch_size.map(NonZeroUsize::get),
+        flags.recompute,
+    );
     let [needed, memory] = [fit.bytes, memory].map(HumanBytes);
     if fit.bytes > room && (!is_cpu || flags.memory.is_some()) {
         console::warn(format!("a step may not fit: it needs up to {needed}, of {memory}"));
@@ -93,6 +103,7 @@ pub fn fit(
     let changes = [
         (fit.batch_size < rows).then(|| format!("batches of {} rows in place of {rows}", fit.batch_size)),
         (fit.recompute && flags.recompute.is_none()).then(|| "recomputation".into()),
+        (fit.shard_gradients && shards.is_none()).then(|| "sharded gradients".into()),
     ];
     let changes = Vec::from_iter(changes.into_iter().flatten()).join(", and ");
     Ok((

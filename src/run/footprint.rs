@@ -11,7 +11,7 @@ use crate::{
     Error,
     blocks::{Precision, init::Init, names},
     models::{LanguageModel, LanguageModelConfig, stage},
-    train::{CHUNK_TOKENS, Tuning},
+    train::{CHUNK_TOKENS, Tuning, sharded_values},
 };
 
 /// A block keeps about the inputs and the outputs of its products. This covers its recurrence's states and the
@@ -36,8 +36,11 @@ const MARGIN: f64 = 1.25;
 pub struct Footprint {
     parameters: f64,
     trainable: f64,
-    /// The rest are in bytes. These are of one weight that learns, and of a frozen one, on average.
-    learning_bytes: f64,
+    /// The values of the largest weight that may learn.
+    largest: usize,
+    ranks: usize,
+    shard_gradients: Option<bool>,
+    /// The rest are in bytes. This is of one frozen weight, on average.
     frozen_bytes: f64,
     product_bytes: f64,
     /// For each token: what all blocks keep, what the largest one does, their inputs alone, and the logits.
@@ -55,6 +58,8 @@ pub struct Fit {
     pub batch_size: usize,
     /// Whether to [recompute](crate::train::TrainerConfig::recompute).
     pub recompute: bool,
+    /// Whether to [shard the gradients](crate::train::TrainerConfig::shard_gradients).
+    pub shard_gradients: bool,
     /// The estimate. It is past the memory if no way fits.
     pub bytes: u64,
 }
@@ -71,11 +76,14 @@ impl Footprint {
             let channels = if let [inputs, outputs] = weight.shape[..] { inputs + outputs } else { 0 };
             *blocks.entry(stage(&weight.name)).or_insert(stream) += product_bytes * channels as f64;
         }
+        let trainable = tuning.trainable_parameters(&model)?;
+        let sizes = names::list(&model).into_iter().map(|weight| weight.shape.iter().product());
         Ok(Self {
             parameters,
-            trainable: tuning.trainable_parameters(&model)? as f64,
-            // Itself, two moments, a batch's gradient and their sum.
-            learning_bytes: 20.0,
+            trainable: trainable as f64,
+            largest: sizes.max().unwrap_or(0).min(trainable),
+            ranks: 1,
+            shard_gradients: None,
             frozen_bytes: 4.0,
             product_bytes,
             all_blocks: blocks.values().sum(),
@@ -100,10 +108,31 @@ impl Footprint {
         Self { frozen_bytes: bytes.0 as f64 / self.parameters, ..self }
     }
 
-    /// For one of this many [ranks](crate::train::Ranks), which share the moments. It counts the sum of all gradients,
-    /// which a GPU holds.
+    /// For one of this many [ranks](crate::train::Ranks), which share the moments.
     pub fn with_ranks(self, count: usize) -> Self {
-        if count > 1 { Self { learning_bytes: 8.0 + 8.0 / count as f64, ..self } } else { self }
+        Self { ranks: count.max(1), ..self }
+    }
+
+    /// Settles whether the ranks [shard the gradients](crate::train::TrainerConfig::shard_gradients). Otherwise
+    /// [`bytes`](Self::bytes) counts all of them, and [`fit`](Self::fit) chooses.
+    pub fn with_shard_gradients(self, shard_gradients: impl Into<Option<bool>>) -> Self {
+        Self { shard_gradients: shard_gradients.into(), ..self }
+    }
+
+    /// Of the weights that learn, their gradients and their two moments.
+    fn learning_bytes(&self) -> f64 {
+        let gradients = match (self.ranks, self.shard_gradients) {
+            // A batch's, and their sum.
+            (1, _) => 2.0 * self.trainable,
+            (_, Some(true)) => sharded_values(self.trainable as usize, self.largest, self.ranks) as f64,
+            _ => self.trainable,
+        };
+        4.0 * (self.trainable + gradients + 2.0 * self.trainable / self.ranks as f64)
+    }
+
+    /// The host's memory that the first rank needs for a checkpoint's copy of what learns, while that is written.
+    pub fn snapshot_bytes(&self) -> u64 {
+        (self.trainable * (4.0 + 8.0 / self.ranks as f64)) as u64
     }
 
     /// The bytes of a step whose batches have this many tokens each.
@@ -118,11 +147,12 @@ impl Footprint {
         let kept = if recompute { self.block_inputs + self.largest_block } else { self.all_blocks }
             + self.largest_block;
         let activations = MARGIN * (tokens * kept + tokens.min(CHUNK_TOKENS as f64) * self.logits);
-        (self.learning_bytes * self.trainable + self.frozen_bytes * frozen + rounded + activations) as u64
+        (self.learning_bytes() + self.frozen_bytes * frozen + rounded + activations) as u64
     }
 
     /// The fastest way to train on `[rows, context]` in this many bytes: the largest batch that divides the rows, and
-    /// recomputation only if one row is too much without it. If nothing fits, it is the leanest way.
+    /// recomputation only if one row is too much without it. Sharded gradients come last, since they cost a transfer in
+    /// every batch and the graph. If nothing fits, it is the leanest way.
     ///
     /// A `batch_size` or a `recompute` that is given stays as it is.
     pub fn fit(
@@ -135,13 +165,20 @@ impl Footprint {
         let divisors = || (1..=rows.max(1)).rev().filter(|&size| rows.is_multiple_of(size)).collect();
         let sizes: Vec<_> = batch_size.map_or_else(divisors, |size| vec![size]);
         let choices = recompute.map_or(vec![false, true], |chosen| vec![chosen]);
-        let way = |recompute, batch_size: usize| {
-            let bytes = self.bytes(batch_size.saturating_mul(context), recompute);
-            Fit { batch_size, recompute, bytes }
-        };
-        let ways =
-            choices.into_iter().flat_map(|recompute| sizes.iter().map(move |&size| way(recompute, size)));
-        let ways = Vec::from_iter(ways);
+        let saves = self.with_shard_gradients(true).learning_bytes() < self.learning_bytes();
+        let shardings = [self.shard_gradients.unwrap_or(false)]
+            .into_iter()
+            .chain((self.shard_gradients.is_none() && saves).then_some(true));
+        let mut ways = Vec::new();
+        for shard_gradients in shardings {
+            let footprint = self.with_shard_gradients(shard_gradients);
+            for &recompute in &choices {
+                ways.extend(sizes.iter().map(|&batch_size| {
+                    let bytes = footprint.bytes(batch_size.saturating_mul(context), recompute);
+                    Fit { batch_size, recompute, shard_gradients, bytes }
+                }));
+            }
+        }
         *ways.iter().find(|way| way.bytes <= memory).unwrap_or(&ways[ways.len() - 1])
     }
 }

@@ -51,6 +51,7 @@ mod validation;
 mod weights;
 
 pub use activations::Activations;
+pub(crate) use all_reduce::sharded_values;
 pub use batch::Batch;
 pub use evaluation::EvaluationConfig;
 pub use inputs::{Input, Inputs};

@@ -69,6 +69,17 @@ impl Ranks {
         if self.count > 1 { world::max(value as u64) as usize } else { value }
     }
 
+    /// Whether it holds on any rank.
+    pub(crate) fn any(self, holds: bool) -> bool {
+        self.max(holds.into()) > 0
+    }
+
+    /// The first rank on which it holds.
+    pub(crate) fn first(self, holds: bool) -> Option<usize> {
+        let from_end = self.max(if holds { self.count - self.index } else { 0 });
+        (from_end > 0).then(|| self.count - from_end)
+    }
+
     /// As [`sum`](Self::sum), for the `owner` alone. The others' values stay as they are.
     pub(crate) fn sum_at(self, owner: usize, values: &mut [f32]) {
         if self.count > 1 {
@@ -81,6 +92,14 @@ impl Ranks {
         if self.count > 1 {
             world::broadcast(owner, bytes);
         }
+    }
+
+    /// The `owner`'s text.
+    pub(crate) fn broadcast_text(self, owner: usize, text: &str) -> String {
+        let mut bytes = if self.index == owner { text.as_bytes().to_vec() } else { Vec::new() };
+        bytes.resize(self.max(bytes.len()), 0);
+        self.broadcast(owner, &mut bytes);
+        String::from_utf8_lossy(&bytes).into()
     }
 
     pub(crate) fn wait_for_all(self) {

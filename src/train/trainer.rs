@@ -50,6 +50,11 @@ pub struct TrainerConfig {
     /// Other threads' work on that GPU waits during a recording.
     #[config(default = true)]
     pub replay: bool,
+    /// Whether each of several [ranks](Trainer::with_ranks) on GPUs keeps only its own weights' gradients, as ranks on
+    /// CPUs always do. They are then summed in every batch, and nothing is replayed. The results change by rounding.
+    /// If one rank sets it, all do so.
+    #[config(default = false)]
+    pub shard_gradients: bool,
 }
 
 impl TrainerConfig {
@@ -83,16 +88,20 @@ impl TrainerConfig {
         #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU replays"))]
         let updater = Updater::for_weights(NAME, &trainable)?;
         #[cfg(feature = "gpu")]
-        let (model, replay) = match (self.replay && updater.is_gpu(), replayable) {
-            (true, Ok(())) => (
-                trainable[0].leaf.device().memory_persistent_allocations(model, duplicate_weights),
-                Some(Replay::new()),
-            ),
+        let replay = match (self.replay && updater.is_gpu(), replayable) {
+            (true, Ok(())) => Some(Replay::new()),
             (true, Err(reason)) => {
                 kernels::common::warn_once(format!("training steps are not replayed as a graph: {reason}"));
-                (model, None)
+                None
             }
-            (false, _) => (model, None),
+            (false, _) => None,
+        };
+        #[cfg(feature = "gpu")]
+        let owns_weights = replay.is_some() || self.shard_gradients && updater.is_gpu();
+        #[cfg(feature = "gpu")]
+        let model = match owns_weights {
+            true => trainable[0].leaf.device().memory_persistent_allocations(model, duplicate_weights),
+            false => model,
         };
         let threads = (trainable[0].leaf.device().without_autodiff() == Device::flex())
             .then(|| rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build().ok());
@@ -100,11 +109,14 @@ impl TrainerConfig {
             threads: threads.flatten(),
             #[cfg(feature = "gpu")]
             replay,
+            #[cfg(feature = "gpu")]
+            owns_weights,
             first_stages: first_stages(&model, &trainable),
             model,
             optimizers: Optimizers::new(optimizer, muon, &trainable),
             loss,
             recompute: self.recompute,
+            shard_gradients: self.shard_gradients,
             ranks: Ranks::default(),
             backend: Backend::from_environment()?,
             all_reduce: None,
@@ -132,7 +144,10 @@ pub struct Step {
 
 /// A [`Task`] in training: each step is the forward, the loss, the backward and the update.
 pub struct Trainer<M = LanguageModel> {
-    /// A graph reads the weights at fixed addresses, so with one they are the trainer's alone.
+    /// Whether the weights are the trainer's alone, and so can stay at their addresses. A graph reads them there, and
+    /// ranks that shard the gradients have no memory to spare for new ones.
+    #[cfg(feature = "gpu")]
+    owns_weights: bool,
     #[cfg(feature = "gpu")]
     replay: Option<Replay>,
     /// On the CPU, the threads that the forward and the backward run on. From outside a pool, each kernel would
@@ -145,6 +160,7 @@ pub struct Trainer<M = LanguageModel> {
     optimizers: Optimizers,
     loss: CrossEntropy,
     recompute: bool,
+    shard_gradients: bool,
     ranks: Ranks,
     /// Forces the all-reduce path in a single process, to test it.
     backend: Option<Backend>,
@@ -192,8 +208,12 @@ impl<M: Task> Trainer<M> {
 
         self.optimizers.shard(self.ranks, &trainable, &self.first_stages)?;
         if self.all_reduce.is_none() && (self.ranks.count() > 1 || self.backend.is_some()) {
+            let shards = self.ranks.any(self.shard_gradients);
             self.all_reduce =
-                Some(AllReduce::join(self.ranks, self.backend, &trainable, &self.first_stages)?);
+                Some(AllReduce::join(self.ranks, self.backend, shards, &trainable, &self.first_stages)?);
+            // A graph cannot wait for the host to free a slot.
+            #[cfg(feature = "gpu")]
+            self.replay.take_if(|_| shards);
         }
 
         let is_alone = batches.len() == 1 && self.all_reduce.is_none();
@@ -239,7 +259,11 @@ impl<M: Task> Trainer<M> {
         let gradient_norm =
             self.optimizers.apply(learning_rate, &mut self.model, (trainable, gradients), replayed)?;
         if let Some(all_reduce) = self.all_reduce.as_mut().filter(|_| self.ranks.count() > 1) {
-            all_reduce.gather(&mut self.model, replayed)?;
+            #[cfg(feature = "gpu")]
+            let in_place = replayed || self.owns_weights && self.replay.is_none();
+            #[cfg(not(feature = "gpu"))]
+            let in_place = false;
+            all_reduce.gather(&mut self.model, in_place)?;
         }
         self.carried = Carried { ends, gradient_norm: Some(gradient_norm.clone()) };
         self.steps += 1;
@@ -265,7 +289,7 @@ impl<M: Task> Trainer<M> {
     /// The model as it is now, which later steps leave alone.
     pub fn model(&self) -> M {
         #[cfg(feature = "gpu")]
-        if self.replay.is_some() {
+        if self.owns_weights {
             return duplicate_weights(self.model.clone());
         }
         self.model.clone()

@@ -28,10 +28,8 @@ impl Backend {
 
 /// Succeeds only if every rank's attempt has, so that all go on the same way.
 pub(super) fn on_all<T>(ranks: Ranks, attempt: Result<T, String>) -> Result<T, String> {
-    // The largest of these names the first rank that failed.
-    let own = if attempt.is_err() { ranks.count() - ranks.index() } else { 0 };
-    match (ranks.max(own), attempt) {
-        (failure @ 1.., Ok(_)) => Err(format!("rank {} cannot use it", ranks.count() - failure)),
+    match (ranks.first(attempt.is_err()), attempt) {
+        (Some(rank), Ok(_)) => Err(format!("rank {rank} cannot use it")),
         (_, attempt) => attempt,
     }
 }

@@ -1,6 +1,10 @@
 //! Buckets on a GPU, which its own kernels fill, so that a graph can replay the filling.
+//!
+//! With a [ring](super::ring) they are summed in every batch, and the host waits for a free slot, which no graph can.
 
-use std::{iter::zip, sync::Arc};
+mod sharding;
+
+use std::{iter::zip, ops::Range, sync::Arc};
 
 use burn::tensor::{DType, Device, Tensor, read_sync};
 use burn_cubecl::tensor::CubeTensor;
@@ -9,17 +13,20 @@ use kernels::{
     gradients::buckets::{self, CONTROL_LENGTH, Mode},
 };
 
+use self::sharding::Sharding;
 use super::{
     backend::on_all,
     failed,
     layout::{Layout, Place},
     link::{Buffers, Carrier, TwoWayLink},
+    ring::SLOTS,
     scheduler::Scheduler,
 };
 use crate::{
     Error,
     ops::backend::untracked::{launched, on_gpu},
     train::{
+        Ranks,
         stored::{Array, unreadable},
         weights::{self, AnyRank},
     },
@@ -27,7 +34,7 @@ use crate::{
 
 pub(super) struct OnGpu {
     link: Box<dyn TwoWayLink>,
-    rank: usize,
+    ranks: Ranks,
     /// Whether the link can look at the tickets without waiting for the backward.
     overlaps: bool,
     scheduler: Scheduler,
@@ -36,6 +43,7 @@ pub(super) struct OnGpu {
     control: Tensor<1>,
     batch: Option<Batch>,
     is_paused: bool,
+    sharding: Option<Sharding>,
 }
 
 #[derive(Clone)]
@@ -43,22 +51,38 @@ struct Batch {
     weight: Tensor<1>,
     mode: Mode,
     round: f32,
-    is_last: bool,
+    /// Whether its buckets go to the other ranks.
+    is_summed: bool,
 }
 
 impl OnGpu {
-    pub fn new(layout: &Layout, carrier: &Carrier, device: &Device) -> Result<Self, Error> {
+    pub fn new(layout: &Layout, carrier: &Carrier, device: &Device, shards: bool) -> Result<Self, Error> {
+        let ranks = carrier.ranks();
         // Kept out of the pools that the activations come from.
         let zeros = |length: usize| {
             device.memory_persistent_allocations((), |()| Tensor::<1>::zeros([length], (device, DType::F32)))
         };
         let buffer = |length: usize| launched(zeros(length).into_dispatch());
-        let buckets = Vec::from_iter(layout.lengths.iter().copied().map(buffer));
-        let buffers =
-            Arc::new(Buffers { tickets: buffer(buckets.len()), buckets, owners: layout.owners.clone() });
+        let sharding = shards.then(|| Sharding::new(layout, ranks, zeros(CONTROL_LENGTH)));
+        let buckets: Vec<_> = match &sharding {
+            Some(sharding) => sharding.buckets(layout, buffer),
+            None => layout.lengths.iter().copied().map(buffer).collect(),
+        };
+        let sum =
+            |bucket: usize| if shards { buffer(layout.lengths[bucket]) } else { buckets[bucket].clone() };
+        let sums =
+            (0..buckets.len()).map(|bucket| layout.reaches(bucket, ranks.index()).then(|| sum(bucket)));
+        let (sums, tickets) = (sums.collect(), buffer(buckets.len()));
+        let buffers = Arc::new(Buffers { buckets, sums, tickets, owners: layout.owners.clone() });
+        let held = |buffer: &CubeTensor| buffer.meta.num_elements();
+        let values = sharding.as_ref().map_or(layout.lengths.iter().sum(), |Sharding { ring, .. }| {
+            SLOTS * ring.slot_length + buffers.sums.iter().flatten().map(held).sum::<usize>()
+        });
+        log::debug!("this rank's buffers hold {values} values of gradients");
         Ok(Self {
             link: carrier.link(&buffers).map_err(failed)?,
-            rank: carrier.ranks().index(),
+            ranks,
+            sharding,
             overlaps: carrier.overlaps(),
             scheduler: Scheduler::new(layout.lengths.len()),
             buffers,
@@ -70,31 +94,51 @@ impl OnGpu {
 
     /// Takes known values the way that gradients go and weights come back, on every rank at once. All get the inner error
     /// if any finds a wrong mean.
-    pub fn check(carrier: &Carrier, device: &Device) -> Result<Result<(), String>, Error> {
+    pub fn check(carrier: &Carrier, device: &Device, shards: bool) -> Result<Result<(), String>, Error> {
         const LENGTH: usize = 4096;
         let (index, count) = (carrier.ranks().index() as f32, carrier.ranks().count() as f32);
         let layout = Layout::new(vec![(0, [1].into()), (0, [LENGTH].into())], 1, carrier.ranks().count());
         let ramp = |offset: f32| Vec::from_iter((0..LENGTH).map(|place| (place % 251) as f32 + offset));
         let upload = |values: Vec<f32>| Array { shape: vec![values.len()], values }.upload::<1>(device);
 
-        let mut trial = Self::new(&layout, carrier, device)?;
-        trial.begin_batch(upload(vec![2.0]), true, true)?;
+        let mut trial = Self::new(&layout, carrier, device, shards)?;
+        trial.begin_batch(&layout, upload(vec![2.0]), 0, 1)?;
         trial.pack(&layout, zip(&layout.places, [vec![1.0], ramp(index)].map(upload)).collect())?;
-        let own =
-            trial.means(&layout)?.swap_remove(1).map(|mean| (&layout.places[1], weights::duplicate(mean)));
-        let means = Array::download(trial.broadcast(&layout, Vec::from_iter(own))?.swap_remove(1))?.values;
+        let own = trial.means(&layout)?.swap_remove(1);
+        let mut mean = [own.map_or_else(|| upload(ramp(-1.0)), weights::duplicate)];
+        trial.broadcast(&layout, &mut mean, false)?;
+        let means = Array::download(mean[0].clone())?.values;
         let mut pairs = zip(means, ramp((count - 1.0) / 2.0));
         let wrong = pairs.find(|(got, want)| got.is_nan() || (got - want).abs() > 0.01);
         let verdict = wrong.map_or(Ok(()), |(got, want)| Err(format!("a trial's mean is {got}, not {want}")));
         Ok(on_all(carrier.ranks(), verdict))
     }
 
-    pub fn begin_batch(&mut self, weight: Tensor<1>, is_first: bool, is_last: bool) -> Result<(), Error> {
-        let mode = if is_first { Mode::Overwrite } else { Mode::Add };
+    /// The batch has this `index` among the step's `batches`.
+    pub fn begin_batch(
+        &mut self,
+        layout: &Layout,
+        weight: Tensor<1>,
+        index: usize,
+        batches: usize,
+    ) -> Result<(), Error> {
+        let mode = if index == 0 { Mode::Overwrite } else { Mode::Add };
+        if self.sharding.is_none() {
+            return self.begin_round(weight, mode, index + 1 == batches);
+        }
+        let most_batches = (index == 0).then(|| self.ranks.max(batches));
+        self.begin_sharded(layout, weight, mode, most_batches)
+    }
+
+    fn begin_round(&mut self, weight: Tensor<1>, mode: Mode, is_summed: bool) -> Result<(), Error> {
         self.batch =
-            Some(Batch { weight, mode, round: self.scheduler.next_round().map_err(failed)?, is_last });
+            Some(Batch { weight, mode, round: self.scheduler.next_round().map_err(failed)?, is_summed });
         self.steer(false);
         Ok(())
+    }
+
+    fn one(&self) -> Tensor<1> {
+        Tensor::ones([1], (&self.control.device(), DType::F32))
     }
 
     /// Until [`resume`](Self::resume), the launches are the same, but they change nothing and no sum starts.
@@ -115,6 +159,7 @@ impl OnGpu {
 
     /// The terms are in the layout's order, and all before them in their buckets have been packed.
     pub fn pack(&mut self, layout: &Layout, terms: Vec<(&Place, AnyRank)>) -> Result<(), Error> {
+        let is_summed = self.batch.as_ref().is_some_and(|batch| batch.is_summed) && !self.is_paused;
         let mut has_filled = false;
         for terms in terms.chunk_by(|(one, _), (next, _)| one.bucket == next.bucket) {
             let (starts, tensors): (Vec<_>, _) =
@@ -122,6 +167,9 @@ impl OnGpu {
             let bucket = terms[0].0.bucket;
             let fills = terms.iter().any(|(place, _)| layout.fills(place));
             has_filled |= fills;
+            if is_summed {
+                self.make_room(bucket)?;
+            }
             self.queue("pack", tensors, Vec::new(), move |buffers, control, tensors| {
                 buckets::pack(control, &buffers.buckets[bucket], zip(starts.clone(), tensors).collect());
                 if fills {
@@ -129,59 +177,94 @@ impl OnGpu {
                 }
                 Vec::new()
             });
+            if let Some(sharding) = &mut self.sharding {
+                sharding.is_full = is_summed && fills && bucket + 1 == layout.lengths.len();
+            }
         }
         // Without a graph, the host may be hardly ahead of the device, and would come to the tickets late.
-        let is_summed = self.batch.as_ref().is_some_and(|batch| batch.is_last) && !self.is_paused;
         if has_filled && is_summed && self.overlaps {
             self.scheduler.advance(&mut *self.link).map_err(failed)?;
         }
         Ok(())
     }
 
-    /// Each place's sum over the ranks, divided by the first's, if it reaches this rank. They hold until the next
-    /// batch or broadcast.
-    pub fn means(&mut self, layout: &Layout) -> Result<Vec<Option<AnyRank>>, Error> {
+    fn finish_sums(&mut self, layout: &Layout) -> Result<(), Error> {
         self.launch_all()?;
         let early = self.scheduler.finish(&mut *self.link).map_err(failed)?;
         log::debug!("{early} of {} sums began before the backward ended", layout.lengths.len());
-
-        let own =
-            Vec::from_iter((0..layout.lengths.len()).filter(|&bucket| layout.reaches(bucket, self.rank)));
-        let means = self.views(layout, move |buffers| {
-            let count = duplicate(buckets::term(&buffers.buckets[0], 0, [1].into()));
-            own.iter().for_each(|&bucket| buckets::divide(&buffers.buckets[bucket], &count));
-        });
-        let if_own = |(place, mean): (&Place, _)| layout.reaches(place.bucket, self.rank).then_some(mean);
-        Ok(zip(&layout.places, means).map(if_own).collect())
+        Ok(())
     }
 
-    /// Takes the terms of this rank's places, in their order, and returns every place's as its owner gave it.
-    /// They hold until the next batch.
-    pub fn broadcast(&mut self, layout: &Layout, own: Vec<(&Place, AnyRank)>) -> Result<Vec<AnyRank>, Error> {
+    /// Each place's sum over the ranks, divided by the first's, if it reaches this rank. They hold until the next
+    /// batch or broadcast.
+    pub fn means(&mut self, layout: &Layout) -> Result<Vec<Option<AnyRank>>, Error> {
+        if self.sharding.is_some() { self.finish_sharded(layout) } else { self.finish_sums(layout) }?;
+
+        let is_own = |place: &Place| layout.reaches(place.bucket, self.ranks.index());
+        let mut means = self.views(layout.places.iter().filter(|place| is_own(place)), |buffers| {
+            let figures = buffers.sums[0].as_ref().expect("every rank gets the figures");
+            let count = duplicate(buckets::term(figures, 0, [1].into()));
+            buffers.sums.iter().flatten().for_each(|sum| buckets::divide(sum, &count));
+        });
+        Ok(layout.places.iter().map(|place| if is_own(place) { means.next() } else { None }).collect())
+    }
+
+    /// Replaces each weight by its owner's. They are the layout's terms after the figures. If the caller
+    /// `owns_weights`, they stay at their addresses.
+    pub fn broadcast(
+        &mut self,
+        layout: &Layout,
+        weights: &mut [AnyRank],
+        owns_weights: bool,
+    ) -> Result<(), Error> {
+        let figures = layout.places.len() - weights.len();
+        let all: Range<usize> = 0..layout.lengths.len();
+        let groups = self.sharding.as_ref().map_or(vec![all], |sharding| sharding.ring.groups.clone());
         // Whatever reads the means must be launched before they are overwritten.
         self.launch_all()?;
-        self.begin_batch(Tensor::ones([1], (&self.control.device(), DType::F32)), true, false)?;
-        self.pack(layout, own)?;
-        self.launch_all()?;
-        read_sync(self.buffers.tickets.client.sync()).map_err(unreadable)?;
-        for (bucket, owner) in layout.owners.iter().enumerate() {
-            owner.iter().try_for_each(|&owner| self.link.start_broadcast(bucket, owner)).map_err(failed)?;
+        self.begin_round(self.one(), Mode::Overwrite, false)?;
+        for group in groups {
+            let places = layout.places[figures..].iter().filter(|place| group.contains(&place.bucket));
+            let (own, others): (Vec<_>, Vec<_>) =
+                places.partition(|place| layout.reaches(place.bucket, self.ranks.index()));
+            self.pack(
+                layout,
+                own.into_iter().map(|place| (place, weights[place.term - figures].clone())).collect(),
+            )?;
+            self.launch_all()?;
+            read_sync(self.buffers.tickets.client.sync()).map_err(unreadable)?;
+            for bucket in group {
+                let start = |owner| self.link.start_broadcast(bucket, owner);
+                layout.owners[bucket].map_or(Ok(()), start).map_err(failed)?;
+            }
+            self.link.wait().map_err(failed)?;
+            for (place, new) in zip(&others, self.views(others.iter().copied(), |_| ())) {
+                let weight = &mut weights[place.term - figures];
+                *weight = weights::assign(weight.clone(), new, owns_weights);
+            }
+            // The copies come before whatever overwrites these buckets.
+            self.launch_all()?;
         }
-        self.link.wait().map_err(failed)?;
-        Ok(self.views(layout, |_| ()))
+        Ok(())
     }
 
-    /// Each place where it lies, after what `first` launches.
-    fn views(&self, layout: &Layout, first: impl Fn(&Buffers) + Send + Sync + 'static) -> Vec<AnyRank> {
-        let places = layout.places.clone();
+    /// Each place in this rank's sum, or else in its bucket, after what `first` launches.
+    fn views<'a>(
+        &self,
+        places: impl Iterator<Item = &'a Place>,
+        first: fn(&Buffers),
+    ) -> std::vec::IntoIter<AnyRank> {
+        let places = Vec::from_iter(places.cloned());
         let specs = places.iter().map(|place| Spec::new(place.shape.clone(), DType::F32)).collect();
-        self.queue("views", Vec::new(), specs, move |buffers, _, _| {
+        let views = self.queue("views", Vec::new(), specs, move |buffers, _, _| {
             first(buffers);
-            let term = |place: &Place| {
-                buckets::term(&buffers.buckets[place.bucket], place.start, place.shape.clone())
+            let term = |&Place { bucket, start, ref shape, .. }: &Place| {
+                let home = buffers.sums[bucket].as_ref().unwrap_or(&buffers.buckets[bucket]);
+                buckets::term(home, start, shape.clone())
             };
             places.iter().map(term).collect()
-        })
+        });
+        views.into_iter()
     }
 
     fn steer(&mut self, is_paused: bool) {

@@ -1,7 +1,13 @@
 //! Buckets in the host's memory, for a device without our GPU kernels. MPI sums each as soon as it is full, in every
-//! batch, so a rank keeps only its own.
+//! batch, so a rank keeps only its own. A thread makes those calls while the backward goes on: MPI's own non-blocking
+//! sums advance only inside a call.
 
-use std::{iter::zip, mem};
+use std::{
+    iter::zip,
+    mem, panic,
+    sync::mpsc::{self, SyncSender},
+    thread::{self, JoinHandle},
+};
 
 use burn::tensor::{Device, Tensor, TensorData};
 
@@ -15,10 +21,13 @@ use crate::{
     },
 };
 
+/// The full buckets that may wait for their sum, before the backward does.
+const QUEUED_BUCKETS: usize = 2;
+
 pub(super) struct OnHost {
     ranks: Ranks,
-    /// The step's sums so far. Another rank's stay empty.
-    sums: Vec<Vec<f32>>,
+    /// During a step.
+    summer: Option<Summer>,
     filling: Vec<f32>,
     /// Of the batch in hand.
     weight: f32,
@@ -26,22 +35,58 @@ pub(super) struct OnHost {
     rounds_left: usize,
 }
 
-impl OnHost {
-    pub fn new(layout: &Layout, ranks: Ranks) -> Self {
-        Self {
-            ranks,
-            sums: vec![Vec::new(); layout.lengths.len()],
-            filling: Vec::new(),
-            weight: 0.0,
-            rounds_left: 0,
-        }
+/// Sums one step's buckets in the order in which they come. Nothing else may call MPI meanwhile.
+struct Summer {
+    queue: SyncSender<(usize, Vec<f32>)>,
+    /// Gives each bucket's sum. Another rank's stays empty.
+    thread: JoinHandle<Vec<Vec<f32>>>,
+}
+
+impl Summer {
+    fn start(layout: &Layout, ranks: Ranks) -> Self {
+        let (owners, (queue, full)) =
+            (layout.owners.clone(), mpsc::sync_channel::<(usize, Vec<f32>)>(QUEUED_BUCKETS));
+        let thread = thread::spawn(move || {
+            let mut sums = vec![Vec::new(); owners.len()];
+            for (bucket, mut terms) in full {
+                match owners[bucket] {
+                    Some(owner) => ranks.sum_at(owner, &mut terms),
+                    None => ranks.sum(&mut terms),
+                }
+                if owners[bucket].is_none_or(|owner| owner == ranks.index()) {
+                    sums[bucket].resize(terms.len(), 0.0);
+                    zip(&mut sums[bucket], terms).for_each(|(sum, term)| *sum += term);
+                }
+            }
+            sums
+        });
+        Self { queue, thread }
     }
 
-    pub fn begin_batch(&mut self, weight: Tensor<1>, index: usize, batches: usize) -> Result<(), Error> {
+    fn finish(self) -> Vec<Vec<f32>> {
+        drop(self.queue);
+        self.thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+    }
+}
+
+impl OnHost {
+    pub fn new(ranks: Ranks) -> Self {
+        Self { ranks, summer: None, filling: Vec::new(), weight: 0.0, rounds_left: 0 }
+    }
+
+    pub fn begin_batch(
+        &mut self,
+        layout: &Layout,
+        weight: Tensor<1>,
+        index: usize,
+        batches: usize,
+    ) -> Result<(), Error> {
         self.weight = Array::download(weight)?.values[0];
         if index == 0 {
-            self.sums.fill(Vec::new());
+            // A step that failed leaves one.
+            self.summer.take().map(Summer::finish);
             (self.filling, self.rounds_left) = (Vec::new(), self.ranks.max(batches));
+            self.summer = Some(Summer::start(layout, self.ranks));
         }
         self.rounds_left -= 1;
         Ok(())
@@ -55,22 +100,16 @@ impl OnHost {
             zip(&mut self.filling[place.start..], values)
                 .for_each(|(term, value)| *term = value * self.weight);
             if layout.fills(place) {
-                self.send(layout, place.bucket);
+                self.send(place.bucket);
             }
         }
         Ok(())
     }
 
-    fn send(&mut self, layout: &Layout, bucket: usize) {
-        let mut terms = mem::take(&mut self.filling);
-        match layout.owners[bucket] {
-            Some(owner) => self.ranks.sum_at(owner, &mut terms),
-            None => self.ranks.sum(&mut terms),
-        }
-        if layout.reaches(bucket, self.ranks.index()) {
-            self.sums[bucket].resize(terms.len(), 0.0);
-            zip(&mut self.sums[bucket], terms).for_each(|(sum, term)| *sum += term);
-        }
+    fn send(&mut self, bucket: usize) {
+        let summer = self.summer.as_ref().expect("a batch has begun");
+        // If the thread has panicked, `means` says so.
+        summer.queue.send((bucket, mem::take(&mut self.filling))).ok();
     }
 
     /// Each place's sum over the ranks, divided by the first's, if it reaches this rank.
@@ -79,16 +118,17 @@ impl OnHost {
         for _ in 0..mem::take(&mut self.rounds_left) {
             for (bucket, &length) in layout.lengths.iter().enumerate() {
                 self.filling = vec![0.0; length];
-                self.send(layout, bucket);
+                self.send(bucket);
             }
         }
-        let count = self.sums[0][0].max(1.0);
+        let mut buckets = self.summer.take().expect("a batch has begun").finish();
+        let count = buckets[0][0].max(1.0);
         let mean = |place: &Place| {
-            let sums = self.sums[place.bucket].get(place.start..place.end())?;
+            let sums = buckets[place.bucket].get(place.start..place.end())?;
             let means =
                 Array { shape: vec![sums.len()], values: sums.iter().map(|sum| sum / count).collect() };
             if layout.fills(place) {
-                self.sums[place.bucket] = Vec::new();
+                buckets[place.bucket] = Vec::new();
             }
             Some(reshaped(means.upload(device), place.shape.clone()))
         };

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use burn::tensor::Shape;
 
 /// In values. Any device can start a view at a multiple of it.
-const ALIGNMENT: usize = 64;
+pub(super) const ALIGNMENT: usize = 64;
 /// 32 MiB: large enough for a link's full speed, and a small part of a large model's backward.
 const MOST_VALUES: usize = 1 << 23;
 /// A smaller model gets smaller buckets, so that most can still leave early, and the ranks' shares are even.
-const FEWEST_BUCKETS_EACH: usize = 8;
+pub(super) const FEWEST_BUCKETS_EACH: usize = 8;
 
 #[derive(Clone, Debug)]
 pub(super) struct Place {

@@ -11,7 +11,11 @@ use super::scheduler::Link;
 use crate::train::Ranks;
 
 pub(super) struct Buffers {
+    /// What the ranks sum. In a [ring](super::ring), they are views of its slots, and overlap.
     pub buckets: Vec<CubeTensor>,
+    /// Where each bucket's sum over a step ends up: in the bucket itself, or with a ring in a buffer that only its
+    /// owner has.
+    pub sums: Vec<Option<CubeTensor>>,
     /// As in the [`Layout`](super::layout::Layout).
     pub owners: Vec<Option<usize>>,
     /// For each bucket, the round in which it was last filled.
@@ -20,7 +24,7 @@ pub(super) struct Buffers {
 
 impl Buffers {
     pub fn all(&self) -> impl Iterator<Item = &CubeTensor> {
-        self.buckets.iter().chain([&self.tickets])
+        self.buckets.iter().chain(self.sums.iter().flatten()).chain([&self.tickets])
     }
 }
 

@@ -3,6 +3,7 @@
 //!
 //! As each stage of the backward ends, its gradients go into flat f32 buckets, weighted by the batch's count.
 //! A GPU's buckets are summed in a step's last batch: by NCCL as soon as each is full, or else by MPI after the backward.
+//! If it shards the gradients, they pass through a small ring in every batch instead.
 
 mod backend;
 #[cfg(feature = "gpu")]
@@ -13,6 +14,8 @@ mod layout;
 mod link;
 #[cfg(feature = "cuda")]
 mod nccl;
+#[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "only the estimate of its size is used"))]
+mod ring;
 #[cfg(feature = "gpu")]
 mod scheduler;
 
@@ -25,6 +28,7 @@ use burn::{
 use kernels::common::warn_once;
 
 pub(super) use self::backend::Backend;
+pub(crate) use self::ring::sharded_values;
 use self::{
     backend::{VARIABLE, cuda_index, on_all},
     host::OnHost,
@@ -77,10 +81,11 @@ fn by_weight<T>(layout: &Layout, items: impl IntoIterator<Item = T>) -> Vec<T> {
 }
 
 impl AllReduce {
-    /// Every rank must call it.
+    /// Every rank must call it, and all must agree on whether a GPU `shards` the gradients.
     pub fn join(
         ranks: Ranks,
         backend: Option<Backend>,
+        shards: bool,
         trainable: &[Trainable],
         first_stages: &[usize],
     ) -> Result<Self, Error> {
@@ -93,7 +98,7 @@ impl AllReduce {
         };
         let is_expected = index.is_ok();
         let attempt = match on_all(ranks, index) {
-            Ok(index) => Buckets::with_nccl(&layout, ranks, index, &device)?,
+            Ok(index) => Buckets::with_nccl(&layout, ranks, index, &device, shards)?,
             Err(reason) => Err(reason),
         };
         let buckets = match attempt {
@@ -105,7 +110,7 @@ impl AllReduce {
                 if is_expected && ranks.index() == 0 {
                     warn_once(format!("MPI sums the gradients, which is slower than NCCL: {reason}"));
                 }
-                Buckets::with_mpi(&layout, ranks, &device)?
+                Buckets::with_mpi(&layout, ranks, &device, shards)?
             }
         };
         Ok(Self { ranks, device, layout, buckets })
@@ -114,11 +119,11 @@ impl AllReduce {
     /// `targets` counts those of the batch whose backward comes next: `[1]`. It has this `index` among the step's `batches`.
     pub fn begin_batch(&mut self, targets: Tensor<1>, index: usize, batches: usize) -> Result<(), Error> {
         match &mut self.buckets {
-            Buckets::Host(buckets) => buckets.begin_batch(targets, index, batches),
+            Buckets::Host(buckets) => buckets.begin_batch(&self.layout, targets, index, batches),
             // It is for the forward to refuse a batch on another device.
             #[cfg(feature = "gpu")]
             Buckets::Gpu(buckets) => {
-                buckets.begin_batch(targets.to_device(&self.device), index == 0, index + 1 == batches)
+                buckets.begin_batch(&self.layout, targets.to_device(&self.device), index, batches)
             }
         }
     }
@@ -179,27 +184,19 @@ impl AllReduce {
     /// Replaces each weight by its owner's. If the caller `owns_weights`, they stay at their addresses on a GPU.
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU's addresses matter"))]
     pub fn gather(&mut self, model: &mut impl Module, owns_weights: bool) -> Result<(), Error> {
-        let Self { ranks, layout, .. } = &*self;
+        let Self { ranks, layout, buckets, .. } = self;
         let (ranks, trainable) = (*ranks, weights::trainable(model));
-        let owners =
-            by_weight(layout, layout.places.iter().map(|place| layout.owners[place.bucket].unwrap_or(0)));
         #[cfg(feature = "gpu")]
-        if let Buckets::Gpu(buckets) = &mut self.buckets
+        if let Buckets::Gpu(buckets) = buckets
             && trainable.iter().all(|weight| weight.leaf.dtype() == DType::F32)
         {
-            let places = self.layout.places[FIGURES..].iter();
-            let own = places.filter(|place| self.layout.reaches(place.bucket, ranks.index()));
-            let own = own.map(|place| (place, trainable[place.term - FIGURES].leaf.clone().inner()));
-            let new = by_weight(&self.layout, buckets.broadcast(&self.layout, own.collect())?);
-            weights::update(model, trainable, |old| {
-                let newest = |((old, new), owner)| {
-                    if owner == ranks.index() { old } else { weights::assign(old, new, owns_weights) }
-                };
-                (zip(zip(old, new), owners).map(newest).collect(), ())
+            return weights::update(model, trainable, |mut weights| {
+                let outcome = buckets.broadcast(layout, &mut weights, owns_weights);
+                (weights, outcome)
             });
-            // The next batch overwrites the buckets.
-            return buckets.launch_all();
         }
+        let owners =
+            by_weight(layout, layout.places.iter().map(|place| layout.owners[place.bucket].unwrap_or(0)));
         weights::update(model, trainable, |old| {
             let mut outcome = Ok(());
             let newest = |(old, owner): (AnyRank, _)| {
@@ -213,12 +210,12 @@ impl AllReduce {
 
 impl Buckets {
     #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "the host's buckets need no link"))]
-    fn with_mpi(layout: &Layout, ranks: Ranks, device: &Device) -> Result<Self, Error> {
+    fn with_mpi(layout: &Layout, ranks: Ranks, device: &Device, shards: bool) -> Result<Self, Error> {
         #[cfg(feature = "gpu")]
         if let burn::backend::DispatchDevice::Cube(_) = device.as_dispatch() {
-            return Self::on_gpu(layout, &Carrier::Mpi(ranks), device)?.map_err(failed);
+            return Self::on_gpu(layout, &Carrier::Mpi(ranks), device, shards)?.map_err(failed);
         }
-        Ok(Self::Host(OnHost::new(layout, ranks)))
+        Ok(Self::Host(OnHost::new(ranks)))
     }
 
     /// The inner error is one that all ranks know of, and after which MPI can take over.
@@ -228,23 +225,31 @@ impl Buckets {
         ranks: Ranks,
         index: usize,
         device: &Device,
+        shards: bool,
     ) -> Result<Result<Self, String>, Error> {
         match nccl::Communicator::join(ranks, index)? {
-            Ok(communicator) => Self::on_gpu(layout, &Carrier::Nccl(ranks, communicator.into()), device),
+            Ok(communicator) => {
+                Self::on_gpu(layout, &Carrier::Nccl(ranks, communicator.into()), device, shards)
+            }
             Err(reason) => Ok(Err(reason)),
         }
     }
 
     #[cfg(not(feature = "cuda"))]
-    fn with_nccl(_: &Layout, _: Ranks, _: usize, _: &Device) -> Result<Result<Self, String>, Error> {
+    fn with_nccl(_: &Layout, _: Ranks, _: usize, _: &Device, _: bool) -> Result<Result<Self, String>, Error> {
         unreachable!("only the `cuda` feature has CUDA devices")
     }
 
     /// The inner error says that the carrier failed its trial.
     #[cfg(feature = "gpu")]
-    fn on_gpu(layout: &Layout, carrier: &Carrier, device: &Device) -> Result<Result<Self, String>, Error> {
-        match OnGpu::check(carrier, device)? {
-            Ok(()) => Ok(Ok(Self::Gpu(OnGpu::new(layout, carrier, device)?.into()))),
+    fn on_gpu(
+        layout: &Layout,
+        carrier: &Carrier,
+        device: &Device,
+        shards: bool,
+    ) -> Result<Result<Self, String>, Error> {
+        match OnGpu::check(carrier, device, shards)? {
+            Ok(()) => Ok(Ok(Self::Gpu(OnGpu::new(layout, carrier, device, shards)?.into()))),
             Err(reason) => Ok(Err(reason)),
         }
     }

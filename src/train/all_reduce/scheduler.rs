@@ -56,14 +56,19 @@ impl Scheduler {
     /// Starts the rest and waits for all. Every ticket's kernel must have been launched. Returns how many
     /// sums began before the last bucket was full.
     pub fn finish(&mut self, link: &mut dyn Link) -> Result<usize, String> {
-        self.start_up_to(self.buckets, link)?;
-        while self.started < self.buckets {
-            thread::sleep(PAUSE);
-            self.start_up_to(self.buckets, link)?;
-        }
-        link.wait()?;
+        self.finish_up_to(self.buckets, link)?;
         self.started = 0;
         Ok(self.early)
+    }
+
+    /// As [`finish`](Self::finish), for the buckets before `end`.
+    pub fn finish_up_to(&mut self, end: usize, link: &mut dyn Link) -> Result<(), String> {
+        self.start_up_to(end, link)?;
+        while self.started < end {
+            thread::sleep(PAUSE);
+            self.start_up_to(end, link)?;
+        }
+        link.wait()
     }
 
     fn start_up_to(&mut self, end: usize, link: &mut dyn Link) -> Result<(), String> {

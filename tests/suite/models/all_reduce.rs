@@ -35,7 +35,8 @@ fn batch(index: usize, device: &Device) -> Batch {
 
 /// With three batches a step, a graph is recorded when the buckets already hold two.
 fn train(config: TrainerConfig, model: &LanguageModel, device: &Device) -> Results {
-    let replays = config.replay && *device != Device::flex();
+    let has_ring = config.shard_gradients && std::env::var(VARIABLE).is_ok_and(|backend| !backend.is_empty());
+    let replays = config.replay && !has_ring && *device != Device::flex();
     let (mut trainer, mut steps) = (config.init(model.clone()).unwrap(), Vec::new());
     let batches = |first: usize, count: usize| (first..first + count).map(|index| batch(index, device));
     steps.push(trainer.step_over(0.05, batches(0, 3)).unwrap());
@@ -76,7 +77,12 @@ fn train_every_way(name: &str, device: &Device) -> Results {
         "with recomputation on {name}"
     );
     let tuned = |tuning: Tuning| train(config(), &tuning.apply(model(false), 0).unwrap(), device);
-    let mut cases = vec![("tied", tied), ("lora", tuned(Tuning::lora(2, 4.0).with_only(["blocks.2"])))];
+    let sharded = train(config().with_shard_gradients(true), &model(true), device);
+    let mut cases = vec![
+        ("tied", tied),
+        ("sharded", sharded),
+        ("lora", tuned(Tuning::lora(2, 4.0).with_only(["blocks.2"]))),
+    ];
     if name == "cpu" {
         cases.push(("head", tuned(Tuning::weights().with_only(["head"]))));
     }

@@ -67,3 +67,15 @@ fn a_step_that_fails_midway_keeps_the_last_bucket_and_ends_the_training() {
     assert_eq!(device.events.join(", "), "fill 0, fill 1, sum 0, fill 2, sum 1, fill 3, sum 2");
     assert!(scheduler.next_round().unwrap_err().contains("out of step"));
 }
+
+#[test]
+fn a_slot_is_free_once_its_own_buckets_are_summed_and_none_is_summed_twice() {
+    let (mut scheduler, mut device) = (Scheduler::new(BUCKETS), Slow::default());
+    device.begin(&mut scheduler);
+    scheduler.finish_up_to(1, &mut device).unwrap();
+    assert_eq!(device.events.join(", "), "fill 0, fill 1, sum 0, wait");
+    (0..2).for_each(|_| scheduler.advance(&mut device).unwrap());
+    scheduler.finish_up_to(2, &mut device).unwrap();
+    scheduler.finish(&mut device).unwrap();
+    assert_eq!(device.events[4..].join(", "), "fill 2, sum 1, fill 3, sum 2, wait, sum 3, wait");
+}

@@ -72,10 +72,35 @@ fn the_largest_presets_are_estimated_to_fit_eight_cards_of_80_gb() {
             let (footprint, room) = (Footprint::new(&model, &Tuning::weights()).unwrap(), 78 << 30);
             let fit = footprint.with_ranks(8).fit(room, [recipe.batch_size, recipe.context], None, None);
             println!("{preset} {architecture}: {} parameters, {fit:?}", model.parameters().unwrap());
+            let sharded = footprint.with_ranks(8).with_shard_gradients(true);
+            println!("    sharded: {}", sharded.bytes(fit.batch_size * recipe.context, fit.recompute));
             assert!(
                 fit.bytes <= room
                     && fit.bytes < footprint.bytes(fit.batch_size * recipe.context, fit.recompute)
             );
         }
+    }
+}
+
+#[test]
+fn gradients_are_sharded_only_if_nothing_else_fits_and_then_fall_with_the_ranks() {
+    let model =
+        Preset::Billion7.recipe(Architecture::GatedDelta).model(50_257).with_precision(Precision::Bf16);
+    let footprint = Footprint::new(&model, &Tuning::weights()).unwrap();
+    let (eight, parameters) = (footprint.with_ranks(8), model.parameters().unwrap() as f64);
+    let leanest = eight.bytes(2048, true);
+    let fit = |footprint: Footprint, bytes| {
+        let fit = footprint.fit(bytes, [1, 2048], None, None);
+        (fit.shard_gradients, fit.bytes <= bytes)
+    };
+    assert_eq!(fit(eight, leanest), (false, true));
+    assert_eq!(fit(eight, leanest - 1), (true, true));
+    assert_eq!(fit(eight.with_shard_gradients(false), leanest - 1), (false, false));
+    assert_eq!(fit(eight.with_shard_gradients(true), u64::MAX), (true, true));
+    assert_eq!(fit(footprint, 1), (false, false));
+    for ranks in [2, 4, 8] {
+        let bytes = footprint.with_ranks(ranks).with_shard_gradients(true).bytes(0, true) as f64;
+        let beside_weights = (bytes / parameters - 4.0) * ranks as f64;
+        assert!((12.5..14.0).contains(&beside_weights), "{beside_weights} on {ranks} ranks");
     }
 }
