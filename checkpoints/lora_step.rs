@@ -23,17 +23,23 @@ use crate::{blocks::lora, durable::write_whole};
 
 const FACTORS: [&str; 2] = [".lora.down", ".lora.up"];
 
-/// Starts a checkpoint in the new `folder`, with all of the run's base but its weights.
-/// Returns `false`, and writes nothing, if the run has no whole copy of a base.
-pub(crate) fn refer_to_base(run: &Path, folder: &Path) -> Result<bool, CheckpointError> {
+/// Whether the run has a whole copy of a base.
+pub(crate) fn has_base(run: &Path) -> bool {
+    matches!(recorded_checksum(&run.join(BASE_FOLDER).join(WEIGHTS_FILE)), Ok(Some(_)))
+}
+
+/// Starts a checkpoint in the new `folder`, with all of the run's [base](has_base) but its weights.
+pub(crate) fn refer_to_base(run: &Path, folder: &Path) -> Result<(), CheckpointError> {
     let base = run.join(BASE_FOLDER);
-    let Ok(Some(checksum)) = recorded_checksum(&base.join(WEIGHTS_FILE)) else { return Ok(false) };
+    let weights = base.join(WEIGHTS_FILE);
+    let checksum = recorded_checksum(&weights).map_err(files::failed(&weights))?;
+    let checksum = checksum.ok_or_else(|| invalid(&weights)("has no checksum".into()))?;
     fs::create_dir_all(folder).map_err(io_error(folder))?;
     for name in [CONFIG_FILE, START_STATES_FILE].into_iter().filter(|name| base.join(name).exists()) {
         fs::copy(base.join(name), folder.join(name)).map_err(io_error(&folder.join(name)))?;
     }
     write_whole(&folder.join(BASE_FILE), json::pretty(&json!({"crc32": checksum})).as_bytes())?;
-    Ok(true)
+    Ok(())
 }
 
 /// Whether the folder is such a checkpoint.

@@ -48,8 +48,8 @@ impl Events {
         self.write(step, &field(EVENT_SUMMARY, &Vec::from_iter(scalars.flat_map(value))))
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.0.sync_all()
+    pub fn file(&self) -> &File {
+        &self.0
     }
 
     fn write(&mut self, step: usize, what: &[u8]) -> io::Result<()> {

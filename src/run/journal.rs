@@ -1,13 +1,16 @@
 //! The files in which a run reports its steps.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Map, Value};
 
 use super::{
     curve::{self, CURVE_FILE},
     events::{EVENTS_FOLDER, Events},
-    metrics::{Line, METRICS_FILE, Metrics, StartLine},
+    metrics::{Line, METRICS_FILE, Metrics, Point, StartLine},
 };
 use crate::{
     checkpoints::{CheckpointError, io_error},
@@ -66,12 +69,27 @@ impl Journal {
         written.map_err(io_error(&self.folder.join(EVENTS_FOLDER)))
     }
 
+    pub fn mark(&self) -> Result<Mark, CheckpointError> {
+        let share = |file: &File| file.try_clone().map_err(io_error(&self.folder));
+        let files = [share(self.metrics.file())?, share(self.events.file())?];
+        Ok(Mark { folder: self.folder.clone(), files, points: self.metrics.points.clone() })
+    }
+}
+
+/// The journal up to some step, for the work that waits for the disk. Any thread can do that.
+pub(super) struct Mark {
+    folder: PathBuf,
+    files: [File; 2],
+    points: Vec<Point>,
+}
+
+impl Mark {
     /// Before a checkpoint, which must never be ahead of the lines on the disk.
     pub fn sync(&self) -> Result<(), CheckpointError> {
-        self.metrics.sync().and_then(|()| self.events.sync()).map_err(io_error(&self.folder))
+        self.files.iter().try_for_each(File::sync_all).map_err(io_error(&self.folder))
     }
 
     pub fn draw(&self) -> Result<(), CheckpointError> {
-        Ok(write_whole(&self.folder.join(CURVE_FILE), curve::draw(&self.metrics.points).as_bytes())?)
+        Ok(write_whole(&self.folder.join(CURVE_FILE), curve::draw(&self.points).as_bytes())?)
     }
 }

@@ -96,7 +96,7 @@ impl Metrics {
         self.file.write_all(text.as_bytes())
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_all()
+    pub fn file(&self) -> &File {
+        &self.file
     }
 }

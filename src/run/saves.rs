@@ -13,23 +13,22 @@ use serde::{Deserialize, Serialize};
 use super::{
     RunConfig, RunError, TaskConfig,
     config::Described,
-    identity::{Identity, read_json, write_json},
-    parent::PARENT_FOLDER,
+    identity::{read_json, write_json},
     transition::Transition,
 };
 use crate::{
     checkpoints::{
         self, CONFIG_FILE, CheckpointError, START_STATES_FILE, WEIGHTS_FILE, invalid, io_error, lora_step,
         manifest,
-        steps::{self, ADAPTERS_FILE, BASE_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
+        steps::{ADAPTERS_FILE, BASE_FILE, MODEL_FILES, Newest, RUN_FILE, STEPS_FOLDER, path},
     },
-    durable::{StagedFolder, sync_folder, write_whole},
-    train::{Array, Method, Ranks, Schedule, Stored, Task, Trainer, restore_adapters},
+    durable::write_whole,
+    train::{Array, Method, Schedule, Stored, Task, Trainer, restore_adapters},
 };
 
 pub(super) const POSITION_FILE: &str = "position.json";
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
-const CARRIED_FILE: &str = "carried.safetensors";
+pub(super) const CARRIED_FILE: &str = "carried.safetensors";
 /// Those of every checkpoint, besides its weights.
 pub(super) const FILES: [&str; 5] = [RUN_FILE, POSITION_FILE, CONFIG_FILE, OPTIMIZER_FILE, CARRIED_FILE];
 
@@ -60,78 +59,7 @@ impl Position {
     }
 }
 
-/// Saves a checkpoint, and only then removes those that are no longer kept.
-pub(super) fn save(
-    run: &Path,
-    config: &Described,
-    position: Position,
-    trainer: &Trainer<impl Task>,
-    carried: &Stored,
-) -> Result<(), RunError> {
-    let saves = run.join(STEPS_FOLDER);
-    fs::create_dir_all(&saves).and_then(|()| sync_folder(run)).map_err(io_error(&saves))?;
-    // Dropped after an error, which gives a full disk its space back.
-    let partial = StagedFolder::new(&saves).map_err(io_error(&saves))?;
-    let folder = partial.path().join("step");
-    let is_lora = matches!(config.tuning.method, Method::Lora { .. });
-    match is_lora && config.base.is_some() && lora_step::refer_to_base(run, &folder)? {
-        true => save_sidecars(&folder, config)?,
-        false => save_model(&folder, config, trainer.borrow_model())?,
-    }
-    if is_lora {
-        write_arrays(&folder.join(ADAPTERS_FILE), &trainer.store_adapters()?)?;
-    }
-    save_shard(&saves, folder.strip_prefix(&saves).unwrap_or(&folder), config.ranks, trainer)?;
-    write_arrays(&folder.join(CARRIED_FILE), carried)?;
-    write_json(&folder.join(POSITION_FILE), &position)?;
-    Identity::of(config).write(&folder)?;
-    manifest::seal(&folder)?;
-    // A shared disk may be slow to list what another machine wrote.
-    if shards(&folder)?.count() != config.ranks.count() {
-        return Err(
-            invalid(&folder)("lacks a rank's shard: every rank must see the run's folder".into()).into()
-        );
-    }
-    let whole = path(run, position.step);
-    fs::rename(&folder, &whole).and_then(|()| sync_folder(&saves)).map_err(io_error(&whole))?;
-
-    if config.parent.is_some() && position.skips_in_a_row == 0 && run.join(PARENT_FOLDER).exists() {
-        fs::rename(run.join(PARENT_FOLDER), partial.path().join("parent"))
-            .map_err(io_error(&run.join(PARENT_FOLDER)))?;
-    }
-    // Weights that give no finite gradient must not push the good checkpoints out.
-    let keep = if position.skips_in_a_row == 0 { config.keep } else { usize::MAX };
-    // Renamed first, so that a kill leaves no half of one under its own name.
-    for step in steps::list(run)?.into_iter().skip(keep) {
-        fs::rename(path(run, step), partial.path().join(step.to_string()))
-            .map_err(io_error(&path(run, step)))?;
-    }
-    Ok(())
-}
-
-/// What the other ranks do while the first one [saves](save).
-pub(super) fn help_save(run: &Path, ranks: Ranks, trainer: &Trainer<impl Task>) -> Result<(), RunError> {
-    save_shard(&run.join(STEPS_FOLDER), Path::new(""), ranks, trainer)
-}
-
-/// Each rank writes its part of the optimizer into the folder that the first has staged, and waits for the others.
-fn save_shard(
-    saves: &Path,
-    staged: &Path,
-    ranks: Ranks,
-    trainer: &Trainer<impl Task>,
-) -> Result<(), RunError> {
-    let mut name = staged.to_string_lossy().into_owned().into_bytes();
-    name.resize(ranks.max(name.len()), 0);
-    ranks.broadcast(0, &mut name);
-    let file = saves.join(&*String::from_utf8_lossy(&name)).join(shard_file(ranks.index()));
-    write_arrays(&file, &trainer.store_optimizer()?)?;
-    File::options().append(true).open(&file).and_then(|file| file.sync_all()).map_err(io_error(&file))?;
-    ranks.wait_for_all();
-    Ok(())
-}
-
-fn shard_file(rank: usize) -> String {
+pub(super) fn shard_file(rank: usize) -> String {
     if rank == 0 { OPTIMIZER_FILE.into() } else { format!("optimizer-{rank}.safetensors") }
 }
 
@@ -147,7 +75,7 @@ pub(super) fn save_model(folder: &Path, config: &Described, model: &impl Task) -
     save_sidecars(folder, config)
 }
 
-fn save_sidecars(folder: &Path, config: &Described) -> Result<(), RunError> {
+pub(super) fn save_sidecars(folder: &Path, config: &Described) -> Result<(), RunError> {
     if !folder.join(CONFIG_FILE).exists() {
         write_json(&folder.join(CONFIG_FILE), &config.model)?;
     }
@@ -257,7 +185,8 @@ pub(super) fn set_aside_damaged(run: &Path, newest: Newest) -> Result<Vec<String
     newest.damaged.into_iter().map(set_aside).collect()
 }
 
-fn write_arrays(path: &Path, stored: &Stored) -> Result<(), CheckpointError> {
+pub(super) fn write_arrays(path: &Path, stored: Stored) -> Result<(), CheckpointError> {
+    let usual = File::create(path).and_then(|file| file.metadata()).map_err(io_error(path))?;
     let views = stored.iter().map(|(name, Array { shape, values })| {
         let view = TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values));
         (name, view.expect("an array fills its shape"))
@@ -267,8 +196,7 @@ fn write_arrays(path: &Path, stored: &Stored) -> Result<(), CheckpointError> {
         error => invalid(path)(error.to_string()),
     })?;
     // That made a file which only its owner can read.
-    let usual = fs::metadata(path.with_file_name(CONFIG_FILE));
-    usual.and_then(|usual| fs::set_permissions(path, usual.permissions())).map_err(io_error(path))
+    fs::set_permissions(path, usual.permissions()).map_err(io_error(path))
 }
 
 fn read_arrays(path: &Path) -> Result<Stored, CheckpointError> {

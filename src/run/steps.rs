@@ -16,6 +16,7 @@ use super::{
     metrics::{Line, METRICS_FILE, renamed_apart},
     progress::Progress,
     saves::{self, Position},
+    saving::{Request, Saving},
     signals::Listener,
 };
 use crate::{
@@ -40,9 +41,13 @@ pub enum Ending {
 ///
 /// A step's figures are read once the next has been queued, so the device does not wait for the host.
 /// Only an evaluation and a checkpoint wait for their own step.
+///
+/// A checkpoint is copied to the host's memory, and written while the steps go on. Dropping the run waits for it.
 pub struct Run {
     config: Described,
     folder: PathBuf,
+    /// Before the claim on the folder, which must outlast it.
+    saving: Option<Saving>,
     /// Only the first rank has these.
     files: Option<(Journal, Claim)>,
     progress: Progress,
@@ -74,6 +79,7 @@ impl Run {
         let run = Self {
             config: described,
             folder: folder.into(),
+            saving: None,
             files: journal.zip(claim),
             progress: Progress::new(config, position.step, trainer),
             listener,
@@ -101,8 +107,9 @@ impl Run {
         Ok(run)
     }
 
-    /// Saves a checkpoint if one is due. Returns the step to take, counted from 1, or `None` once the run
-    /// has an [`ending`](Self::ending): its folder then holds the model too.
+    /// Starts to save a checkpoint if one is due, and reports the failure of an earlier one. Returns the step to take,
+    /// counted from 1, or `None` once the run has an [`ending`](Self::ending): its last checkpoint is then on the disk,
+    /// and its folder holds the model too.
     ///
     /// Unless the task [draws no random numbers](Task::check_replayable), this seeds the device from the run's
     /// seed, the step and the rank, so that dropout resumes exactly.
@@ -120,16 +127,15 @@ impl Run {
             _ if step >= config.schedule.steps => Some(Ending::Finished),
             _ => config.stop_after.filter(|&last| step >= last).map(|_| Ending::Stopped),
         };
-        if step > self.last_saved && (ending.is_some() || step.is_multiple_of(config.save_every)) {
+        let newest = self.saving.as_ref().map_or(self.last_saved, |saving| saving.step);
+        if step > newest && (ending.is_some() || step.is_multiple_of(config.save_every)) {
             self.settle()?;
             // Weights that give no finite gradient are saved only for an exact resume.
             if ending.is_some() || self.position.skips_in_a_row == 0 {
-                self.save(trainer)?;
-                if ending.is_none() && self.files.is_some() {
-                    saves::retire_export(&self.folder, step)?;
-                }
+                self.save(trainer, ending.is_none())?;
             }
         }
+        self.poll_save(ending.is_some())?;
         if let Some(ending) = ending {
             self.end(ending)?;
         }
@@ -201,6 +207,11 @@ impl Run {
         result.map(drop)
     }
 
+    /// Returns once the checkpoint that is being written, if any, is on the disk. Every rank must call it.
+    pub fn wait_for_checkpoint(&mut self) -> Result<(), RunError> {
+        self.poll_save(true)
+    }
+
     /// The run's folder, as it was named.
     pub fn folder(&self) -> &Path {
         &self.folder
@@ -265,7 +276,8 @@ impl Run {
             ));
         }
         if self.has_diverged() {
-            self.files.iter().try_for_each(|(journal, _)| journal.draw())?;
+            self.wait_for_checkpoint()?;
+            self.files.iter().try_for_each(|(journal, _)| journal.mark()?.draw())?;
             return Err(RunError::Diverged { step, count, last_saved: self.last_saved });
         }
         Ok(())
@@ -275,23 +287,20 @@ impl Run {
         self.position.skips_in_a_row >= self.config.max_skips
     }
 
-    fn save(&mut self, trainer: &Trainer<impl Task>) -> Result<(), RunError> {
-        let (carried, step) = (trainer.store_carried()?, self.position.step);
-        let saved = match &self.files {
-            Some((journal, _)) => journal
-                .sync()
-                .map_err(RunError::from)
-                .and_then(|()| saves::save(&self.folder, &self.config, self.position, trainer, &carried)),
-            None => saves::help_save(&self.folder, self.config.ranks, trainer),
-        };
-        saved.map_err(|cause| RunError::NotSaved {
-            step,
-            last_saved: self.last_saved,
-            cause: cause.into(),
-        })?;
-        self.files.iter().try_for_each(|(journal, _)| journal.draw())?;
-        self.last_saved = step;
+    fn save(&mut self, trainer: &Trainer<impl Task>, goes_on: bool) -> Result<(), RunError> {
+        // One snapshot at a time bounds the host's memory.
+        self.wait_for_checkpoint()?;
+        let Self { folder: run, config, position, last_saved, files, .. } = &*self;
+        let request = Request { run, config, position: *position, last_saved: *last_saved, goes_on };
+        self.saving = Some(Saving::start(request, files.as_ref().map(|(journal, _)| journal), trainer)?);
         Ok(())
+    }
+
+    fn poll_save(&mut self, waits: bool) -> Result<(), RunError> {
+        let Some(saving) = &mut self.saving else { return Ok(()) };
+        let (step, Some(outcome)) = (saving.step, saving.poll(waits)) else { return Ok(()) };
+        self.saving = None;
+        outcome.map(|()| self.last_saved = step)
     }
 
     fn end(&mut self, ending: Ending) -> Result<(), RunError> {

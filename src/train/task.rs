@@ -48,7 +48,7 @@ use crate::{
 /// trainer.step(1e-2, [Tensor::ones([8, 4], &device), Tensor::ones([8, 1], &device)])?;
 /// # Ok::<(), Error>(())
 /// ```
-pub trait Task: Module + Send + Sync {
+pub trait Task: Module + Send + Sync + 'static {
     /// What [`Trainer::step`](super::Trainer::step) takes.
     type Batch;
 
@@ -120,6 +120,8 @@ pub trait Task: Module + Send + Sync {
     }
 
     /// Writes the weights of a run's checkpoint, as [`WEIGHTS_FILE`](checkpoints::WEIGHTS_FILE) in `folder`.
+    ///
+    /// A run calls it on another thread while training goes on, and on a copy of the module on the CPU.
     fn save(&self, folder: &Path) -> Result<(), CheckpointError> {
         checkpoints::save_module(self, folder)
     }

@@ -1,6 +1,7 @@
 //! Training runs: in a loop of the tests' own, and through the `pretrain` example.
 
 mod attention;
+mod background_saves;
 mod branches;
 mod chat;
 #[cfg(target_os = "linux")]
@@ -24,6 +25,8 @@ mod ranks;
 mod reports;
 mod resume;
 mod schedules;
+#[cfg(feature = "mpi")]
+mod sharded_gradients;
 mod sources;
 mod start_and_stop;
 mod task;
