@@ -26,7 +26,10 @@ mod tasks;
 mod tuning;
 mod validation;
 
-use std::io::{ErrorKind, Write};
+use std::{
+    io::{ErrorKind, Write},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, anyhow};
 use burn::tensor::Device;
@@ -37,7 +40,12 @@ use burn_recurrent::{
     train::{Batch, Ranks},
 };
 
-use self::{command::Command, corpus::Data, settings::Settings};
+use self::{
+    command::Command,
+    corpus::Data,
+    flags::{FLAGS_FILE, Flags},
+    settings::Settings,
+};
 
 const MEMORY_ADVICE: &str = "say how much is free with --memory, or lower --batch-size. To train the same, raise --accumulate by \
                              the same factor, unless a preset from 125m up is choosing it. Or add --recompute or --replay false, or lower \
@@ -121,7 +129,23 @@ fn with_resume_advice(error: anyhow::Error, command: &Command) -> anyhow::Error 
         {
             return anyhow!("{error}. To change the schedule, add --new-schedule");
         }
-        (Some(&RunError::Differs { has_other_tokens, .. }), _) => has_other_tokens,
+        (Some(RunError::Differs { has_other_tokens: true, .. }), _) => {
+            match earlier_order(out, &command.flags) {
+                Some(order) => {
+                    return anyhow!(
+                        "--data is in another order than the run in {} had: {order}",
+                        out.display()
+                    );
+                }
+                None => true,
+            }
+        }
+        (_, Some(DataError::Io { path, error: cause, .. })) if cause.kind() == ErrorKind::NotFound => {
+            let name = path.display();
+            return anyhow!(
+                "{error:#}\n\nIf {name} has moved, keep --resume and give that flag again, with all its paths in their old order"
+            );
+        }
         // An earlier release may have read what this one refuses.
         (_, Some(DataError::Invalid { .. } | DataError::Unusable { .. })) => true,
         _ => false,
@@ -136,4 +160,16 @@ fn with_resume_advice(error: anyhow::Error, command: &Command) -> anyhow::Error 
         out.display(),
         tuning::as_typed(&command.flags)
     )
+}
+
+/// The run's own --data, if the flags name the same files in another order, in whatever folders.
+fn earlier_order(out: &Path, flags: &Flags) -> Option<String> {
+    let names = |paths: &[PathBuf]| {
+        Vec::from_iter(paths.iter().map(|path| path.file_name().unwrap_or_default().display().to_string()))
+    };
+    let (before, now) = (names(&Flags::read(&out.join(FLAGS_FILE)).ok()?.data?), names(flags.data.as_ref()?));
+    let [mut one, mut other] = [before.clone(), now.clone()];
+    one.sort();
+    other.sort();
+    (before != now && one == other).then(|| before.join(", "))
 }

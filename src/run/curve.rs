@@ -41,7 +41,9 @@ impl Series {
     /// The values that the picture must hold.
     fn shown(&self) -> impl Iterator<Item = f64> {
         let steep = if self.is_dense { (STEEP_SHARE * self.points.len() as f64) as usize } else { 0 };
-        self.points[steep..].iter().filter(|point| point.0 > 0.0).map(|point| point.1)
+        // The start weights' is steep too, but it may be all there is.
+        let is_alone = self.points.len() == 1;
+        self.points[steep..].iter().filter(move |point| point.0 > 0.0 || is_alone).map(|point| point.1)
     }
 }
 
@@ -88,7 +90,9 @@ fn chart(
     for (Series { name, points, is_dense }, colour) in series.iter().zip(COLOURS.into_iter().cycle()) {
         let inside =
             points.iter().copied().filter(|point| (least - margin..=most + margin).contains(&point.1));
-        let line = LineSeries::new(inside, colour.filled()).point_size(if *is_dense { 0 } else { 4 });
+        // A line through one point shows nothing.
+        let has_dots = !is_dense || inside.clone().count() == 1;
+        let line = LineSeries::new(inside, colour.filled()).point_size(if has_dots { 4 } else { 0 });
         let key = move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));
         chart.draw_series(line)?.label(name).legend(key);
     }

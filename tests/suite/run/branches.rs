@@ -52,6 +52,11 @@ fn a_branch_anneals_on_other_data_records_its_parent_and_resumes_without_it() {
     let runs = ["parent", "whole"].map(|name| desk.path(name));
     let picture = plot_runs(&runs, "loss").unwrap();
     assert!(runs.iter().all(|run| picture.contains(run.to_str().unwrap())) && picture.contains("tokens"));
+    desk.run("--config job.toml --steps 9 --stop-after 1 --out brief");
+    // The loss is that of step 1, and the validation that of step 0.
+    for field in ["loss", "val_loss"] {
+        assert!(plot_runs(&[desk.path("brief")], field).unwrap().contains(r#" r="4""#), "{field} has no dot");
+    }
     refused(plot_runs(&runs, "lost"), &["has no `lost`", "val_loss"]);
 
     for (flags, phrases) in [

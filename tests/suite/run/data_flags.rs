@@ -69,3 +69,18 @@ fn the_template_gets_the_variables_of_the_flag() {
     assert_eq!(whole(open(r#"{"mood": false}"#)).unwrap(), "FalseQA");
     refused(whole(open("mood=glad")), &["--chat-template-kwargs needs a JSON object"]);
 }
+
+#[test]
+fn a_resume_says_what_to_do_about_swapped_or_moved_data() {
+    let desk = Desk::new();
+    for name in ["a.txt", "b.txt"] {
+        fs::write(desk.path(name), name.repeat(200)).unwrap();
+    }
+    desk.run("--config job.toml --data a.txt b.txt --steps 2 --stop-after 1 --out run");
+    fs::create_dir(desk.path("new")).unwrap();
+    fs::rename(desk.path("a.txt"), desk.path("new/a.txt")).unwrap();
+    let resume = |flags| failed(desk.command(&[], &format!("--resume --out run {flags}")).output().unwrap());
+    refused(resume(""), &["cannot read --data", "a.txt has moved, keep --resume"]);
+    refused(resume("--data b.txt new/a.txt"), &["--data is in another order", "had: a.txt, b.txt"]);
+    resume("--data new/a.txt b.txt").unwrap();
+}
