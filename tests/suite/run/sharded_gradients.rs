@@ -97,9 +97,10 @@ fn a_run_shards_when_memory_is_short_or_when_told_and_resumes_exactly() {
         succeeded(desk.command(&launcher, flags).output().unwrap())
     };
     for (name, _) in gpus() {
+        // Beside a smaller model's embedding, the ring would save nothing.
         let job = format!(
-            "--config job.toml --steps 4 --warm-up 2 --batch-size 2 --sample-bytes 0 --layers 16 --device {name} \
-             --precision f32 --learning-rate 0.02 --recompute false"
+            "--config job.toml --steps 4 --warm-up 2 --batch-size 2 --sample-bytes 0 --device {name} --precision f32 \
+             --width 32 --layers 6 --learning-rate 0.003 --recompute false"
         );
         let [one, short, told] = ["one", "short", "told"].map(|run| format!("{run}-{name}"));
         desk.run(&format!("{job} --accumulate 4 --out {one}"));
