@@ -12,6 +12,11 @@ pub enum Operation {
         scale: f64,
         l2_norm_epsilon: Option<f64>,
     },
+    /// Kimi Delta Attention, with a key head for each value head.
+    Kda {
+        scale: f64,
+        l2_norm_epsilon: Option<f64>,
+    },
     Ssd,
     /// What is left of Mamba-3 once its keys are turned and shifted.
     GatedLinear,
@@ -22,6 +27,7 @@ impl Operation {
         match self {
             Self::Wkv7 { .. } => &Description::WKV7,
             Self::GatedDelta { .. } => &Description::GATED_DELTA,
+            Self::Kda { .. } => &Description::KDA,
             Self::Ssd => &Description::SSD,
             Self::GatedLinear => &Description::GATED_LINEAR,
         }
@@ -31,7 +37,9 @@ impl Operation {
         let plain = Options { scale: 1.0, l2_norm_epsilon: None, min_log_decay: None };
         match self {
             Self::Wkv7 { min_log_decay } => Options { min_log_decay, ..plain },
-            Self::GatedDelta { scale, l2_norm_epsilon } => Options { scale, l2_norm_epsilon, ..plain },
+            Self::GatedDelta { scale, l2_norm_epsilon } | Self::Kda { scale, l2_norm_epsilon } => {
+                Options { scale, l2_norm_epsilon, ..plain }
+            }
             Self::Ssd | Self::GatedLinear => plain,
         }
     }
@@ -93,6 +101,8 @@ impl Description {
         checkpoint_interval: 1,
         min_split_gain: 1,
     };
+
+    pub const KDA: Self = Self { form: Form::ChannelDelta, ..Self::GATED_DELTA };
 
     pub const SSD: Self = Self {
         form: Form::Linear,

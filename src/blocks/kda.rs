@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Documents, Error,
-    ops::{KdaInputs, Operation, Path, Plan, kda, repeat_heads},
+    ops::{KdaInputs, KdaProblem, Operation, Path, Plan, kda, repeat_heads},
 };
 
 const NAME: &str = "KimiDeltaAttention";
@@ -197,11 +197,8 @@ impl KimiDeltaAttention {
     /// Refuses whatever part of the pass the device or the path cannot run.
     fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
         let Heads { values, key_size, value_size, .. } = self.config.heads();
-        let plan = pass.plan(&pass.problem(
-            Operation::Wkv7 { min_log_decay: None },
-            [values; 2],
-            [key_size, value_size],
-        ))?;
+        let operation = Operation::Kda { scale: 1.0, l2_norm_epsilon: Some(L2_NORM_EPSILON) };
+        let plan = pass.plan(&KdaProblem(pass.problem(operation, [values; 2], [key_size, value_size])))?;
         self.conv.check(pass)?;
         pass.check_products([self.qkv.weight.dims(), self.step_up.weight.dims()])?;
         Ok(plan)

@@ -72,7 +72,7 @@ impl<O, const D: usize> Call<O, D> {
         });
         let inputs = inputs.collect();
         let [output, state] = match kernel {
-            Some(kernel) => backend::apply(kernel, problem.lowered(inputs)?, results),
+            Some(kernel) => backend::apply(kernel, problem.lowered(plan.path(), inputs)?, results),
             None => problem.reference(inputs),
         };
         Ok((Tensor::from_dispatch(cast(output, problem.dtype())), Tensor::from_dispatch(state)))

@@ -5,8 +5,8 @@ use burn::{
 #[cfg(feature = "gpu")]
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use kernels::{
-    common::{Planned, Spec},
-    recurrence::{InputShape, Operation, Problem},
+    common::{Planned, Spec, is_single_step},
+    recurrence::{InputShape, Operation, Options, Problem},
 };
 
 use super::{
@@ -55,7 +55,7 @@ pub struct Kda {
 /// output = scale Mᵀq
 /// ```
 ///
-/// It runs in the kernels of [`wkv7`](super::wkv7), and has their limits.
+/// Tensor cores have kernels for it. The other paths run it in those of [`wkv7`](super::wkv7), in f32 or f64.
 ///
 /// # Shapes
 ///
@@ -86,8 +86,9 @@ fn check(call: &Call<Kda, 4>) -> Result<Checked, Error> {
     let mut arguments = Arguments::new(OP, "q", q, call.documents.as_ref())?;
     let ([_, _, key_heads, key_size], [_, _, heads, value_size]) = (q.dims(), v.dims());
     arguments.heads(("q", [key_heads, key_size]), ("v", [heads, value_size]))?;
-    let low_rank = Problem {
-        operation: Operation::Wkv7 { min_log_decay: None },
+    let scale = scale.unwrap_or((key_size as f64).powf(-0.5));
+    let problem = Problem {
+        operation: Operation::Kda { scale, l2_norm_epsilon },
         sequences: arguments.sequences(),
         key_heads: heads,
         value_heads: heads,
@@ -98,60 +99,87 @@ fn check(call: &Call<Kda, 4>) -> Result<Checked, Error> {
     };
     arguments.activation("q", q, q.dims())?;
     arguments.activation("k", k, q.dims())?;
-    arguments.activation("v", v, low_rank.dims(InputShape::Value))?;
-    arguments.wide("g", Some(g), &low_rank.dims(InputShape::Key))?;
-    arguments.wide("beta", Some(beta), &low_rank.dims(InputShape::Gate))?;
-    let scale = scale.unwrap_or((key_size as f64).powf(-0.5));
-    arguments.finish(AsWkv7 { low_rank: Lowered(low_rank), scale, l2_norm_epsilon }, call.state.as_ref())
+    arguments.activation("v", v, problem.dims(InputShape::Value))?;
+    arguments.wide("g", Some(g), &problem.dims(InputShape::Key))?;
+    arguments.wide("beta", Some(beta), &problem.dims(InputShape::Gate))?;
+    arguments.finish(KdaProblem(problem), call.state.as_ref())
 }
 
-/// The call as one of `wkv7`, with `a = −exp(g) k`, and `beta k` as both `b` and the key.
-struct AsWkv7 {
-    low_rank: Lowered,
-    scale: f64,
-    l2_norm_epsilon: Option<f64>,
+/// A call once each value head has its own copy of the queries and keys, which decay differently in each.
+pub(crate) struct KdaProblem(pub Problem);
+
+impl KdaProblem {
+    /// What this path's kernel computes. A single token has no chunk in which rounding errors could add up,
+    /// so it takes the step kernel of `wkv7`.
+    fn kernel_on(&self, path: Path) -> Lowered {
+        let is_chunked = matches!(path, Path::TensorCore | Path::EmulatedTensorCore);
+        let operation = match is_chunked && !is_single_step(&self.0.sequences) {
+            true => self.0.operation,
+            false => Operation::Wkv7 { min_log_decay: None },
+        };
+        Lowered(Problem { operation, ..self.0.clone() })
+    }
 }
 
-impl Plannable for AsWkv7 {
+impl Plannable for KdaProblem {
     fn dtype(&self) -> DType {
-        self.low_rank.dtype()
+        self.0.dtype
     }
 
     fn suits_tensor_cores(&self) -> bool {
-        self.low_rank.suits_tensor_cores()
+        true
     }
 
     fn cpu(&self) -> Planned<FlexTensor> {
-        self.low_rank.cpu()
+        self.kernel_on(Path::Cpu).cpu()
     }
 
     #[cfg(feature = "gpu")]
     fn portable(&self, device: &CubeDevice) -> Planned<CubeTensor> {
-        self.low_rank.portable(device)
+        self.kernel_on(Path::Portable).portable(device)
     }
 
     #[cfg(feature = "gpu")]
     fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor> {
-        self.low_rank.chunked(device, emulate)
+        self.kernel_on(Path::TensorCore).chunked(device, emulate)
     }
 }
 
-impl Stateful for AsWkv7 {
+impl Stateful for KdaProblem {
     fn results(&self) -> [Spec; 2] {
-        self.low_rank.0.results()
+        self.0.results()
     }
 
     fn is_widened_on(&self, path: Path) -> bool {
-        self.low_rank.on(path).dtype != self.dtype()
+        self.kernel_on(path).on(path).dtype != self.dtype()
     }
 
     fn reference(&self, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
-        reference::kda(&self.low_rank.0, self.scale, self.l2_norm_epsilon, inputs)
+        reference::recurrence(&self.0, inputs)
     }
 
-    fn lowered(&self, inputs: Vec<Option<DispatchTensor>>) -> Result<Vec<Option<DispatchTensor>>, Error> {
+    fn lowered(
+        &self,
+        path: Path,
+        mut inputs: Vec<Option<DispatchTensor>>,
+    ) -> Result<Vec<Option<DispatchTensor>>, Error> {
+        if self.kernel_on(path).0.operation != self.0.operation {
+            return self.as_wkv7(inputs);
+        }
+        for input in &mut inputs[..2] {
+            let keys = Tensor::from_dispatch(input.take().expect("it is required"));
+            *input = Some(repeat_heads(OP, keys, self.0.value_heads)?.into_dispatch());
+        }
+        Ok(inputs)
+    }
+}
+
+impl KdaProblem {
+    /// The inputs of `wkv7`, with `a = −exp(g) k`, and `beta k` as both `b` and the key.
+    fn as_wkv7(&self, inputs: Vec<Option<DispatchTensor>>) -> Result<Vec<Option<DispatchTensor>>, Error> {
         let (Problem { sequences, value_heads, key_size, .. }, keys) =
-            (&self.low_rank.0, self.low_rank.0.dims(InputShape::Key));
+            (&self.0, self.0.dims(InputShape::Key));
+        let Options { scale, l2_norm_epsilon, .. } = self.0.operation.options();
         let [q, k, v, g, beta, state] = <[_; 6]>::try_from(inputs).expect("the check listed six");
         let [q, k, g] = [q, k, g]
             .map(|x| zero_padding(Tensor::<4>::from_dispatch(x.expect("it is required")), sequences));
@@ -161,11 +189,9 @@ impl Stateful for AsWkv7 {
         let formula = Formula::new(OP, sequences.clone(), g.device(), g.dtype(), None).in_groups(*key_size);
         let (dtype, wide) = (q.dtype(), g.dtype());
         let [q, k, g] = [q, k, g].map(|x| formula.tokens(x.flatten(2, 3)));
-        let [q, k] = [q, k].map(|x| {
-            self.l2_norm_epsilon.map_or(x, |epsilon| x * (x.square().sum() + epsilon).inverse_root())
-        });
-        let [r, written, a] =
-            [q * self.scale, k * formula.groups(beta), -(k * g.exp())].map(|x| x.stored(dtype));
+        let [q, k] = [q, k]
+            .map(|x| l2_norm_epsilon.map_or(x, |epsilon| x * (x.square().sum() + epsilon).inverse_root()));
+        let [r, written, a] = [q * scale, k * formula.groups(beta), -(k * g.exp())].map(|x| x.stored(dtype));
         // The formula hands on `g`, and `written` twice, so that its backward adds up their gradients.
         let vectors = formula.run([r, g.stored(wide), written, a, written])?;
         let [r, w, k, a, b] =

@@ -59,6 +59,7 @@ pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
 pub(crate) use flags::{empty_flags, padding_flags, zero_padding};
 pub use formula::{Formula, Stored, Value};
 pub use gated_delta::{GatedDelta, GatedDeltaInputs, gated_delta};
+pub(crate) use kda::KdaProblem;
 pub use kda::{Kda, KdaInputs, kda};
 pub(crate) use kernels::{
     common::Sequences,

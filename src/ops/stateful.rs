@@ -28,8 +28,12 @@ pub(super) trait Stateful: Plannable {
         false
     }
 
-    /// The inputs of the kernel, if that is another op's.
-    fn lowered(&self, inputs: Vec<Option<DispatchTensor>>) -> Result<Vec<Option<DispatchTensor>>, Error> {
+    /// The inputs of this path's kernel, if they are not the op's own.
+    fn lowered(
+        &self,
+        _: Path,
+        inputs: Vec<Option<DispatchTensor>>,
+    ) -> Result<Vec<Option<DispatchTensor>>, Error> {
         Ok(inputs)
     }
 }

@@ -5,6 +5,7 @@
 //! Only this module differs between [`Engine`]s, so the algorithms above it run unchanged on a
 //! device without tensor cores. The exceptions are `hopper` and `warp_sum`.
 
+mod anticipate;
 pub mod arguments;
 mod band;
 mod bounds;
@@ -17,6 +18,7 @@ mod matrix;
 mod narrow;
 mod product;
 mod ptx;
+mod remainder;
 mod rounded;
 mod shared_memory;
 mod triangle;

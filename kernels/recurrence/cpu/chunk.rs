@@ -34,6 +34,7 @@ impl<F: Float> Chunk<F> {
         let sizes = match form {
             Form::Linear => [1, 1, 0, 0, 0],
             Form::Delta => [1, 1, 0, 0, value_size],
+            Form::ChannelDelta => unreachable!("the plan has refused it"),
             Form::LowRank => [key_size, 0, key_size, key_size, value_size],
         };
         let vectors = |size| Matrix::new(CHUNK + 2, size);

@@ -25,6 +25,7 @@ use super::{Operation, Problem};
 use crate::common::{Kernel, Planned, cpu::float::Float, stepping};
 
 pub fn plan(problem: &Problem) -> Planned<FlexTensor> {
+    problem.description().form.check_is_portable()?;
     Ok(if problem.dtype == DType::F64 { kernel::<f64>(problem) } else { kernel::<f32>(problem) })
 }
 
@@ -35,6 +36,7 @@ fn kernel<F: Float>(problem: &Problem) -> Arc<dyn Kernel<FlexTensor>> {
             let rule = || GatedDelta { scale: F::of(scale), l2_norm_epsilon: l2_norm_epsilon.map(F::of) };
             stepping(&problem.sequences, || Scan::new(problem, rule()))
         }
+        Operation::Kda { .. } => unreachable!("the plan has refused it"),
         Operation::Ssd => stepping(&problem.sequences, || Scan::<F, _, _>::new(problem, Ssd)),
         Operation::GatedLinear => stepping(&problem.sequences, || Scan::<F, _, _>::new(problem, GatedLinear)),
     }

@@ -43,6 +43,7 @@ use crate::{
 };
 
 pub fn plan(problem: &Problem, device: &CubeDevice) -> Planned<CubeTensor> {
+    problem.description().form.check_is_portable()?;
     check_dtype(problem.dtype, device)?;
     check_fits(device, "the output", &problem.output(), 1)?;
     check_fits(device, "the state", &problem.state(), 1)?;

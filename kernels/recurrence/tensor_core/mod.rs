@@ -5,13 +5,14 @@
 
 mod common;
 mod dplr;
+mod kda;
 mod scalar_decay;
 
 use std::sync::Arc;
 
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use self::{common::plan::Plan, dplr::VectorDecay, scalar_decay::ScalarDecay};
+use self::{common::plan::Plan, dplr::VectorDecay, kda::ChannelDelta, scalar_decay::ScalarDecay};
 use super::{Form, portable::Step};
 use crate::{
     common::{Kernel, Planned, with_single_step},
@@ -23,6 +24,7 @@ pub fn plan(problem: &Problem, device: &CubeDevice, emulate: bool) -> Planned<Cu
     let plan = Plan::new(problem, device, emulate)?;
     let whole: Arc<dyn Kernel<CubeTensor>> = match problem.description().form {
         Form::LowRank => Arc::new(VectorDecay::new(plan)?),
+        Form::ChannelDelta => return Ok(Arc::new(ChannelDelta::new(plan)?)),
         Form::Delta | Form::Linear => Arc::new(ScalarDecay::new(plan)?),
     };
     // One token would fill a 64th of each product.

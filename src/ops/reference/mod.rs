@@ -35,6 +35,14 @@ pub(super) fn recurrence(problem: &Problem, inputs: Vec<Option<DispatchTensor>>)
             let tokens = [q * scale, k, inputs.next(), inputs.gate(), inputs.gate()];
             each_sequence(layout, tokens, inputs.optional(), equations::gated_delta)
         }
+        Operation::Kda { scale, l2_norm_epsilon } => {
+            let [q, k] = [inputs.next(), inputs.next()].map(for_value_heads);
+            let tokens = [q, k, inputs.next(), inputs.next(), inputs.gate()];
+            each_sequence(layout, tokens, inputs.optional(), |[q, k, v, g, beta], state| {
+                let [q, k] = [q, k].map(|x| l2_norm_epsilon.into_iter().fold(x, equations::l2_norm));
+                equations::gated_delta([q * scale, k, v, g, beta], state)
+            })
+        }
         Operation::Ssd => {
             let per_head = |x: Tensor<1>| x.reshape([1, 1, problem.value_heads, 1]);
             let (x, dt, a) = (inputs.next(), inputs.gate(), per_head(inputs.next()));
@@ -50,24 +58,6 @@ pub(super) fn recurrence(problem: &Problem, inputs: Vec<Option<DispatchTensor>>)
             unreachable!("only Mamba-3's kernels take it, and that has equations of its own")
         }
     };
-    [output.into_dispatch(), state.into_dispatch()]
-}
-
-/// As [`recurrence`], for Kimi Delta Attention. `problem` has its sizes.
-pub(super) fn kda(
-    problem: &Problem,
-    scale: f64,
-    l2_norm_epsilon: Option<f64>,
-    inputs: Vec<Option<DispatchTensor>>,
-) -> [DispatchTensor; 2] {
-    let mut inputs = Inputs(inputs.into_iter());
-    let layout = Layout { sequences: &problem.sequences, output: problem.output(), state: problem.state() };
-    let [q, k] = [inputs.next(), inputs.next()].map(|x| for_value_heads(problem, x));
-    let tokens = [q, k, inputs.next(), inputs.next(), inputs.gate()];
-    let (output, state) = each_sequence(layout, tokens, inputs.optional(), |[q, k, v, g, beta], state| {
-        let [q, k] = [q, k].map(|x| l2_norm_epsilon.into_iter().fold(x, equations::l2_norm));
-        equations::gated_delta([q * scale, k, v, g, beta], state)
-    });
     [output.into_dispatch(), state.into_dispatch()]
 }
 

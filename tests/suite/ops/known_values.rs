@@ -29,10 +29,18 @@ fn within(case: Case, documents: Result<Documents, burn_recurrent::Error>) -> Ca
 }
 
 /// A step multiplies the state by `exp(g)`, then moves it a fraction `beta` towards `v`.
-fn delta(g: f64, beta: f64, v: &[f64]) -> Case {
+fn delta_rule(op: Op, g: f64, beta: f64, v: &[f64]) -> Case {
     let inputs: [(&str, &[f64]); 5] =
         [("q", &[1.0]), ("k", &[1.0]), ("v", v), ("g", &[g]), ("beta", &[beta])];
-    small(Op::GatedDelta, v.len(), &inputs).labelled(format_args!("g {g} beta {beta}"))
+    small(op, v.len(), &inputs).labelled(format_args!("g {g} beta {beta}"))
+}
+
+fn delta(g: f64, beta: f64, v: &[f64]) -> Case {
+    delta_rule(Op::GatedDelta, g, beta, v)
+}
+
+fn kda(g: f64, beta: f64, v: &[f64]) -> Case {
+    delta_rule(Op::Kda, g, beta, v)
 }
 
 /// A step is `state = exp(log_decay) state + x`.
@@ -94,6 +102,31 @@ fn gated_delta_that_overwrites() {
 #[test]
 fn gated_delta_that_reflects() {
     expect(delta(0.0, 2.0, &[1.0; 128]), &[("out.y", &[2.0, 0.0].repeat(64))]);
+}
+
+#[test]
+fn kda_with_strong_decay() {
+    let halves: Vec<_> = counting(65).iter().map(|v| v / 2.0).collect();
+    for g in [-30.0, f64::NEG_INFINITY] {
+        expect(kda(g, 0.5, &counting(65)), &[("out.y", &halves), ("grad.v", &[0.5; 65])]);
+    }
+}
+
+#[test]
+fn kda_that_overwrites_or_reflects() {
+    expect(kda(0.0, 1.0, &counting(128)), &[("out.y", &counting(128))]);
+    expect(kda(0.0, 2.0, &[1.0; 128]), &[("out.y", &[2.0, 0.0].repeat(64))]);
+}
+
+/// The channels decay to 4 and 8 before the key recalls 12 of them.
+#[test]
+fn kda_decays_each_channel_before_it_erases() {
+    let mut case = Case { scale: Some(1.0), ..kda(0.0, 0.25, &[0.0, 0.0]) };
+    case.sizes.key_size = 2;
+    let inputs: [(&str, &[f64]); 4] =
+        [("q", &[1.0]), ("k", &[1.0]), ("g", &[HALVING, 0.0]), ("state", &[8.0])];
+    let case = inputs.into_iter().fold(case, |case, (name, values)| with(case, name, values));
+    expect(case, &[("out.y", &[6.0, 2.75]), ("out.state", &[-0.875, 3.625])]);
 }
 
 #[test]
@@ -183,7 +216,12 @@ fn gated_delta_normalises_small_keys() {
 #[test]
 fn slow_decay_is_not_rounded_away() {
     let silence = [0.0; 1000];
-    for case in [delta(-0.001, 0.0, &silence), scan(-0.001, &silence), wkv7(-0.001, &silence)] {
+    for case in [
+        delta(-0.001, 0.0, &silence),
+        kda(-0.001, 0.0, &silence),
+        scan(-0.001, &silence),
+        wkv7(-0.001, &silence),
+    ] {
         expect(with(case, "state", &[1.0]).reading(&[]), &[("out.state", &[(-1f64).exp()])]);
     }
 }

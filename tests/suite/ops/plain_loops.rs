@@ -22,24 +22,35 @@ fn compare(case: Case, y: Vec<f64>, state: Vec<f64>, absolute: f64, relative: f6
 
 #[test]
 fn gated_delta_with_cyclic_heads() {
+    delta_rule(Op::GatedDelta, 3, HeadMapping::Cyclic, |head| head % 3);
+}
+
+#[test]
+fn kda_with_grouped_heads() {
+    delta_rule(Op::Kda, 70, HeadMapping::Consecutive, |head| head / 2);
+}
+
+fn delta_rule(op: Op, time: usize, head_mapping: HeadMapping, key_head: fn(usize) -> usize) {
     const SIZE: usize = 32;
-    let sizes = Sizes { batch: 1, time: 3, key_heads: 3, value_heads: 6, key_size: SIZE, value_size: SIZE };
-    let case = Case { head_mapping: HeadMapping::Cyclic, ..Case::random(Op::GatedDelta, sizes) };
+    let sizes = Sizes { batch: 1, time, key_heads: 3, value_heads: 6, key_size: SIZE, value_size: SIZE };
+    let case = Case { head_mapping, ..Case::random(op, sizes) };
     let input = |name: &str, at: &[usize]| case.inputs[name].at(at);
     let (mut y, mut state) = (Vec::new(), case.inputs["state"].values.clone());
     for t in 0..sizes.time {
         for (head, memory) in state.chunks_mut(SIZE * SIZE).enumerate() {
             let [q, k] = ["q", "k"].map(|name| {
-                let raw: [f64; SIZE] = std::array::from_fn(|i| input(name, &[0, t, head % 3, i]));
+                let raw: [f64; SIZE] = std::array::from_fn(|i| input(name, &[0, t, key_head(head), i]));
                 let norm = (raw.iter().map(|x| x * x).sum::<f64>() + 1e-6).sqrt();
                 raw.map(|x| x / norm)
             });
-            let (decay, beta) = (input("g", &[0, t, head]).exp(), input("beta", &[0, t, head]));
+            // Only KDA's gate has an axis of channels.
+            let decay = |i| input("g", &[0, t, head, i][..case.shape("g").len()]).exp();
+            let (decay, beta): ([f64; SIZE], _) = (std::array::from_fn(decay), input("beta", &[0, t, head]));
             for j in 0..SIZE {
-                let recalled: f64 = (0..SIZE).map(|i| decay * memory[i * SIZE + j] * k[i]).sum();
+                let recalled: f64 = (0..SIZE).map(|i| decay[i] * memory[i * SIZE + j] * k[i]).sum();
                 let change = beta * (input("v", &[0, t, head, j]) - recalled);
                 for i in 0..SIZE {
-                    memory[i * SIZE + j] = decay * memory[i * SIZE + j] + k[i] * change;
+                    memory[i * SIZE + j] = decay[i] * memory[i * SIZE + j] + k[i] * change;
                 }
                 y.push((0..SIZE).map(|i| memory[i * SIZE + j] * q[i]).sum::<f64>() / (SIZE as f64).sqrt());
             }

@@ -1,20 +1,36 @@
-//! RWKV-7 without a bound on its decay, where the chunked kernels choose a form for each chunk.
+//! KDA, and RWKV-7 without a bound on its decay, where the chunked kernels choose a form for each chunk.
 
 use burn_recurrent::{Documents, ops::Path};
 
 use super::harness::{Case, Op, check};
 use crate::support::Report;
 
+test_op!(
+    wkv7,
+    Wkv7,
+    steps_that_erase_among_steps_that_keep,
+    strong_decay_everywhere,
+    steep_chunks_among_others
+);
+test_op!(
+    kda,
+    Kda,
+    steps_that_erase_among_steps_that_keep,
+    strong_decay_everywhere,
+    steep_chunks_among_others
+);
+
 /// Replaces the log-decays at `[batch, time, head, channel]`, and withdraws their bound.
 fn with_log_decays(case: Case, label: &str, log_decay: impl Fn(&[usize], f64) -> f64) -> Case {
-    let mut case = case.without_options().labelled(label);
-    let old = case.inputs["w"].clone();
-    case.set("w", |at| log_decay(at, old.at(at)));
+    let (case, name) = if case.op == Op::Kda { (case, "g") } else { (case.without_options(), "w") };
+    let mut case = case.labelled(label);
+    let old = case.inputs[name].clone();
+    case.set(name, |at| log_decay(at, old.at(at)));
     case
 }
 
-fn two_chunks() -> Case {
-    Case::random(Op::Wkv7, Op::Wkv7.sizes(1, 100))
+fn two_chunks(op: Op) -> Case {
+    Case::random(op, op.sizes(1, 100))
 }
 
 /// Scatters numbers over tokens and channels.
@@ -22,20 +38,18 @@ fn scattered(at: &[usize], period: usize) -> usize {
     (at[1] * at[1] + 7 * at[1] + 5 * at[2] + 3 * at[3]) % period
 }
 
-#[test]
-fn wkv7_with_steps_that_erase_among_steps_that_keep() {
+fn steps_that_erase_among_steps_that_keep(op: Op) {
     let steps = [-1e4, f64::NEG_INFINITY, -30.0, -3e38];
     let log_decay = |at: &[usize], _| steps.get(scattered(at, 53)).copied().unwrap_or(0.0);
-    check([with_log_decays(two_chunks(), "with erasing steps", log_decay)]);
+    check([with_log_decays(two_chunks(op), "with erasing steps", log_decay)]);
 }
 
-/// The gradient of `w` is then far smaller than the terms that no decay has touched.
-#[test]
-fn wkv7_with_strong_decay_everywhere() {
-    let short = Case::random(Op::Wkv7, Op::Wkv7.sizes(8, 5));
+/// The gradient of the log-decays is then far smaller than the terms that no decay has touched.
+fn strong_decay_everywhere(op: Op) {
+    let short = Case::random(op, op.sizes(8, 5));
     check([
-        with_log_decays(two_chunks(), "near -2", |_, w| w - 2.0),
-        with_log_decays(two_chunks(), "near -6", |_, w| w - 6.0),
+        with_log_decays(two_chunks(op), "near -2", |_, w| w - 2.0),
+        with_log_decays(two_chunks(op), "near -6", |_, w| w - 6.0),
         with_log_decays(short.clone(), "near -3", |_, w| w - 3.0),
         with_log_decays(short, "near -9", |_, w| w - 9.0),
     ]);
@@ -43,15 +57,27 @@ fn wkv7_with_strong_decay_everywhere() {
 
 /// One channel makes a chunk steep. The others remember every pair of tokens, and the chunks and
 /// pieces of either form before it.
-#[test]
-fn wkv7_with_steep_chunks_among_others() {
+fn steep_chunks_among_others(op: Op) {
     let documents = Documents::from_lengths(&[70, 0, 590, 3]).unwrap();
-    let sizes = Op::Wkv7.sizes(1, 663).with_heads(1, 1);
-    let wide = Op::Wkv7.sizes(1, 150).with_head_sizes(72, 96);
-    check([Case::seeded(Op::Wkv7, sizes, Some(documents), 0), Case::random(Op::Wkv7, wide)].map(|case| {
+    let sizes = op.sizes(1, 663).with_heads(1, 1);
+    let wide = op.sizes(1, 150).with_head_sizes(72, 96);
+    check([Case::seeded(op, sizes, Some(documents), 0), Case::random(op, wide)].map(|case| {
         let last = case.sizes.key_size - 1;
         let is_steep = |at: &[usize]| (at[1] + 64 * at[2]) % 150 == 10 && at[3] == last * (1 - at[2]);
         with_log_decays(case, "with steep chunks", |at, w| if is_steep(at) { -200.0 } else { 0.02 * w })
+    }));
+}
+
+/// The least step decides which level is widened. At its bound some channels grow the most, beside others that
+/// remember every pair.
+#[test]
+fn kda_at_the_bound_of_each_widened_level() {
+    check([-1.5, -3.0, -6.0, -6.1].into_iter().flat_map(|bound| {
+        let some = |at: &[usize], g| if at[3].is_multiple_of(2) { bound } else { 0.02 * g };
+        [
+            with_log_decays(two_chunks(Op::Kda), &format!("all at {bound}"), |_, _| bound),
+            with_log_decays(two_chunks(Op::Kda), &format!("some at {bound}"), some),
+        ]
     }));
 }
 

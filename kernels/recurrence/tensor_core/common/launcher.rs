@@ -13,7 +13,7 @@ use crate::{
             arguments::{Grid, buffer},
         },
     },
-    recurrence::HeadMapping,
+    recurrence::{Form, HeadMapping},
 };
 
 /// Builds the arguments of one forward's or one backward's launches.
@@ -166,7 +166,7 @@ impl<'a> Launcher<'a> {
         let (key_stride, value_stride) =
             if description.is_state_transposed() { (1, keys) } else { (values, 1) };
         // How the scans hold it in registers.
-        let values_by_keys = description.form.has_gates();
+        let values_by_keys = description.form != Form::LowRank;
         match state {
             Some(state) => {
                 StateBufferLaunch::new(buffer(state), keys, values, key_stride, value_stride, values_by_keys)

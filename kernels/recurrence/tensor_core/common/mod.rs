@@ -2,6 +2,7 @@
 
 pub mod geometry;
 pub mod launcher;
+pub mod level;
 pub mod plan;
 pub mod schedule;
 pub mod state;

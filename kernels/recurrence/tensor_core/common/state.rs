@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 
 use super::geometry::{Geometry, Walk};
 use crate::common::tile::{
-    Fragment, Matrix, Quad, SharedMemory, StateBuffer, TILE, Triangle, plain, transposed,
+    Fragment, Matrix, Packed, Quad, SharedMemory, StateBuffer, TILE, Triangle, plain, transposed,
 };
 
 /// Where a walk's state comes from and goes to.
@@ -190,6 +190,19 @@ pub fn start_outer(smem: &SharedMemory, state: &mut Sequence<Fragment>, keys: u3
             state.index_mut(block),
             transposed(keys + comptime![block as u32 * TILE]),
             plain(values),
+        );
+    }
+}
+
+/// Starts to add `values keys` to each block of a state whose rows are values.
+#[cube]
+pub fn start_writing(smem: &SharedMemory, state: &mut Sequence<Fragment>, values: &Packed, keys: u32) {
+    #[unroll]
+    for block in 0..state.len() {
+        smem.start_adding_registers(
+            state.index_mut(block),
+            values,
+            plain(keys + comptime![block as u32 * TILE]),
         );
     }
 }

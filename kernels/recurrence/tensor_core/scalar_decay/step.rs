@@ -6,8 +6,9 @@
 use cubecl::prelude::*;
 
 use super::gates::{Gates, READ, RECALL, STRENGTH};
+pub use crate::recurrence::tensor_core::common::state::start_writing;
 use crate::{
-    common::tile::{Fragment, Packed, Rows, SharedMemory, TILE, Triangle, plain, transposed},
+    common::tile::{Fragment, Packed, Rows, SharedMemory, Triangle, transposed},
     recurrence::tensor_core::common::state,
 };
 
@@ -23,19 +24,6 @@ pub struct Operands {
     /// The overlaps of keys and queries, times their [weights](Gates::pair_weights).
     pub scores: u32,
     pub gates: Gates,
-}
-
-/// Starts to add `values keys` to each block of the state.
-#[cube]
-pub fn start_writing(smem: &SharedMemory, state: &mut Sequence<Fragment>, values: &Packed, keys: u32) {
-    #[unroll]
-    for block in 0..state.len() {
-        smem.start_adding_registers(
-            state.index_mut(block),
-            values,
-            plain(keys + comptime![block as u32 * TILE]),
-        );
-    }
 }
 
 /// The output's gradient, scaled as it reaches the chunk's start state.

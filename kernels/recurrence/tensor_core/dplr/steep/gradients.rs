@@ -2,19 +2,24 @@
 
 use cubecl::prelude::*;
 
-use super::level::{END, LEVELS, Level, PAIR_LEVELS, SIDES, START, load};
+use super::sides::{SIDES, load};
 use crate::{
     common::tile::{
         Fragment, Launch, Rows, SharedMemory, TILE, Triangle, VECTOR, Words, plain, rolled, transposed,
     },
     recurrence::tensor_core::{
-        common::geometry::Geometry,
+        common::{
+            geometry::Geometry,
+            level::{END, Level, PAIR_LEVELS, START},
+        },
         dplr::{
             gradients::{CARRIED, CORRECTIONS, Inputs, OUTPUT_GRAD, STATE, STATE_GRAD, VALUES},
             vectors::{B, K, R, Vectors},
         },
     },
 };
+
+const LEVELS: u32 = END + 1;
 
 // These take the place of the value-sized tiles. Each pair is for this side, then the other.
 const SCORE_GRADS: u32 = CORRECTIONS;
@@ -82,7 +87,7 @@ fn pass_levels(
         reader.add_scaled(&grad, level.readers());
         writer.add_scaled(&grad, level.writers());
         smem.barrier();
-        level.add_by_step(smem, side, w, TERMS);
+        level.add_by_step(smem, side, w, TERMS, 1u32);
     }
 }
 

@@ -2,8 +2,8 @@
 //! never their negatives or differences.
 
 pub mod gradients;
-mod level;
 pub mod prepare;
+mod sides;
 
 use cubecl::prelude::*;
 

@@ -4,14 +4,17 @@ use cubecl::prelude::*;
 
 use super::{
     AK, RB, RK, SCORES,
-    level::{END, Level, PAIR_LEVELS, SIDES, START, load},
+    sides::{SIDES, load},
 };
 use crate::{
     common::tile::{
         Band, Fragment, Launch, Run, SharedMemory, TILE, Triangle, own_rows, plain, rolled, transposed,
     },
     recurrence::tensor_core::{
-        common::geometry::Geometry,
+        common::{
+            geometry::Geometry,
+            level::{END, Level, PAIR_LEVELS, START},
+        },
         dplr::{
             prepare::Outputs,
             vectors::{B, K, KEY_VECTORS, R, VECTORS_END, Vectors},
