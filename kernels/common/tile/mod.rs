@@ -9,6 +9,7 @@ mod anticipate;
 pub mod arguments;
 mod band;
 mod bounds;
+mod column_sums;
 mod exact;
 mod floats;
 mod fragment;

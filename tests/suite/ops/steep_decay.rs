@@ -68,11 +68,11 @@ fn steep_chunks_among_others(op: Op) {
     }));
 }
 
-/// The least step decides which level is widened. At its bound some channels grow the most, beside others that
+/// The gates decide which level is widened. At its bound some channels grow the most, beside others that
 /// remember every pair.
 #[test]
 fn kda_at_the_bound_of_each_widened_level() {
-    check([-1.5, -3.0, -6.0, -6.1].into_iter().flat_map(|bound| {
+    check([-1.875, -3.75, -6.0, -6.1].into_iter().flat_map(|bound| {
         let some = |at: &[usize], g| if at[3].is_multiple_of(2) { bound } else { 0.02 * g };
         [
             with_log_decays(two_chunks(Op::Kda), &format!("all at {bound}"), |_, _| bound),

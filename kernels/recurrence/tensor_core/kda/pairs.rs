@@ -8,9 +8,9 @@ use cubecl::prelude::*;
 use crate::{
     common::tile::{
         Band, Floats, Fragment, Matrix, Region, Rows, Run, SIDE, SharedMemory, TILE, WARPS, lane, own_rows,
-        rolled, warp,
+        pair, rolled, warp,
     },
-    recurrence::tensor_core::common::level::{LOG_OF_ZERO, Level, PAIR_LEVELS},
+    recurrence::tensor_core::common::level::{LOG_OF_ZERO, Level},
 };
 
 // A cube that takes one chunk starts its shared memory with these tiles.
@@ -19,11 +19,14 @@ pub const K: u32 = TILE;
 const LOG_DECAYS: u32 = 2 * TILE;
 pub const TILES_END: u32 = LOG_DECAYS + 2 * TILE;
 
-/// Growth by e^48 leaves f32 and bf16 seventeen orders of magnitude on either side.
-const LEAST_SUM: f32 = -48.0;
-/// Its blocks allow steps of −6. A widened level finds a step's gradient as a difference of terms that its decay
-/// has not shrunk, so for steeper ones too few of their 16 bits would be left.
-const FINEST_WIDENED: u32 = 3;
+/// For a block of a widened level. Growth by e^60 leaves f32 and bf16 twelve orders of magnitude on either side.
+const LEAST_SUM: f32 = -60.0;
+/// A widened level finds a step's gradient as a difference of terms that its decay has not shrunk. Past this,
+/// too few of their 16 bits would be left.
+const LEAST_STEP: f32 = -6.0;
+/// The level whose blocks are a warp's rows.
+const WARP_LEVEL: u32 = (SIDE / WARPS).ilog2();
+const _: () = assert!(LEAST_STEP * (1 << (WARP_LEVEL - 1)) as f32 >= LEAST_SUM);
 
 /// The op's key-sized inputs, or their gradients.
 #[derive(CubeType, CubeLaunch)]
@@ -50,34 +53,31 @@ impl Keys {
     }
 
     /// Makes the log-decays operands, and returns the first level that they need. The warps compare their
-    /// steps through the vector `spare`. It ends in a barrier.
+    /// steps and sums through the vector `spare`. It ends in a barrier.
     pub fn receive(&self, smem: &SharedMemory, region: Region, spare: u32) -> u32 {
         smem.await_copies(0u32);
         let mut log_decays = self.g.take(smem, region, LOG_DECAYS);
         log_decays.raise_to(LOG_OF_ZERO);
         smem.put_split(LOG_DECAYS, &log_decays);
-        let mut least = Rows::new(log_decays.least());
+        let mut least = pair(log_decays.least(), log_decays.least_column_sum(smem));
         for step in 0..rolled(5u32) {
             least = least.min(smem.shuffle(least, lane() ^ (1u32 << step)));
         }
         if lane() == 0 {
-            smem.set_float(spare + warp() * 4, least.extract(0usize));
+            smem.set_float(spare + warp() * 8, least.extract(0usize));
+            smem.set_float(spare + warp() * 8 + 4, least.extract(1usize));
         }
         smem.barrier();
 
-        let mut least_step = smem.float(spare);
         #[unroll]
-        for other in 1..WARPS {
-            least_step = least_step.min(smem.float(spare + comptime![other * 4]));
+        for other in 0..WARPS {
+            let address = spare + comptime![other * 8];
+            least = least.min(pair(smem.float(address), smem.float(address + 4)));
         }
-        let mut first = 0u32;
-        #[unroll]
-        for level in FINEST_WIDENED..PAIR_LEVELS {
-            if least_step >= comptime![LEAST_SUM / (1u32 << level) as f32] {
-                first = level;
-            }
-        }
-        first
+        let (least_step, least_sum) = (least.extract(0usize), least.extract(1usize));
+        let doublings =
+            u32::cast_from(least_sum >= LEAST_SUM) + u32::cast_from(2.0f32 * least_sum >= LEAST_SUM);
+        select(least_step >= LEAST_STEP, comptime![WARP_LEVEL - 1] + doublings, 0u32)
     }
 }
 

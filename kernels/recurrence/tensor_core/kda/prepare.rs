@@ -23,8 +23,8 @@ const QUERIES: u32 = TILES_END;
 const READERS: u32 = QUERIES + TILE;
 const WRITERS: u32 = READERS + 2 * TILE;
 
-const READS: u32 = WRITERS + 2 * TILE;
-const RECALLS: u32 = READS + VECTOR;
+const STRENGTHS: u32 = WRITERS + 2 * TILE;
+const RECALLS: u32 = STRENGTHS + VECTOR;
 const SPARE: u32 = RECALLS + VECTOR;
 pub const BYTES: u32 = SPARE + VECTOR;
 
@@ -62,9 +62,8 @@ pub fn prepare(
     let beta =
         pair(beta_of(&geometry, beta, chunk, head, upper), beta_of(&geometry, beta, chunk, head, lower));
 
-    // A row writes, and a column reads with its key or its query.
-    let mut overlaps = smem.filled(0.0f32);
-    let mut scores = smem.filled(0.0f32);
+    // The overlaps above the diagonal, where rows write, and the scores below it, where they read.
+    let mut products = smem.filled(0.0f32);
     let mut own_scores = Rows::new(0.0f32);
     let mut query_squares = Rows::new(0.0f32);
     let mut key_squares = Rows::new(0.0f32);
@@ -97,11 +96,11 @@ pub fn prepare(
             smem.put(QUERIES, &scaled(&smem, Q, &decays));
             smem.put_split(READERS, &scaled(&smem, K, &decays));
             smem.barrier();
-            let band = pairs.above_diagonal();
-            scores.add_band(&smem.product(plain(WRITERS), transposed(QUERIES), 1u32), band);
-            let mut all = smem.filled(0.0f32);
-            smem.add_split_product(&mut all, plain(WRITERS), transposed(READERS));
-            overlaps.add_band(&all, band);
+            products
+                .add_band(&smem.product(plain(QUERIES), transposed(WRITERS), 1u32), pairs.below_diagonal());
+            let mut overlaps = smem.filled(0.0f32);
+            smem.add_split_product(&mut overlaps, plain(WRITERS), transposed(READERS));
+            products.add_band(&overlaps, pairs.above_diagonal());
             smem.rendezvous();
         }
     }
@@ -112,19 +111,22 @@ pub fn prepare(
     emit_rows(-key_norm, gates, first_gate + RECALL);
     emit_rows(strength, gates, first_gate + STRENGTH);
     emit_rows(query_norm, gates, first_gate + QUERY_NORM);
-    smem.set_rows(READS, read);
+    smem.set_rows(STRENGTHS, strength);
     smem.set_rows(RECALLS, -key_norm);
     smem.rendezvous();
 
     let mut identity = smem.filled(1.0f32);
     identity.keep(Triangle::Diagonal);
+    let mut scores = products.copy();
+    scores.keep(Triangle::StrictLower);
     scores.add_scaled(&identity, own_scores);
-    scores.scale_rows(strength);
-    scores.scale_columns(&smem.columns(READS));
+    scores.scale_rows(read);
+    scores.scale_columns(&smem.columns(STRENGTHS));
     tiles.pairs.emit(&smem, pair_tile(item, SCORES), &scores, WRITERS);
 
-    overlaps.scale_rows(strength);
+    let mut overlaps = products.times_rows(strength);
     overlaps.scale_columns(&smem.columns(RECALLS));
+    overlaps.keep(Triangle::StrictUpper);
     smem.invert(&overlaps, Q, READERS);
     tiles.pairs.store(&smem, pair_tile(item, INVERSE), READERS);
 }

@@ -27,8 +27,10 @@ pub const KEYS: u32 = 1;
 pub const WRITERS: u32 = 2;
 pub const DECAYED: u32 = 3;
 
-// The tiles whose rows are tokens that write, and whose columns are tokens that read.
+// The tiles of pairs of tokens.
+/// Transposed, so that its rows write.
 pub const INVERSE: u32 = 0;
+/// Its rows read. It includes the norms, the scale and the strengths.
 pub const SCORES: u32 = 1;
 pub const PAIR_TILES: u32 = 2;
 

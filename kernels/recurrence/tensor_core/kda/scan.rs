@@ -205,7 +205,7 @@ pub fn forward(
         let (seen, written) = (errors.operand(), errors.times_columns(&strength).operand());
         state::start_writing(&smem, &mut state, &written, decayed(WRITERS, 0u32, layout));
         if has_output {
-            smem.start_adding_registers(&mut read, &seen, plain(SCORES_TILE));
+            smem.start_adding_registers(&mut read, &seen, transposed(SCORES_TILE));
             if save == 1 {
                 smem.put_packed(STAGING, &seen);
                 saved_errors.store(&smem, geometry.value_tile(item, walk.value_block), STAGING);
@@ -263,7 +263,7 @@ pub fn backward(
             smem.settle(&mut error_grad);
         }
         error_grad.scale_columns(&gate(&smem, step, STRENGTH, layout));
-        smem.start_adding(&mut error_grad, transposed(VALUES), transposed(SCORES_TILE));
+        smem.start_adding(&mut error_grad, transposed(VALUES), plain(SCORES_TILE));
         let from_queries =
             smem.get_transposed(VALUES).times_columns(&gate(&smem, step, READ, layout)).operand();
         smem.settle(&mut error_grad);
