@@ -7,7 +7,7 @@ pub enum Form {
     Linear,
     /// `M = decay M + strength key ⊗ probed`, with `probed = value − decay Mᵀkey`
     Delta,
-    /// [`Delta`](Self::Delta) with a decay for each key channel. Only the tensor cores implement it: it is a
+    /// [`Delta`](Self::Delta) with a decay for each key channel. Only the tensor-core path implements it: it is a
     /// case of [`LowRank`](Self::LowRank), but not once that form's vectors are rounded.
     ChannelDelta,
     /// `M = diag(decay) M + key ⊗ value + correction ⊗ probed`, with `probed = Mᵀprobe`

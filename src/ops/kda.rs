@@ -5,7 +5,7 @@ use burn::{
 #[cfg(feature = "gpu")]
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use kernels::{
-    common::{Planned, Spec, is_single_step},
+    common::{Planned, Spec},
     recurrence::{InputShape, Operation, Options, Problem},
 };
 
@@ -109,13 +109,11 @@ fn check(call: &Call<Kda, 4>) -> Result<Checked, Error> {
 pub(crate) struct KdaProblem(pub Problem);
 
 impl KdaProblem {
-    /// What this path's kernel computes. A single token has no chunk in which rounding errors could add up,
-    /// so it takes the step kernel of `wkv7`.
+    /// What this path's kernel computes.
     fn kernel_on(&self, path: Path) -> Lowered {
-        let is_chunked = matches!(path, Path::TensorCore | Path::EmulatedTensorCore);
-        let operation = match is_chunked && !is_single_step(&self.0.sequences) {
-            true => self.0.operation,
-            false => Operation::Wkv7 { min_log_decay: None },
+        let operation = match path {
+            Path::TensorCore | Path::EmulatedTensorCore => self.0.operation,
+            Path::Reference | Path::Cpu | Path::Portable => Operation::Wkv7 { min_log_decay: None },
         };
         Lowered(Problem { operation, ..self.0.clone() })
     }

@@ -20,7 +20,7 @@ pub const CHUNK: usize = 64;
 /// How many rows of the state one cube handles in the key gradients' kernel.
 pub const TILE: usize = 32;
 
-// The slots of the keys. Only `Form::LowRank` has the last three.
+// The slots of the keys. The gated forms have the first two, and only `Form::LowRank` has the last two.
 pub const QUERY: usize = 0;
 pub const KEY: usize = 1;
 pub const DECAY: usize = 2;
@@ -34,7 +34,11 @@ pub const GATE_SKIP: usize = 2;
 
 /// How many slots of the keys a form fills.
 pub fn slot_count(form: Form) -> usize {
-    if form.has_gates() { KEY + 1 } else { CORRECTION + 1 }
+    match form {
+        Form::Linear | Form::Delta => KEY + 1,
+        Form::ChannelDelta => DECAY + 1,
+        Form::LowRank => CORRECTION + 1,
+    }
 }
 
 #[derive(CubeLaunch, CubeType)]

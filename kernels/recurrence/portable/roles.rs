@@ -45,13 +45,12 @@ impl Roles {
         let mut keys =
             vec![(index(Role::Query), scaled(options.scale as f32)), (index(Role::Key), scaled(1.0))];
         if !form.has_gates() {
-            keys.extend([
-                (index(Role::LogDecay), Preparation::Exp),
-                (index(Role::Probe), plain),
-                (index(Role::Correction), plain),
-            ]);
+            keys.push((index(Role::LogDecay), Preparation::Exp));
         }
-        let gates = form.has_gates().then(|| GateInputs {
+        if form == Form::LowRank {
+            keys.extend([(index(Role::Probe), plain), (index(Role::Correction), plain)]);
+        }
+        let gates = (form != Form::LowRank).then(|| GateInputs {
             strength: index(Role::Strength),
             log_decay_or_rate: index(description.decay_role()),
             skip: description.find(Role::Skip),

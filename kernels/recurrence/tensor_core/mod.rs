@@ -24,7 +24,7 @@ pub fn plan(problem: &Problem, device: &CubeDevice, emulate: bool) -> Planned<Cu
     let plan = Plan::new(problem, device, emulate)?;
     let whole: Arc<dyn Kernel<CubeTensor>> = match problem.description().form {
         Form::LowRank => Arc::new(VectorDecay::new(plan)?),
-        Form::ChannelDelta => return Ok(Arc::new(ChannelDelta::new(plan)?)),
+        Form::ChannelDelta => Arc::new(ChannelDelta::new(plan)?),
         Form::Delta | Form::Linear => Arc::new(ScalarDecay::new(plan)?),
     };
     // One token would fill a 64th of each product.

@@ -78,6 +78,14 @@ fn norm<E: Float>(
     (square + epsilon).sqrt()
 }
 
+#[cube]
+fn copy_decays(log_decays: &Source<f32>, row: usize, operands: &mut [f32], first: usize) {
+    let start = log_decays.start(row);
+    for column in range_stepped(UNIT_POS as usize, log_decays.width, GATHER_UNITS) {
+        operands[first + column] = decay(log_decays.read(start, column));
+    }
+}
+
 #[cube(launch_unchecked)]
 pub fn gather_low_rank<E: Float>(
     query: &Source<E>,
@@ -100,9 +108,7 @@ pub fn gather_low_rank<E: Float>(
     copy_row::<E>(probe, row, 1.0f32, operands, heads.key(task, PROBE));
     copy_row::<E>(correction, row, 1.0f32, operands, heads.key(task, CORRECTION));
     copy_row::<E>(value, task, 1.0f32, operands, heads.value(task));
-    for column in range_stepped(UNIT_POS as usize, heads.key_size, GATHER_UNITS) {
-        operands[heads.key(task, DECAY) + column] = decay(log_decay.read(log_decay.start(row), column));
-    }
+    copy_decays(log_decay, row, operands, heads.key(task, DECAY));
 }
 
 #[cube(launch_unchecked)]
@@ -120,6 +126,7 @@ pub fn gather_gated<E: Float>(
     has_skip: u32,
     #[comptime] normalizes: bool,
     #[comptime] has_rate: bool,
+    #[comptime] form: Form,
     #[define(E)] _dtype: ElemType,
 ) {
     let task = CUBE_POS;
@@ -137,20 +144,25 @@ pub fn gather_gated<E: Float>(
     copy_row::<E>(query, row, query_factor, operands, heads.key(task, QUERY));
     copy_row::<E>(key, row, key_factor, operands, heads.key(task, KEY));
     copy_row::<E>(value, task, 1.0f32, operands, heads.value(task));
+    if comptime!(form == Form::ChannelDelta) {
+        copy_decays(log_decays_or_rates, task, operands, heads.key(task, DECAY));
+    }
 
     if UNIT_POS == 0 {
         let (sequence, head) = (task / heads.value_heads, task % heads.value_heads);
         let strength = strengths.read(strengths.start(sequence), head);
-        let log_decay = if has_rate {
-            strength * log_decays_or_rates.read(log_decays_or_rates.start(0usize), head)
-        } else {
-            log_decays_or_rates.read(log_decays_or_rates.start(sequence), head)
-        };
+        if comptime!(form.has_gates()) {
+            let log_decay = if has_rate {
+                strength * log_decays_or_rates.read(log_decays_or_rates.start(0usize), head)
+            } else {
+                log_decays_or_rates.read(log_decays_or_rates.start(sequence), head)
+            };
+            operands[heads.gate(task, GATE_DECAY)] = decay(log_decay);
+        }
         let mut skip = 0.0f32;
         if has_skip != 0 {
             skip = skips.read(skips.start(0usize), head);
         }
-        operands[heads.gate(task, GATE_DECAY)] = decay(log_decay);
         operands[heads.gate(task, GATE_STRENGTH)] = strength;
         operands[heads.gate(task, GATE_SKIP)] = skip;
     }
@@ -187,11 +199,15 @@ pub fn advance_state<E: Float>(
 
     let mut probed = 0.0f32;
     if comptime!(form.has_probe()) {
-        let probe = heads.key(task, comptime!(if form == Form::Delta { KEY } else { PROBE }));
+        let probe = heads.key(task, comptime!(if form == Form::LowRank { PROBE } else { KEY }));
         let mut share = 0.0f32;
         if has_start != 0 {
             for row in range_stepped(strip.part, heads.key_size, STRIP) {
-                share = fma(operands[probe + row], start[first + row * row_step], share);
+                let mut factor = operands[probe + row];
+                if comptime!(form == Form::ChannelDelta) {
+                    factor *= operands[heads.key(task, DECAY) + row];
+                }
+                share = fma(factor, start[first + row * row_step], share);
             }
         }
         probed = strip.total(&mut shares, 0usize, share);
@@ -201,13 +217,17 @@ pub fn advance_state<E: Float>(
     let mut written = value;
     if comptime!(form.has_gates()) {
         kept = operands[heads.gate(task, GATE_DECAY)];
+    }
+    if comptime!(form != Form::LowRank) {
         written = operands[heads.gate(task, GATE_STRENGTH)] * (value - kept * probed);
     }
     let mut share = 0.0f32;
     for row in range_stepped(strip.part, heads.key_size, STRIP) {
         let mut element = operands[heads.key(task, KEY) + row] * written;
-        if comptime!(form == Form::LowRank) {
+        if comptime!(!form.has_gates()) {
             kept = operands[heads.key(task, DECAY) + row];
+        }
+        if comptime!(form == Form::LowRank) {
             element = fma(operands[heads.key(task, CORRECTION) + row], probed, element);
         }
         if has_start != 0 {

@@ -109,6 +109,7 @@ impl Step {
                 skip.is_some().into(),
                 epsilon.is_some(),
                 has_rate,
+                self.roles.form,
                 element(self.problem.dtype),
             );
         }
