@@ -15,15 +15,15 @@ fn has_cuda() -> bool {
     devices().iter().any(|(name, _)| *name == "cuda")
 }
 
-fn check_against_one_process(ranks: usize, optimizer: &str) {
+fn check_against_one_process(ranks: usize, settings: &str) {
     let (desk, script) = (Desk::new(), format!("{AS_SEPARATE_HOSTS} exec \"$0\" \"$@\""));
     let run = |ranks, flags: &str| {
         let flags = format!("{flags} --device cuda");
         let text = succeeded(mpirun(&desk, ranks, &["sh", "-c", &script], &flags).output().unwrap());
-        assert!(!text.contains("not replayed"), "{text}");
+        assert!(settings.contains("--shard-gradients") || !text.contains("not replayed"), "{text}");
     };
     let job = format!(
-        "--config job.toml --steps 9 --warm-up 2 --learning-rate 0.02 --batch-size 2 --precision f32 --sample-bytes 0 --optimizer {optimizer}"
+        "--config job.toml --steps 9 --warm-up 2 --batch-size 2 --precision f32 --sample-bytes 0 {settings}"
     );
     desk.run(&format!("{job} --device cuda --accumulate 4 --out one"));
     let job = format!("{job} --accumulate {}", 4 / ranks);
@@ -43,7 +43,7 @@ fn check_against_one_process(ranks: usize, optimizer: &str) {
 #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
 fn two_ranks_match_one_process_and_resume_exactly_or_as_four() {
     if has_cuda() {
-        check_against_one_process(2, "muon");
+        check_against_one_process(2, "--optimizer muon --learning-rate 0.02");
     }
 }
 
@@ -51,7 +51,15 @@ fn two_ranks_match_one_process_and_resume_exactly_or_as_four() {
 #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
 fn four_ranks_match_one_process_and_resume_exactly_or_as_two() {
     if has_cuda() {
-        check_against_one_process(4, "adamw");
+        check_against_one_process(4, "--optimizer adamw --learning-rate 0.02");
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn ranks_with_sharded_gradients_do_the_same() {
+    if has_cuda() {
+        check_against_one_process(2, "--shard-gradients --width 32 --layers 6 --learning-rate 0.003");
     }
 }
 
