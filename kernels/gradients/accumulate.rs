@@ -17,7 +17,9 @@ use crate::common::{
 /// Adds `term` times the `[1]` weight to `sum`, in place. That must be an earlier result that nothing else holds.
 pub fn add_weighted(sum: Option<CubeTensor>, term: CubeTensor, weight: &CubeTensor) -> CubeTensor {
     let (term, has_sum) = (contiguous(term), sum.is_some());
-    let sum = sum.unwrap_or_else(|| empty(&term, &Spec::new(term.meta.shape().clone(), DType::F32)));
+    // A graph holds every page that it touches, so the next step could not reuse a sum's place in one.
+    let spec = Spec::new(term.meta.shape().clone(), DType::F32);
+    let sum = sum.unwrap_or_else(|| term.client.memory_persistent_allocation((), |()| empty(&term, &spec)));
     assert!(sum.is_contiguous() && sum.meta.shape() == term.meta.shape());
     assert!([&sum, &term, weight].iter().all(|tensor| tensor.dtype == DType::F32));
     let length = sum.meta.num_elements();
