@@ -54,8 +54,12 @@ pub fn validate(model: &LanguageModel, steps: impl IntoIterator<Item = Rows>) ->
     let model = model.valid();
     let (device, mut evaluator) = (&model.devices()[0], Evaluator::new(NAME, &model));
     let has_attention = model.config().blocks.iter().any(|block| block.get().attention_channels() > 0);
-    for rows in steps {
-        let (batch, restarts) = (Batch::from_rows(&rows, device), has_attention && !rows.holds_records());
+    let (mut steps, goes_on) = (steps.into_iter().peekable(), |rows: &Rows| rows.continues().contains(&true));
+    while let Some(rows) = steps.next() {
+        // A state that nothing reads would only take memory.
+        let stands_alone = !goes_on(&rows) && !steps.peek().is_some_and(goes_on);
+        let restarts = stands_alone || has_attention && !rows.holds_records();
+        let batch = Batch::from_rows(&rows, device);
         evaluator.add(&rows, &if restarts { batch.stateless() } else { batch })?;
     }
     let validation = evaluator.finish("steps")?;
