@@ -145,7 +145,7 @@ impl GenerationConfig {
         self
     }
 
-    /// On a GPU, replays each round of a model without attention as one graph. That is faster, and changes no
+    /// On a GPU, replays each round of new tokens as one graph. That is faster, and changes no
     /// token. It is off by default, because other threads' work on the GPU waits while a graph is recorded.
     pub fn with_replay(self, replay: bool) -> Self {
         Self { replay, ..self }
