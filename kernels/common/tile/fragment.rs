@@ -253,20 +253,6 @@ impl Fragment {
         result
     }
 
-    /// Replaces each element `x` with `2^(factor x + term)`, for its row's term.
-    pub fn exp2_by_rows(&mut self, smem: &SharedMemory, factor: f32, terms: Rows) {
-        for e in 0..trips(32usize, self.hardware) {
-            self.values[e] = smem.exp2(fma(self.values[e], factor, of_row(terms, e)));
-        }
-    }
-
-    /// Likewise, for its column's term.
-    pub fn exp2_by_columns(&mut self, smem: &SharedMemory, factor: f32, terms: &Columns) {
-        for e in 0..trips(32usize, self.hardware) {
-            self.values[e] = smem.exp2(fma(self.values[e], factor, of_column(terms, e)));
-        }
-    }
-
     /// `exp(x)`, or NaN in all of this thread's elements if `is_void`. It costs no more than [`exp`](Self::exp).
     pub fn exp_or_nan(&self, smem: &SharedMemory, is_void: bool) -> Fragment {
         // From bits, since WGSL refuses a constant NaN.
@@ -301,6 +287,24 @@ impl Fragment {
         let mut packed = Packed::uninitialised(self.hardware);
         packed.set(self, format);
         packed
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[cube]
+impl Fragment {
+    /// Replaces each element `x` with `2^(factor x + term)`, for its row's term.
+    pub fn exp2_by_rows(&mut self, smem: &SharedMemory, factor: f32, terms: Rows) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = smem.exp2(fma(self.values[e], factor, of_row(terms, e)));
+        }
+    }
+
+    /// Likewise, for its column's term.
+    pub fn exp2_by_columns(&mut self, smem: &SharedMemory, factor: f32, terms: &Columns) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = smem.exp2(fma(self.values[e], factor, of_column(terms, e)));
+        }
     }
 }
 

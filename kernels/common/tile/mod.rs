@@ -44,9 +44,10 @@ pub use hopper::wide::{MOST_BLOCKS, WideShape, WideSum};
 pub use matrix::{Format, Matrix, MatrixLaunch, Region, VECTOR16_LEN, is_vector16_aligned};
 pub use narrow::{Narrow, narrow_place, rounded_pair};
 pub use product::{Operand, plain, transposed};
-#[cfg(feature = "cuda")]
-pub use ptx::{Pair, opaque, pack};
+pub use ptx::Pair;
 pub use ptx::{Quad, Words, exp2, prefetch, recip, root, shared_address};
+#[cfg(feature = "cuda")]
+pub use ptx::{opaque, pack};
 pub use shared_memory::{Launch, LaunchLaunch, SharedMemory, lane, warp};
 pub use triangle::SYSTEM_BYTES;
 #[cfg(feature = "cuda")]
