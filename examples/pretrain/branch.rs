@@ -1,6 +1,6 @@
 //! What a branch takes over from its parent.
 
-use std::{collections::BTreeMap, num::NonZeroUsize};
+use std::{collections::BTreeMap, fs, num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn_recurrent::{
@@ -35,8 +35,8 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
         (None, None, None, None);
     (inherited.decay_steps, inherited.val_every, inherited.save_every) = (None, None, None);
     if own.data.is_some() || own.source.is_some() {
-        (inherited.mix, inherited.exclude, inherited.text_field, inherited.messages_field) =
-            (None, None, None, None);
+        inherited.mix = own.data.as_deref().and_then(|data| weights_of(data, &inherited));
+        (inherited.exclude, inherited.text_field, inherited.messages_field) = (None, None, None);
         (inherited.prompt_field, inherited.answer_field) = (None, None);
     }
     let has_own_shape = own.schedule.is_some() || own.learning_rate.is_some() || own.warm_up.is_some();
@@ -54,6 +54,16 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
         flags.schedule = Some(Decay::Cosine);
     }
     Ok(flags)
+}
+
+/// The parent's weight for each of these sources, if it mixed them all.
+fn weights_of(data: &[PathBuf], parent: &Flags) -> Option<Vec<f64>> {
+    let (paths, weights) = (parent.data.as_ref()?, parent.mix.as_ref()?);
+    let weight = |path: &PathBuf| {
+        let own = fs::canonicalize(path).ok()?;
+        weights.get(paths.iter().position(|path| fs::canonicalize(path).is_ok_and(|path| path == own))?)
+    };
+    data.iter().map(|path| weight(path).copied()).collect()
 }
 
 /// How many tokens the run's ancestors have read of each corpus, by its fingerprint. `None` unless the run is a branch.

@@ -85,6 +85,17 @@ fn a_source_goes_on_from_where_any_ancestor_left_it() {
 }
 
 #[test]
+fn a_branch_that_names_its_parent_s_sources_keeps_their_weights() {
+    let desk = desk();
+    desk.run("--config job.toml --data squares.jsonl cubes.jsonl --mix 3 1 --steps 2 --out parent");
+    let text = desk.run("--branch-from parent --data cubes.jsonl ./squares.jsonl --steps 1 --out branch");
+    assert!(
+        text.contains("cubes: 25.0% of the tokens") && text.contains("squares: 75.0% of the tokens"),
+        "{text}"
+    );
+}
+
+#[test]
 fn a_branch_never_validates_on_what_an_ancestor_learnt() {
     let desk = desk();
     fs::write(desk.path("held.txt"), "Some other text.\n").unwrap();
