@@ -176,7 +176,11 @@ impl Reader<'_> {
             bar.set_position(read);
         });
         bar.finish_and_clear();
-        corpus.with_context(|| format!("cannot read {flag}"))
+        let lacks_template =
+            corpus.as_ref().is_err_and(|error| error.to_string().contains("name a chat template"));
+        corpus.with_context(|| {
+            format!("cannot read {flag}{}", if lacks_template { " without a --chat-template" } else { "" })
+        })
     }
 }
 

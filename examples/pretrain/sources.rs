@@ -67,7 +67,7 @@ impl Source {
         if let Some(weights) = &flags.mix {
             ensure!(
                 weights.len() == count,
-                "--mix has {} weights for {count} sources: give one for each --data, which may be a folder",
+                "--mix needs {count} weights, one for each --data, which may be a folder, but has {}",
                 weights.len()
             );
             zip(&mut sources, weights).for_each(|(source, &weight)| source.weight = Some(weight));

@@ -53,6 +53,9 @@ pub struct Figures {
     /// Of each source and task.
     #[serde(flatten)]
     details: BTreeMap<String, f64>,
+    /// Whether the totals weigh several sources by their shares, and not by their bytes.
+    #[serde(skip)]
+    is_weighted: bool,
     #[serde(skip)]
     remarks: Vec<String>,
 }
@@ -136,7 +139,8 @@ impl Validator {
             full_val_bits_per_byte: all.bits_per_byte,
             full_val_bytes: all.bytes,
         });
-        Ok(Figures { sample: self.mean(&samples), all, details, remarks })
+        let is_weighted = self.sets.iter().filter(|set| set.share > 0.0).count() > 1;
+        Ok(Figures { sample: self.mean(&samples), all, details, is_weighted, remarks })
     }
 
     /// Of one result for each set.
@@ -182,6 +186,9 @@ impl fmt::Display for Figures {
         write!(f, "{}", self.sample)?;
         if let Some(all) = self.all.as_ref().filter(|all| all.full_val_bytes > self.sample.bytes) {
             write!(f, ", and {:.3} on all {}", all.full_val_bits_per_byte, all.full_val_bytes)?;
+        }
+        if self.is_weighted {
+            write!(f, ", weighted by the mixture")?;
         }
         self.remarks.iter().try_for_each(|remark| write!(f, "\n         {remark}"))
     }

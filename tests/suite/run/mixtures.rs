@@ -86,7 +86,7 @@ fn bad_mixtures_are_named() {
     .unwrap();
     fs::write(desk.path("typo.toml"), "[[source]]\ndata = 'cubes.jsonl'\nwieght = 2").unwrap();
     for (flags, phrases) in [
-        (format!("{JOB} --mix 1"), &["--mix has 1 weights for 2 sources"][..]),
+        (format!("{JOB} --mix 1"), &["--mix needs 2 weights", "but has 1"][..]),
         (format!("{JOB} --mix 1 0"), &["\"cubes\"", "is 0"]),
         (format!("{JOB} --task missing.jsonl"), &["missing.jsonl"]),
         ("--mix 1".into(), &["--mix needs --data"]),
