@@ -80,7 +80,7 @@ impl<T: Splittable> Kernel<T> for Split {
     }
 }
 
-/// Cuts the last axis into heads of this size. Burn's reshape copies a view whose batch is 1.
+/// Cuts the last axis into heads of this size. Burn's reshape copies a view whose batch is 1, and never any other.
 #[cfg(feature = "gpu")]
 #[derive(Debug)]
 pub struct IntoHeads(pub usize);
@@ -97,6 +97,9 @@ impl Kernel<CubeTensor> for IntoHeads {
 
     fn forward(&self, mut inputs: Vec<Option<CubeTensor>>, _: bool) -> Vec<CubeTensor> {
         let (x, size) = (inputs.remove(0).expect("the only input is present"), self.0);
+        // Burn's kernels choose their vectors by the heads' stride alone, and would misread rows between two vectors.
+        let is_aligned = x.meta.strides()[..2].iter().all(|step| (step * x.dtype.size()).is_multiple_of(16));
+        let x = if is_aligned { x } else { crate::common::gpu::dense::contiguous(x) };
         let ([batch, time, channels], steps) = (x.meta.shape().dims(), x.meta.strides());
         let strides = [steps[0], steps[1], size * steps[2], steps[2]];
         Vec::from_iter(crate::common::gpu::cube::view(&x, 0, [batch, time, channels / size, size], &strides))

@@ -46,10 +46,7 @@ pub(crate) fn into_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
     let [batch, time, channels] = x.dims();
     let dims = [batch, time, channels / size, size];
     #[cfg(feature = "gpu")]
-    if batch == 1
-        && time > 1
-        && matches!(x.device().without_autodiff().as_dispatch(), DispatchDevice::Cube(_))
-    {
+    if batch * time > 1 && matches!(x.device().without_autodiff().as_dispatch(), DispatchDevice::Cube(_)) {
         let (kernel, result) =
             (Arc::new(kernels::common::split::IntoHeads(size)), Spec::new(dims, x.dtype()));
         let [heads] = apply(AnyKernel::Cube(kernel), vec![Some(x.into_dispatch())], [result]);

@@ -202,3 +202,22 @@ fn the_other_parts_refuse_what_does_not_fit() {
     let mix = init.tensor([8], Fill::Constant(0.5));
     refused(shift_and_mix(&pass, x.clone(), Some(x), [&mix]), &["`history` has shape [2, 3, 8]"]);
 }
+
+#[test]
+fn burn_s_operations_read_the_heads_of_a_view_with_any_pitch() {
+    for (name, device) in devices() {
+        for [batch, time, pitch] in [[1, 5, 18], [2, 5, 18], [3, 1, 18], [2, 5, 20]] {
+            let values = Vec::from_iter((0..batch * time * pitch).map(|value| value as f32));
+            let want =
+                Vec::from_iter(values.chunks(pitch).flat_map(|row| &row[..16]).map(|value| value * 2.0));
+            let rows =
+                Tensor::<3>::from_data(burn::tensor::TensorData::new(values, [batch, time, pitch]), &device);
+            let heads = burn_recurrent::blocks::parts::split_heads(rows.narrow(2, 0, 16), 8) * 2.0;
+            let got = Array::from_tensor(heads).values;
+            assert!(
+                got.iter().eq(&Vec::from_iter(want.into_iter().map(f64::from))),
+                "{batch} x {time} on {name}"
+            );
+        }
+    }
+}
