@@ -6,7 +6,7 @@ use crate::{
     Documents, Error,
     ops::{
         self, Call, Formula, HeadMapping, KeyValueCache, Mark, Operation, Path, Plan, Plannable, Problem,
-        Sequences,
+        Sequences, cast,
     },
 };
 
@@ -349,10 +349,6 @@ impl Pass<'_> {
     pub(crate) fn stand_in<const D: usize>(&self, dims: [usize; D], dtype: DType) -> Tensor<D> {
         Tensor::<D>::empty([1; D], (&self.setup.device, dtype)).expand(dims)
     }
-}
-
-pub(super) fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
-    if x.dtype() == dtype { x } else { x.cast(dtype) }
 }
 
 /// `[batch, time, heads × size]` to `[batch, time, heads, size]`.

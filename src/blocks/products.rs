@@ -5,10 +5,7 @@ use burn::{
     tensor::{DType, Tensor},
 };
 
-use super::{
-    lora,
-    pass::{Pass, cast},
-};
+use super::{lora, pass::Pass};
 use crate::{Error, ops};
 
 /// Each takes `[batch, time, inputs]` and gives `[batch, time, outputs]`, in the
@@ -84,7 +81,7 @@ impl Pass<'_> {
     fn add_bias(&self, product: Tensor<3>, layer: &Linear, dtype: DType) -> Result<Tensor<3>, Error> {
         let formula = self.formula();
         if layer.bias.is_none() {
-            return formula.check_dtype("dtype", dtype).map(|()| cast(product, dtype));
+            return formula.check_dtype("dtype", dtype).map(|()| ops::cast(product, dtype));
         }
         let [y] = formula.run([formula.with_bias(product, layer).stored(dtype)])?;
         Ok(y)

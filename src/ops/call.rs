@@ -68,20 +68,26 @@ impl<O, const D: usize> Call<O, D> {
             results[0].dtype = wide_dtype;
         }
         let inputs = tensors.into_iter().zip(are_wide).map(|(tensor, is_wide)| {
-            tensor.map(|tensor| if is_wide || is_widened { cast(tensor, wide_dtype) } else { tensor })
+            tensor
+                .map(|tensor| if is_wide || is_widened { cast_any_rank(tensor, wide_dtype) } else { tensor })
         });
         let inputs = inputs.collect();
         let [output, state] = match kernel {
             Some(kernel) => backend::apply(kernel, problem.lowered(plan.path(), inputs)?, results),
             None => problem.reference(inputs),
         };
-        Ok((Tensor::from_dispatch(cast(output, problem.dtype())), Tensor::from_dispatch(state)))
+        Ok((Tensor::from_dispatch(cast_any_rank(output, problem.dtype())), Tensor::from_dispatch(state)))
     }
 }
 
 /// A differentiable cast of a tensor of any rank.
-fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
+fn cast_any_rank(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
     use burn::backend::{Dispatch, ops::FloatTensorOps};
 
     if tensor.dtype() == dtype { tensor } else { Dispatch::float_cast(tensor, dtype.into()) }
+}
+
+/// Adds no operation if the tensor has that dtype already.
+pub(crate) fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
+    if x.dtype() == dtype { x } else { x.cast(dtype) }
 }

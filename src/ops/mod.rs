@@ -54,6 +54,7 @@ pub(crate) use arguments::{MAX_KEY_SIZE, MAX_VALUE_SIZE};
 pub(crate) use attention::rotate;
 pub use attention::{Attention, AttentionInputs, KeyValueCache, attention};
 pub use call::Call;
+pub(crate) use call::cast;
 pub(crate) use causal_conv::MAX_WIDTH as MAX_CONV_WIDTH;
 pub use causal_conv::{CausalConv, CausalConvInputs, causal_conv};
 pub(crate) use flags::{empty_flags, padding_flags, zero_padding};

@@ -9,6 +9,7 @@ use kernels::{
 use super::{
     HeadMapping, Path, Plan,
     arguments::Arguments,
+    cast,
     lowered::Lowered,
     plan::{self, warn_of_fallback},
     reference,
@@ -189,8 +190,4 @@ impl Mamba3Call {
             ..self
         }
     }
-}
-
-fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
-    if x.dtype() == dtype { x } else { x.cast(dtype) }
 }
