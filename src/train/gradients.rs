@@ -125,7 +125,7 @@ impl<M: Task> Objective<'_, M> {
         for Stage { index, entry, exit } in stages {
             let entry = entry.unwrap_or_else(|| {
                 let (_, [_, before]) = graphs.last().expect("the first stage has an entry");
-                before.clone().without_autodiff().leaves(&device)
+                before.clone().leaves(&device)
             });
             let exit = match exit {
                 Some(exit) => exit,
