@@ -25,6 +25,8 @@ const NORM_SLOTS: usize = 6;
 const UPDATE_SLOTS: usize = 2;
 /// The values that a cube squares.
 const NORM_SPAN: usize = 32 * UNITS;
+/// The loads that a unit keeps in flight while it adds.
+const BATCH: usize = 8;
 /// The values that a unit updates.
 const ITEMS: usize = 4;
 const EXPONENT_BITS: u32 = 0x7f80_0000;
@@ -161,6 +163,29 @@ fn begin_step(adam: &AdamW, squares: &CubeTensor, corrections: &CubeTensor) -> [
     [norm, factors]
 }
 
+/// A unit's share of the sum of these values, or of their squares.
+#[cube]
+fn own_sum(values: &[f32], start: usize, end: usize, #[comptime] is_squared: bool) -> f32 {
+    let mut sum = 0.0f32;
+    for first in range_stepped(start + UNIT_POS as usize, end, BATCH * UNITS) {
+        let mut terms = Array::<f32>::new(BATCH);
+        #[unroll]
+        for i in 0..BATCH {
+            terms[i] = values[(first + i * UNITS).min(end - 1)];
+        }
+        #[unroll]
+        for i in 0..BATCH {
+            let term = select(first + i * UNITS < end, terms[i], 0.0f32);
+            if is_squared {
+                sum = fma(term, term, sum);
+            } else {
+                sum += term;
+            }
+        }
+    }
+    sum
+}
+
 #[cube(launch_unchecked)]
 fn sum_squares(
     grads: &Sequence<Box<[f32]>>,
@@ -180,10 +205,7 @@ fn sum_squares(
         let end_cube = first_cube + length.div_ceil(NORM_SPAN);
         if first_cube <= CUBE_POS && CUBE_POS < end_cube {
             let start = (CUBE_POS - first_cube) * NORM_SPAN;
-            for index in range_stepped(start + UNIT_POS as usize, (start + NORM_SPAN).min(length), UNITS) {
-                let grad = grads.index(slot)[index];
-                sum = fma(grad, grad, sum);
-            }
+            sum = own_sum(grads.index(slot), start, (start + NORM_SPAN).min(length), true);
         }
         first_cube = end_cube;
     }
@@ -205,11 +227,7 @@ fn find_factors(
     beta_2: f32,
     max_norm: f32,
 ) {
-    let mut sum = 0.0f32;
-    for index in range_stepped(UNIT_POS as usize, count, UNITS) {
-        sum += squares[index];
-    }
-    let square = cube_sum(sum);
+    let square = cube_sum(own_sum(squares, 0usize, count, false));
     let length = square.sqrt();
     if UNIT_POS == 0 {
         norm[0] = length;

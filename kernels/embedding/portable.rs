@@ -11,12 +11,11 @@ use crate::common::{
         cube::empty,
         dense::contiguous,
         items::{item, unit_for_each},
+        sort::{search, sort},
     },
     present,
 };
 
-/// The sorted runs that one pass merges.
-const WAYS: usize = 4;
 const SLICE: usize = 32;
 
 /// `weight, tokens` to each token's row. One outside the vocabulary gives NaN, and takes no gradient.
@@ -60,7 +59,7 @@ impl Kernel<CubeTensor> for Lookup {
     ) -> Vec<Option<CubeTensor>> {
         let ([weight, tokens], [grad]) = (present(inputs), present(output_grads));
         let ([vocabulary, width], count) = (weight.meta.shape().dims(), tokens.meta.num_elements());
-        let (grad, [sorted, places]) = (contiguous(grad), sort(contiguous(tokens)));
+        let (grad, [sorted, places]) = (contiguous(grad), sort(contiguous(tokens), count, count));
         let (vector_size, vectors) = split(width);
         let sizes = || SizesLaunch::new(count, vocabulary, vectors);
         let starts = empty(&grad, &Spec::new([vocabulary + 1], DType::U32));
@@ -113,35 +112,6 @@ fn split(width: usize) -> (usize, usize) {
     if width.is_multiple_of(4) { (4, width / 4) } else { (1, width) }
 }
 
-/// A stable merge sort. Returns the tokens in order, and the place that each came from.
-fn sort(mut tokens: CubeTensor) -> [CubeTensor; 2] {
-    let (count, mut places, mut run) = (tokens.meta.num_elements(), None, 1);
-    loop {
-        let merged = [DType::F32, DType::U32].map(|dtype| empty(&tokens, &Spec::new([count], dtype)));
-        let launch = unit_for_each(&tokens, count);
-        // SAFETY: each holds `count` values, a rank lies within its group of runs, and the first pass reads no places.
-        unsafe {
-            merge_runs::launch_unchecked(
-                &launch.client,
-                launch.grid(),
-                launch.dim(),
-                launch.bind(&tokens),
-                launch.bind_optional(places.as_ref()),
-                launch.bind(&merged[0]),
-                launch.bind(&merged[1]),
-                count,
-                run,
-            );
-        }
-        run *= WAYS;
-        if run >= count {
-            return merged;
-        }
-        let [merged_tokens, merged_places] = merged;
-        (tokens, places) = (merged_tokens, Some(merged_places));
-    }
-}
-
 #[derive(CubeLaunch, CubeType)]
 struct Sizes {
     tokens: usize,
@@ -164,53 +134,6 @@ fn look_up<N: Size>(
             row = weight[usize::cast_from(token) * sizes.vectors + item() % sizes.vectors];
         }
         rows[item()] = row;
-    }
-}
-
-/// The first index in the sorted `start..end` whose token is above `token`, or equal unless `passes_equals`.
-#[cube]
-fn search(sorted: &[f32], start: usize, end: usize, token: f32, passes_equals: bool) -> usize {
-    let mut low = start;
-    let mut high = end;
-    while low < high {
-        let middle = (low + high) / 2;
-        let found = sorted[middle];
-        if found < token || (passes_equals && found == token) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    low
-}
-
-/// Each token finds its rank among [`WAYS`] runs. Equal tokens of earlier runs stay before it.
-#[cube(launch_unchecked)]
-fn merge_runs(
-    tokens: &[f32],
-    places: &[u32],
-    merged_tokens: &mut [f32],
-    merged_places: &mut [u32],
-    count: usize,
-    run: usize,
-) {
-    let index = item();
-    if index < count {
-        let (token, own_run) = (tokens[index], index / run);
-        let first_run = own_run / WAYS * WAYS;
-        let mut rank = first_run * run + index % run;
-        for other in first_run..(first_run + WAYS).min(count.div_ceil(run)) {
-            if other != own_run {
-                let start = other * run;
-                rank += search(tokens, start, (start + run).min(count), token, other < own_run) - start;
-            }
-        }
-        let mut place = index as u32;
-        if run > 1 {
-            place = places[index];
-        }
-        merged_tokens[rank] = token;
-        merged_places[rank] = place;
     }
 }
 

@@ -64,9 +64,12 @@ impl<F: Float> Kernel<FlexTensor> for OnCpu<Angles, F> {
             for (token, row) in zip(sequences.span(sequence), rows.chunks_mut(width)) {
                 for (angles, &step) in zip(angles.chunks_mut(*turns), steps.row(token, *heads)) {
                     zip(angles, rates.row(token, *turns))
-                        .for_each(|(angle, &rate)| *angle = wrapped(*angle + rate * step));
+                        .for_each(|(angle, &rate)| *angle = centred(*angle + rate * step));
                 }
-                row.copy_from_slice(angles);
+                zip(row, &*angles).for_each(|(stored, &angle)| *stored = wrapped(angle));
+            }
+            if !sequences.span(sequence).is_empty() {
+                angles.iter_mut().for_each(|angle| *angle = wrapped(*angle));
             }
         });
         vec![finish(angles, &specs[0]), finish(ends, &specs[1])]
@@ -103,6 +106,11 @@ impl<F: Float> Kernel<FlexTensor> for OnCpu<Angles, F> {
         });
         zip(grads, &inputs).map(|(grad, input)| Some(finish_like(grad, input.as_ref()?))).collect()
     }
+}
+
+/// From about −π to π. A running sum stays so, or a step back past 0 would round it as 2π is.
+fn centred<F: Float>(angle: F) -> F {
+    angle - (angle / F::of(TAU) + F::of(0.5)).floor() * F::of(TAU)
 }
 
 /// From 0 to just below 2π.

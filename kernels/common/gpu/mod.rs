@@ -1,7 +1,9 @@
 //! Tools for CubeCL kernels that compute in f32 on any GPU. See `docs/portable.md`.
 
 pub(crate) mod activation;
+pub(crate) mod angle;
 pub(crate) mod baseline;
+pub(crate) mod bounds;
 #[cfg(feature = "cuda")]
 pub mod cache;
 pub(crate) mod chunks;
@@ -9,10 +11,13 @@ pub mod copy;
 pub mod cube;
 pub(crate) mod dense;
 pub(crate) mod items;
+pub(crate) mod pairs;
 pub mod probe;
 pub(crate) mod quad;
 pub(crate) mod register_tile;
 pub(crate) mod rows;
+pub mod running_sum;
+pub(crate) mod sort;
 pub(crate) mod strip;
 mod sums;
 pub mod tables;
@@ -25,7 +30,8 @@ pub(crate) use self::{
     baseline::{Launch, MAX_SHARED_BYTES, element},
     chunks::{Chunking, Chunks},
     rows::{Map, Rows, Slots, token_rows},
-    sums::column_sums,
+    running_sum::add_slices,
+    sums::{column_sums, column_sums_in_order},
 };
 
 /// Refuses a device that cannot be trusted with these activations.

@@ -27,7 +27,7 @@ pub fn column_sums(
 }
 
 /// [`column_sums`] in the order that suits `usual_rows`, however many there are.
-pub(super) fn column_sums_in_order(
+pub fn column_sums_in_order(
     partials: &CubeTensor,
     [rows, all_planes, columns]: [usize; 3],
     usual_rows: usize,

@@ -1,14 +1,14 @@
-use std::f32::consts::TAU;
-
 use burn::backend::TensorMetadata;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
 use crate::{
     common::{
-        Kernel, Sequences, Spec,
+        Kernel, Spec,
         gpu::{
             Launch,
+            angle::{centred, wrapped},
+            bounds::{Bounds, BoundsLaunch},
             cube::{empty, required, unpack},
             dense::{contiguous, zeros},
             items::{UNITS, item, unit_for_each},
@@ -25,15 +25,11 @@ const SEGMENTS: usize = UNITS / COLUMNS;
 
 impl Angles {
     /// A launch with a unit for each angle of each segment, and where the sequences lie.
-    fn walk(&self, beside: &CubeTensor) -> (Launch, BufferArg, WalkLaunch) {
-        let bounds =
-            |own: &Sequences| own.spans().flat_map(|span| [span.start as u32, span.end as u32]).collect();
-        let table = self.sequences.table(beside, ("bounds", Vec::new()), bounds);
+    fn walk(&self, beside: &CubeTensor) -> (Launch, BoundsLaunch, WalkLaunch) {
         let cubes = (self.sequences.count() * self.heads * self.turns).div_ceil(COLUMNS);
         let launch = Launch::new(beside, cubes, UNITS, UNITS * size_of::<f32>());
-        let bounds = launch.bind_optional(table.as_ref());
-        let row_tokens = if table.is_some() { 0 } else { self.sequences.time };
-        (launch, bounds, WalkLaunch::new(self.sequences.count(), self.heads, self.turns, row_tokens))
+        let bounds = self.sequences.bind_bounds(&launch, beside);
+        (launch, bounds, WalkLaunch::new(self.sequences.count(), self.heads, self.turns))
     }
 
     /// A number for each angle of each token, which is 0 at padding.
@@ -125,8 +121,6 @@ struct Walk {
     sequences: usize,
     heads: usize,
     turns: usize,
-    /// If each row is a sequence. Otherwise it is 0, and a table has each one's first token and its end.
-    row_tokens: usize,
 }
 
 /// What one unit walks: a part of one sequence, in one angle. That of a spare unit is empty.
@@ -142,20 +136,11 @@ struct Segment {
 
 #[cube]
 impl Walk {
-    /// The first token of a sequence for a `side` of 0, and its end for 1.
-    fn bound(&self, bounds: &[u32], sequence: usize, side: usize) -> usize {
-        let mut token = (sequence + side) * self.row_tokens;
-        if self.row_tokens == 0 {
-            token = bounds[2 * sequence + side] as usize;
-        }
-        token
-    }
-
-    fn segment(&self, bounds: &[u32]) -> Segment {
+    fn segment(&self, bounds: &Bounds) -> Segment {
         let (index, width) = (CUBE_POS * COLUMNS + UNIT_POS as usize % COLUMNS, self.heads * self.turns);
         let (sequence, exists) = ((index / width).min(self.sequences - 1), index < self.sequences * width);
-        let first = self.bound(bounds, sequence, 0usize);
-        let last = select(exists, self.bound(bounds, sequence, 1usize), first);
+        let first = bounds.start(sequence);
+        let last = select(exists, bounds.end(sequence), first);
         let length = (last - first).div_ceil(SEGMENTS);
         let start = (first + UNIT_POS as usize / COLUMNS * length).min(last);
         Segment { start, end: (start + length).min(last), column: index % width, index, exists }
@@ -183,9 +168,9 @@ impl Walk {
             #[unroll]
             for i in 0..BATCH {
                 if first + i < segment.end {
-                    angle = wrapped(angle + changes[i]);
+                    angle = centred(angle + changes[i]);
                     if writes {
-                        angles[(first + i) * self.heads * self.turns + segment.column] = angle;
+                        angles[(first + i) * self.heads * self.turns + segment.column] = wrapped(angle);
                     }
                 }
             }
@@ -228,17 +213,10 @@ impl Walk {
     }
 }
 
-#[cube]
-fn wrapped(angle: f32) -> f32 {
-    let rest = angle - (angle / TAU).floor() * TAU;
-    let rest = select(rest < 0.0f32, 0.0f32, rest);
-    select(rest >= TAU, 0.0f32, rest)
-}
-
 /// Each unit walks its segment twice: for its total, and then from the totals before it.
 #[cube(launch_unchecked)]
 fn advance(
-    bounds: &[u32],
+    bounds: &Bounds,
     rates: &[f32],
     steps: &[f32],
     start: &[f32],
@@ -256,16 +234,16 @@ fn advance(
         if has_start != 0 {
             angle = start[segment.index];
         }
-        let last = walk.bound(bounds, segment.index / (walk.heads * walk.turns), 1usize);
+        let last = bounds.end(segment.index / (walk.heads * walk.turns));
         if segment.start < last {
             for earlier in 0..unit / COLUMNS {
-                angle = wrapped(angle + totals[earlier * COLUMNS + unit % COLUMNS]);
+                angle = centred(angle + totals[earlier * COLUMNS + unit % COLUMNS]);
             }
         }
         angle = walk.advanced(&segment, rates, steps, angles, angle, true);
         // The state is the last token's angle, bit for bit, or the start of a sequence without any.
         if segment.end == last && (segment.start < last || unit < COLUMNS) {
-            end[segment.index] = angle;
+            end[segment.index] = select(segment.start < last, wrapped(angle), angle);
         }
     }
 }
@@ -273,7 +251,7 @@ fn advance(
 /// The gradient of each token's change is the sum of those of its own angle and of all later ones.
 #[cube(launch_unchecked)]
 fn sum_later(
-    bounds: &[u32],
+    bounds: &Bounds,
     angle_grads: &[f32],
     end_grad: &[f32],
     sums: &mut [f32],

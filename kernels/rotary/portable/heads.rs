@@ -1,5 +1,3 @@
-use std::f32::consts::PI;
-
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
@@ -8,6 +6,7 @@ use crate::{
     common::{
         Kernel, Spec,
         gpu::{
+            angle::cosine_and_sine,
             column_sums,
             cube::{empty, required, unpack},
             dense::contiguous,
@@ -74,7 +73,7 @@ impl Kernel<CubeTensor> for Heads {
         let [x, bias, angles] = unpack(inputs).map(|input| input.map(contiguous));
         let x = required(x);
         let result = empty(&x, &self.result());
-        let launch = unit_for_each(&x, self.tokens() * self.dims[2] * self.units());
+        let launch = unit_for_each(&x, self.tokens() * self.heads * self.units());
         // SAFETY: the tensors are contiguous and have the problem's shapes. A last channel without a partner is
         // masked, and an absent tensor is not read.
         unsafe {
@@ -232,9 +231,8 @@ impl Channels {
         for i in 0..comptime![self.count / 2] {
             let pair = self.index * comptime![self.count / 2] + i;
             if pair < self.turns {
-                // WGSL promises its sine's accuracy only from −π to π.
-                let angle = angles[row * self.turns + pair] - PI;
-                let (sine, cosine) = (-angle.sin() * direction, -angle.cos());
+                let (cosine, sine) = cosine_and_sine(angles[row * self.turns + pair]);
+                let sine = sine * direction;
                 let (first, second) = (values[2 * i], values[2 * i + 1]);
                 values[2 * i] = first * cosine - second * sine;
                 values[2 * i + 1] = first * sine + second * cosine;
@@ -243,7 +241,7 @@ impl Channels {
     }
 }
 
-/// A unit takes its channels of one group to each of its heads.
+/// A unit takes its channels of one head.
 #[cube(launch_unchecked)]
 fn turn_heads<E: Float, N: Size>(
     x: &[Vector<E, N>],
@@ -254,16 +252,14 @@ fn turn_heads<E: Float, N: Size>(
     #[comptime] count: usize,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (group, channels) = sizes.place(count);
-    if group >= sizes.tokens * sizes.groups {
+    let (row, channels) = sizes.place(count);
+    if row >= sizes.tokens * sizes.heads {
         terminate!();
     }
-    let (own, members) = (channels.read::<E, N>(x, group), sizes.heads / sizes.groups);
-    for member in 0..members {
-        let mut values = channels.biased::<N>(&own, bias, sizes, group % sizes.groups * members + member);
-        channels.turn(&mut values, angles, group * members + member, 1.0f32);
-        channels.write::<E, N>(result, group * members + member, &values);
-    }
+    let own = channels.read::<E, N>(x, row / (sizes.heads / sizes.groups));
+    let mut values = channels.biased::<N>(&own, bias, sizes, row % sizes.heads);
+    channels.turn(&mut values, angles, row, 1.0f32);
+    channels.write::<E, N>(result, row, &values);
 }
 
 /// A unit takes its channels of one group, and adds up its heads in order.
