@@ -56,17 +56,19 @@ impl Chunking {
         Uploaded { chunking: self, table, padding }
     }
 
-    /// [`column_sums`](super::column_sums) of partials with a row for each chunk. Empty chunks at the end
-    /// change no bit of them.
+    /// [`column_sums`](super::column_sums) of partials with a row for every `row_chunks` chunks. Empty chunks
+    /// at the end change no bit of them.
     pub fn column_sums(
         &self,
         partials: &CubeTensor,
+        row_chunks: usize,
         [all_planes, columns]: [usize; 2],
         planes: Range<usize>,
         shape: &[usize],
     ) -> CubeTensor {
         let of_whole_rows = self.sequences.batch * chunks_in(self.sequences.time, self.length);
-        column_sums_in_order(partials, [self.count, all_planes, columns], of_whole_rows, planes, shape)
+        let [rows, usual_rows] = [self.count, of_whole_rows].map(|chunks| chunks.div_ceil(row_chunks));
+        column_sums_in_order(partials, [rows, all_planes, columns], usual_rows, planes, shape)
     }
 }
 

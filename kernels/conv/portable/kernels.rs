@@ -1,13 +1,20 @@
 //! The convolution's device code. Indices count vectors of channels.
+//!
+//! Both passes start with the last chunk, since the cache still holds the end of what the kernel before wrote.
 
 use cubecl::prelude::*;
 
 use crate::common::gpu::{
     chunks::{Chunk, Chunks},
+    pairs::widened,
     sigmoid,
 };
 
 pub const UNITS: usize = 128;
+/// The chunks that a cube of the backward takes side by side. It leaves one row of sums for them.
+pub const CUBE_CHUNKS: usize = 4;
+/// The vectors of channels that it takes in each.
+pub const LANES: usize = UNITS / CUBE_CHUNKS;
 /// The tokens that a unit loads while it works on as many earlier ones.
 const AHEAD: usize = 4;
 
@@ -73,9 +80,13 @@ impl<N: Size> Filter<N> {
         let elapsed = token - chunk.span.start;
         #[unroll]
         for place in 1..width {
-            if elapsed + place >= width {
-                window[place] = widened::<S, W, N>(xs[(token + place - width) * x.pitch + x.vector]);
-            } else if self.has_state != 0 {
+            // In a branch, each load would wait for the one before.
+            let input = widened::<S, W, N>(xs[((token + place).max(width) - width) * x.pitch + x.vector]);
+            window[place] = select(elapsed + place >= width, input, Vector::new(0.0f32));
+        }
+        #[unroll]
+        for place in 1..width {
+            if self.has_state != 0 && elapsed + place < width {
                 let row = chunk.sequence * (width - 1) + elapsed + place - 1;
                 window[place] = states[self.first_state + row * self.vectors + x.vector];
             }
@@ -84,31 +95,13 @@ impl<N: Size> Filter<N> {
     }
 }
 
-/// The values of a stored vector. One that is half as long holds pairs of bf16 in `u32`s: NVIDIA's compiler
-/// unpacks a vector of bf16 right after the load, which would stall a prefetch.
-#[cube]
-fn widened<S: Numeric, W: Size, N: Size>(stored: Vector<S, W>) -> Vector<f32, N> {
-    let (length, size) = (W::value().comptime(), N::value().comptime());
-    let mut values = Vector::<f32, N>::empty();
-    #[unroll]
-    for lane in 0..length {
-        if comptime!(length == size) {
-            values.insert(lane, f32::cast_from(stored.extract(lane)));
-        } else {
-            let word = u32::cast_from(stored.extract(lane));
-            values.insert(2 * lane, f32::reinterpret(word << 16));
-            values.insert(2 * lane + 1, f32::reinterpret(word & 0xffff_0000u32));
-        }
-    }
-    values
-}
-
-/// The gradient of the output's vectors from `first_vector` on.
+/// The gradient of the output's vectors from `first_vector` up to `end_vector`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Part<S: Numeric, W: Size> {
     y_grads: Box<[Vector<S, W>]>,
     pitch: usize,
     first_vector: usize,
+    end_vector: usize,
 }
 
 /// One unit's view of a `[tokens, channels]` tensor, loaded [`AHEAD`] tokens early.
@@ -140,16 +133,6 @@ impl<S: Numeric, W: Size> Stream<S, W> {
         for i in 0..AHEAD {
             self.current[i] = self.ahead[i];
             self.ahead[i] = data[self.last.min(token + i) * self.pitch + self.vector];
-        }
-    }
-
-    /// Likewise, from the part that has this index.
-    fn advance_in(&mut self, parts: &Sequence<Part<S, W>>, own: usize, token: usize) {
-        #[unroll]
-        for index in 0..parts.len() {
-            if comptime!(parts.len() == 1) || own == index {
-                self.advance(&parts.index(index).y_grads, token);
-            }
         }
     }
 
@@ -200,7 +183,7 @@ pub fn conv_forward<E: Float, N: Size, S: Numeric, W: Size>(
         terminate!();
     }
     let vector = index % filter.vectors;
-    let chunk = chunks.chunk(index / filter.vectors);
+    let chunk = chunks.chunk(chunks.count - 1 - index / filter.vectors);
     let mut x = Stream::<S, W>::new(pitch, vector, chunk.end);
     x.advance(xs, chunk.start);
     let taps = filter.taps(biases, vector, width);
@@ -230,61 +213,43 @@ pub fn conv_forward<E: Float, N: Size, S: Numeric, W: Size>(
     }
 }
 
-/// An input's gradient is complete `width - 1` tokens later, so a unit walks that far past its chunk.
-/// `edges` is a row of biases, the start states and the final states' gradients. A launch takes
-/// consecutive `parts`, which have `part_vectors` in all.
-#[cube(launch_unchecked)]
-pub fn conv_backward<E: Float, N: Size, S: Numeric, W: Size>(
-    chunks: &Chunks,
+/// One unit's part of the backward. An input's gradient is complete `width - 1` tokens later, so it walks that far
+/// past its chunk.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn walk_back<E: Float, N: Size, S: Numeric, W: Size>(
+    chunk: &Chunk,
+    vector: usize,
     filter: &Filter<N>,
     xs: &[Vector<S, W>],
-    parts: &Sequence<Part<S, W>>,
+    part: &Part<S, W>,
     x_grads: &mut [Vector<E, N>],
-    sums: &mut [Vector<f32, N>],
+    tap_grads: &mut Array<Vector<f32, N>>,
     edges: &mut [Vector<f32, N>],
     pitch: usize,
-    part_vectors: usize,
+    sequences: usize,
     has_final_grad: u32,
     #[comptime] config: Config,
-    #[define(E, S)] _dtypes: [ElemType; 2],
+    #[comptime] learns: bool,
 ) {
     let width = config.width;
     let lag = width - 1;
     let vectors = filter.vectors;
-    let index = CUBE_POS * UNITS + UNIT_POS as usize;
-    if index >= chunks.count * part_vectors {
-        terminate!();
-    }
-    let (chunk_index, vector) =
-        (index / part_vectors, parts.index(0usize).first_vector + index % part_vectors);
-    let mut own_part = 0usize;
-    let mut grad_pitch = 0usize;
-    let mut first_vector = 0usize;
-    #[unroll]
-    for index in 0..parts.len() {
-        if vector >= parts.index(index).first_vector {
-            own_part = index.runtime();
-            grad_pitch = parts.index(index).pitch;
-            first_vector = parts.index(index).first_vector;
-        }
-    }
-    let chunk = chunks.chunk(chunk_index);
     let own_state = filter.first_state + chunk.sequence * lag * vectors + vector;
-    let own_final_grad = own_state + chunks.sequences * lag * vectors;
+    let own_final_grad = own_state + sequences * lag * vectors;
 
     let mut x = Stream::<S, W>::new(pitch, vector, chunk.span.end.min(chunk.end + lag));
     let mut y_grad =
-        Stream::<S, W>::new(grad_pitch, vector - first_vector, chunk.span.end.min(chunk.end + lag));
+        Stream::<S, W>::new(part.pitch, vector - part.first_vector, chunk.span.end.min(chunk.end + lag));
     x.advance(xs, chunk.start);
-    y_grad.advance_in(parts, own_part, chunk.start);
+    y_grad.advance(&part.y_grads, chunk.start);
     let taps = filter.taps(&*edges, vector, width);
-    let mut window = filter.window::<S, W>(&x, xs, &*edges, &chunk, chunk.start, width);
+    let mut window = filter.window::<S, W>(&x, xs, &*edges, chunk, chunk.start, width);
     let mut window_grads = Array::<Vector<f32, N>>::new(width);
-    let mut tap_grads = Array::<Vector<f32, N>>::new(width + 1);
 
     for first in range_stepped(chunk.start, chunk.end + lag, AHEAD) {
         x.advance(xs, first + AHEAD);
-        y_grad.advance_in(parts, own_part, first + AHEAD);
+        y_grad.advance(&part.y_grads, first + AHEAD);
         #[unroll]
         for i in 0..AHEAD {
             let token = first + i;
@@ -301,7 +266,7 @@ pub fn conv_backward<E: Float, N: Size, S: Numeric, W: Size>(
                 for place in 0..width {
                     window_grads[place] = fma(taps[place], grad, window_grads[place]);
                 }
-                if token < chunk.end {
+                if learns && token < chunk.end {
                     tap_grads[width] += grad;
                     #[unroll]
                     for place in 0..width {
@@ -321,9 +286,77 @@ pub fn conv_backward<E: Float, N: Size, S: Numeric, W: Size>(
             }
         }
     }
+}
 
-    #[unroll]
-    for place in 0..width + 1 {
-        sums[(chunk_index * (width + 1) + place) * vectors + vector] = tap_grads[place];
+/// `edges` is a row of biases, the start states and the final states' gradients. A launch takes
+/// consecutive `parts`, which have `part_vectors` in all. Unless the filter `learns`, `sums` is not touched.
+#[cube(launch_unchecked)]
+pub fn conv_backward<E: Float, N: Size, S: Numeric, W: Size>(
+    chunks: &Chunks,
+    filter: &Filter<N>,
+    xs: &[Vector<S, W>],
+    parts: &Sequence<Part<S, W>>,
+    x_grads: &mut [Vector<E, N>],
+    sums: &mut [Vector<f32, N>],
+    edges: &mut [Vector<f32, N>],
+    pitch: usize,
+    part_vectors: usize,
+    has_final_grad: u32,
+    #[comptime] config: Config,
+    #[comptime] learns: bool,
+    #[define(E, S)] _dtypes: [ElemType; 2],
+) {
+    let width = config.width;
+    let (lane, place_in_cube) = (UNIT_POS as usize % LANES, UNIT_POS as usize / LANES);
+    let index = CUBE_POS * LANES + lane;
+    let rows = chunks.count.div_ceil(CUBE_CHUNKS);
+    let is_live = index < rows * part_vectors;
+    let row = select(is_live, rows - 1 - index / part_vectors, rows);
+    let vector = parts.index(0usize).first_vector + index % part_vectors;
+    let chunk_index = row * CUBE_CHUNKS + place_in_cube;
+    let mut tap_grads = Array::<Vector<f32, N>>::new(width + 1);
+    if chunk_index < chunks.count {
+        let chunk = chunks.chunk(chunk_index);
+        // Each part has its own loop. With a choice of buffers inside one, NVIDIA's compiler waits for each load at once.
+        #[unroll]
+        for index in 0..parts.len() {
+            let part = parts.index(index);
+            if part.first_vector <= vector && vector < part.end_vector {
+                walk_back::<E, N, S, W>(
+                    &chunk,
+                    vector,
+                    filter,
+                    xs,
+                    part,
+                    x_grads,
+                    &mut tap_grads,
+                    edges,
+                    pitch,
+                    chunks.sequences,
+                    has_final_grad,
+                    config,
+                    learns,
+                );
+            }
+        }
+    }
+
+    if learns {
+        let mut shares = Shared::<[Vector<f32, N>]>::new_slice(comptime!((width + 1) * UNITS));
+        #[unroll]
+        for place in 0..width + 1 {
+            shares[place * UNITS + UNIT_POS as usize] = tap_grads[place];
+        }
+        sync_cube();
+        if is_live {
+            for place in range_stepped(place_in_cube, width + 1, CUBE_CHUNKS) {
+                let mut sum = shares[place * UNITS + lane];
+                #[unroll]
+                for other in 1..CUBE_CHUNKS {
+                    sum += shares[place * UNITS + other * LANES + lane];
+                }
+                sums[(row * (width + 1) + place) * filter.vectors + vector] = sum;
+            }
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::{iter::zip, ops::Range, sync::Arc};
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use self::kernels::{Config, FilterLaunch, PartLaunch, UNITS};
+use self::kernels::{CUBE_CHUNKS, Config, FilterLaunch, LANES, PartLaunch, UNITS};
 use super::Problem;
 use crate::common::{
     Kernel, Planned, Spec,
@@ -17,6 +17,7 @@ use crate::common::{
         chunks::Chunking,
         cube::{check_fits, empty, is_cuda},
         dense::{contiguous, zeros},
+        pairs,
         rows::{Map, Rows, Slots},
         token_rows,
     },
@@ -27,11 +28,11 @@ use crate::common::{
 const VECTOR_BYTES: usize = 16;
 /// The taps that a unit may hold, over all its channels.
 const MAX_TAPS: usize = 16;
-/// Chunks are as long as leaves this many units, because each one reads a margin and leaves sums.
-const UNITS_TO_FILL_A_GPU: usize = 1 << 17;
-/// At least the widest window, so that only a sequence's first chunk touches its start state.
-const MIN_CHUNK: usize = 32;
-const MAX_CHUNK: usize = 128;
+/// A unit's walk, in windows. Short ones keep the card evenly busy to the end, but each reads a window more than its own
+/// tokens. A chunk is at least one, so that only a sequence's first chunk touches its start state.
+const WALK_WINDOWS: usize = 8;
+/// Longer, where each chunk also has sums for the weights' gradients.
+const SUMMING_WALK_WINDOWS: usize = 16;
 /// The parts that one launch of the backward takes on CUDA. A narrow one would not fill the card alone.
 const CUDA_PARTS: usize = 3;
 
@@ -57,25 +58,28 @@ struct Conv {
     problem: Problem,
     config: Config,
     vector_size: usize,
-    chunking: Chunking,
+    forward_chunks: Chunking,
+    /// Of a backward without and with those sums.
+    frozen_chunks: Chunking,
+    summing_chunks: Chunking,
     parts: Vec<Range<usize>>,
 }
 
 impl Conv {
     fn plan(problem: &Problem, device: &CubeDevice, parts: &[Range<usize>]) -> Result<Self, String> {
         let Problem { width, silu, .. } = *problem;
-        assert!(width <= MIN_CHUNK);
         let (channels, client) = (problem.channels, device.client());
         let widest = (VECTOR_BYTES / problem.dtype.size()).min(client.properties().hardware.max_vector_size);
         let vector_size = 1 << widest.min(MAX_TAPS / width).ilog2().min(channels.trailing_zeros());
-        let length = problem.sequences.tokens() * (channels / vector_size) / UNITS_TO_FILL_A_GPU;
-        let length = length.next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
+        let chunks = |length| Chunking::new(&problem.sequences, length, device);
         let has_ptx = is_cuda(device);
         let conv = Self {
             problem: problem.clone(),
             config: Config { width, silu, approximate: has_ptx && problem.dtype != DType::F32 },
             vector_size,
-            chunking: Chunking::new(&problem.sequences, length, device)?,
+            forward_chunks: chunks(WALK_WINDOWS * width)?,
+            frozen_chunks: chunks(WALK_WINDOWS * width - (width - 1))?,
+            summing_chunks: chunks(SUMMING_WALK_WINDOWS * width - (width - 1))?,
             parts: parts.into(),
         };
         check_fits(device, "the backward's partial sums", &Spec::new(conv.sums(), DType::F32), 1)?;
@@ -83,9 +87,9 @@ impl Conv {
         Ok(conv)
     }
 
-    /// Each chunk's share of the gradients of the taps and the bias.
+    /// Each cube's share of the gradients of the taps and the bias.
     fn sums(&self) -> [usize; 3] {
-        [self.chunking.count(), self.config.width + 1, self.problem.channels]
+        [self.summing_chunks.count().div_ceil(CUBE_CHUNKS), self.config.width + 1, self.problem.channels]
     }
 
     /// Three things share one of the backward's buffers: the bias, the start state, which its
@@ -119,18 +123,11 @@ impl Conv {
 
     /// The dtype and the length of a vector of activations, as the kernels load it.
     fn stored(&self) -> (DType, usize) {
-        match (self.problem.dtype, self.vector_size) {
-            (DType::BF16, size @ 2..) => (DType::U32, size / 2),
-            same => same,
-        }
+        pairs::stored(self.problem.dtype, self.vector_size)
     }
 
     fn vectors(&self) -> usize {
         self.problem.channels / self.vector_size
-    }
-
-    fn launch(&self, beside: &CubeTensor, vectors: usize) -> Launch {
-        Launch::new(beside, (self.chunking.count() * vectors).div_ceil(UNITS), UNITS, 0)
     }
 }
 
@@ -178,7 +175,8 @@ impl Kernel<CubeTensor> for Conv {
         let inputs = Inputs::new(inputs, self.vector_size);
         let (x, state) = (&inputs.x, inputs.state.clone().map(contiguous));
         let (y, final_state) = (empty(x, &self.problem.output()), empty(x, &self.problem.state()));
-        let (launch, chunks) = (self.launch(x, self.vectors()), self.chunking.upload(x));
+        let cubes = (self.forward_chunks.count() * self.vectors()).div_ceil(UNITS);
+        let (launch, chunks) = (Launch::new(x, cubes, UNITS, 0), self.forward_chunks.upload(x));
         // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes.
         unsafe {
             kernels::conv_forward::launch_unchecked(
@@ -213,8 +211,11 @@ impl Kernel<CubeTensor> for Conv {
         let inputs = Inputs::new(inputs, self.vector_size);
         let final_grad = output_grads.pop().flatten();
         let (x, output) = (&inputs.x, self.problem.output());
-        let (x_grad, sums) = (empty(x, &output), empty(x, &Spec::new(self.sums(), DType::F32)));
-        let (edges, chunks) = (self.pack_edges(&inputs, &final_grad), self.chunking.upload(x));
+        let (x_grad, sums_dims @ [_, planes, channels]) = (empty(x, &output), self.sums());
+        let sums = (wanted[1] || wanted[2]).then(|| empty(x, &Spec::new(sums_dims, DType::F32)));
+        let chunking = if sums.is_some() { &self.summing_chunks } else { &self.frozen_chunks };
+        let rows = chunking.count().div_ceil(CUBE_CHUNKS);
+        let (edges, chunks) = (self.pack_edges(&inputs, &final_grad), chunking.upload(x));
         let y_grad = |(part, y_grad): (&Range<usize>, Option<CubeTensor>)| {
             let spec = Spec::new(with_channels(output.shape.clone(), part.len()), output.dtype);
             (part.clone(), token_rows(y_grad.unwrap_or_else(|| zeros(x, &spec)), self.vector_size))
@@ -222,11 +223,13 @@ impl Kernel<CubeTensor> for Conv {
         let y_grads = Vec::from_iter(zip(&self.parts, output_grads).map(y_grad));
         for parts in y_grads.chunks(if is_cuda(&x.device) { CUDA_PARTS } else { 1 }) {
             let vectors = parts.iter().map(|(part, _)| part.len()).sum::<usize>() / self.vector_size;
-            let launch = self.launch(x, vectors);
+            let shared_bytes = planes * UNITS * self.vector_size * size_of::<f32>();
+            let launch = Launch::new(x, (rows * vectors).div_ceil(LANES), UNITS, shared_bytes);
             // Only CUDA has more than one, and it has no limit on buffers.
             let bind = |(index, (part, (y_grad, pitch))): (usize, &(Range<usize>, (CubeTensor, usize)))| {
                 let y_grads = if index == 0 { launch.bind(y_grad) } else { y_grad.clone().into_buffer_arg() };
-                PartLaunch::new(y_grads, pitch / self.vector_size, part.start / self.vector_size)
+                let [pitch, first, end] = [*pitch, part.start, part.end].map(|size| size / self.vector_size);
+                PartLaunch::new(y_grads, pitch, first, end)
             };
             // SAFETY: chunks lie within the tokens, and the buffers have the problem's shapes, or the part's.
             unsafe {
@@ -241,25 +244,28 @@ impl Kernel<CubeTensor> for Conv {
                     launch.bind(x),
                     parts.iter().enumerate().map(bind).collect(),
                     launch.bind(&x_grad),
-                    launch.bind(&sums),
+                    launch.bind_optional(sums.as_ref()),
                     launch.bind_optional(edges.as_ref()),
                     inputs.pitch,
                     vectors,
                     final_grad.is_some().into(),
                     self.config,
+                    sums.is_some(),
                     [x.dtype, self.stored().0].map(element),
                 );
             }
         }
 
-        let (width, channels, state) = (self.config.width, self.problem.channels, self.problem.state());
+        let (width, state) = (self.config.width, self.problem.state());
         let state_dims = [1, self.problem.sequences.count(), width - 1, channels];
-        let summed =
-            |planes, shape: &[usize]| self.chunking.column_sums(&sums, [width + 1, channels], planes, shape);
+        let summed = |input: usize, own: Range<usize>, shape: &[usize]| {
+            let sums = sums.as_ref().filter(|_| wanted[input])?;
+            Some(chunking.column_sums(sums, CUBE_CHUNKS, [planes, channels], own, shape))
+        };
         vec![
             wanted[0].then(|| chunks.clear_padding(x_grad)),
-            wanted[1].then(|| summed(0..width, &[channels, width])),
-            wanted[2].then(|| summed(width..width + 1, &[channels])),
+            summed(1, 0..width, &[channels, width]),
+            summed(2, width..width + 1, &[channels]),
             edges
                 .filter(|_| wanted[3])
                 .map(|edges| Rows::within(&edges, self.edge(0), state_dims).collect(Map::Copy, &state)),
