@@ -3,13 +3,38 @@
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, SharedMemory,
+    Fragment, Pair, SharedMemory, VECTOR,
     fragment::{FragmentExpand, pair, trips},
-    lane,
+    lane, warp,
 };
 
 #[cube]
 impl Fragment {
+    /// Writes this warp's sums to its own of four vectors. Every thread must take part.
+    pub fn put_column_sums(&self, smem: &SharedMemory, vectors: u32) {
+        let mut sums = Array::<Pair>::new(8usize);
+        for block in 0..trips(8usize, self.hardware) {
+            let e = block * 4;
+            sums[block] = pair(self.values[e] + self.values[e + 2], self.values[e + 1] + self.values[e + 3]);
+        }
+        // At each level a lane hands half of its sums to a partner, until it has only the pair of its own number.
+        #[unroll]
+        for level in 0..3usize {
+            let (half, partner) = (comptime![4usize >> level], comptime![16u32 >> level]);
+            let is_upper = lane() & partner != 0;
+            for i in 0..trips(half, self.hardware) {
+                let (lower, upper) = (sums[i], sums[i + half]);
+                let received = smem.shuffle(select(is_upper, lower, upper), lane() ^ partner);
+                sums[i] = select(is_upper, upper, lower) + received;
+            }
+        }
+        smem.set_pair(
+            vectors + warp() * VECTOR + lane() * 8,
+            sums[0].extract(0usize),
+            sums[0].extract(1usize),
+        );
+    }
+
     /// The least sum over this warp's sixteen rows, of this thread's columns, or 0. Every thread must take part.
     pub fn least_column_sum(&self, smem: &SharedMemory) -> f32 {
         let mut least = 0.0f32;

@@ -43,6 +43,24 @@ impl SharedMemory {
         }
     }
 
+    /// Completes each row's sum, and writes the sums as a vector here.
+    pub fn put_row_sums(&self, vector: u32, partial: Rows) {
+        let (is_lower, upper, lower) = (lane() % 2 == 1, partial.extract(0usize), partial.extract(1usize));
+        let mut sum =
+            select(is_lower, lower, upper) + self.shuffle_one(select(is_lower, upper, lower), lane() ^ 1);
+        sum += self.shuffle_one(sum, lane() ^ 2);
+        if lane() % 4 < 2 {
+            self.set_float(vector + (row(0usize) + lane() % 2 * 8) * 4, sum);
+        }
+    }
+
+    /// The converse of [`fetch_vectors`](Self::fetch_vectors).
+    pub fn emit_vectors(&self, target: &mut [Quad], first: u32, address: u32, #[comptime] count: u32) {
+        if UNIT_POS_X < comptime![count * 16] {
+            target[(first * 16 + UNIT_POS_X) as usize] = self.quad(address + UNIT_POS_X * 16);
+        }
+    }
+
     /// Completes each row's sum, and writes the sums as vector `index` of `target`.
     pub fn emit_row_sums(&self, partial: Rows, target: &mut [f32], index: u32) {
         emit_rows(self.sum_rows(partial), target, index);
@@ -106,9 +124,17 @@ impl Fragment {
         }
     }
 
-    /// Adds what [`emit_pairs`](Self::emit_pairs) would replace.
+    /// Multiplies by `factor`, and adds what [`emit_pairs`](Self::emit_pairs) would replace.
     #[allow(dead_code, reason = "only CUDA has the products that use it")]
-    pub fn add_pairs(&mut self, source: &[Pair], first: u32, pitch: u32, rows: u32, pairs: u32) {
+    pub fn scale_and_add_pairs(
+        &mut self,
+        factor: f32,
+        source: &[Pair],
+        first: u32,
+        pitch: u32,
+        rows: u32,
+        pairs: u32,
+    ) {
         for half in 0..trips(2usize, self.hardware) {
             let (row, place) = (row(2 * half), column(0usize) / 2);
             let (start, left) =
@@ -116,8 +142,9 @@ impl Fragment {
             for block in 0..trips(8usize, self.hardware) {
                 // What lies outside reads the buffer's first pair, so that no load waits for a branch.
                 let terms = source[select(left > block as i32 * 4, start as usize + block * 4, 0usize)];
-                self.values[block * 4 + half * 2] += terms.extract(0usize);
-                self.values[block * 4 + half * 2 + 1] += terms.extract(1usize);
+                let e = block * 4 + half * 2;
+                self.values[e] = fma(self.values[e], factor, terms.extract(0usize));
+                self.values[e + 1] = fma(self.values[e + 1], factor, terms.extract(1usize));
             }
         }
     }

@@ -86,7 +86,7 @@ pub fn pair(first: f32, second: f32) -> Pair {
 }
 
 #[cube]
-fn of_row(rows: Rows, e: usize) -> f32 {
+pub(super) fn of_row(rows: Rows, e: usize) -> f32 {
     select(e % 4 < 2, rows.extract(0usize), rows.extract(1usize))
 }
 
@@ -189,6 +189,13 @@ impl Fragment {
     pub fn add_rows(&mut self, terms: Rows) {
         for e in 0..trips(32usize, self.hardware) {
             self.values[e] += of_row(terms, e);
+        }
+    }
+
+    /// Gives every row these values.
+    pub fn set_columns(&mut self, values: &Columns) {
+        for e in 0..trips(32usize, self.hardware) {
+            self.values[e] = of_column(values, e);
         }
     }
 

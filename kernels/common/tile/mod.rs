@@ -10,6 +10,7 @@ pub mod arguments;
 mod band;
 mod bounds;
 mod column_sums;
+mod diagonal;
 mod exact;
 mod floats;
 mod fragment;
@@ -20,6 +21,7 @@ mod narrow;
 mod product;
 mod ptx;
 mod remainder;
+mod rotation;
 mod rounded;
 mod shared_memory;
 mod triangle;
@@ -48,6 +50,7 @@ pub use ptx::Pair;
 pub use ptx::{Quad, Words, exp2, prefetch, recip, root, shared_address};
 #[cfg(feature = "cuda")]
 pub use ptx::{opaque, pack};
+pub use rotation::{PAIRS, PairFloats, PairFloatsLaunch};
 pub use shared_memory::{Launch, LaunchLaunch, SharedMemory, lane, warp};
 pub use triangle::SYSTEM_BYTES;
 #[cfg(feature = "cuda")]

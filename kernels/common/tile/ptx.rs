@@ -183,6 +183,16 @@ pub fn recip(x: f32) -> f32 {
     y
 }
 
+/// Each is off by about 2⁻²² of the angle's size, as the angle itself is.
+#[cube]
+pub fn cosine_and_sine(x: f32) -> (f32, f32) {
+    let cosine: f32;
+    let sine: f32;
+    gpu_asm!("cos.approx.ftz.f32 {y}, {x};", y = out(_) cosine, x = in(_) read::<f32>(x), options(pure, nomem));
+    gpu_asm!("sin.approx.ftz.f32 {y}, {x};", y = out(_) sine, x = in(_) read::<f32>(x), options(pure, nomem));
+    (cosine, sine)
+}
+
 #[cube]
 pub fn root(x: f32) -> f32 {
     let y: f32;

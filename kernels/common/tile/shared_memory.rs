@@ -179,6 +179,15 @@ impl SharedMemory {
         }
     }
 
+    /// [`shuffle`](Self::shuffle) for one value.
+    pub(super) fn shuffle_one(&self, value: f32, source: u32) -> f32 {
+        if self.is_hardware() {
+            plane_shuffle(value, source)
+        } else {
+            self.shuffle(Pair::new(value), source).extract(0usize)
+        }
+    }
+
     /// Which of the cube's warpgroups this thread is in. The shuffle tells the compiler that a warp agrees
     /// on it, which keeps the addresses made from it out of the threads' registers.
     pub fn warpgroup(&self) -> u32 {
