@@ -131,6 +131,8 @@ impl Description {
             Input { name: "strength", role: Role::Strength },
             Input { name: "state", role: Role::State },
         ],
+        // Each head has its own keys, so the heads have no overlaps to share across an interval.
+        checkpoint_interval: 1,
         ..Self::SSD
     };
 

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
+pub use self::scalar_decay::mamba3;
 use self::{common::plan::Plan, dplr::VectorDecay, kda::ChannelDelta, scalar_decay::ScalarDecay};
 use super::{Form, portable::Step};
 use crate::{

@@ -58,6 +58,16 @@ pub struct Place {
     pub after: u32,
 }
 
+/// Where a chunk lies in its sequence.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Position {
+    pub sequence: u32,
+    /// The sequence's chunks before this one.
+    pub before: u32,
+    pub after: u32,
+}
+
 /// A warpgroup that walks one segment of a sequence, with one block of one head's values.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
@@ -196,6 +206,20 @@ impl Geometry {
             after = self.table[entry + 2];
         }
         Place { interval, before, after }
+    }
+
+    pub fn position(&self, chunk: u32) -> Position {
+        let per_row = self.time.max(1).div_ceil(SIDE);
+        let mut sequence = chunk / per_row;
+        let mut before = chunk % per_row;
+        let mut after = per_row - 1 - before;
+        if self.time == 0 {
+            let entry = self.chunk_entry(chunk);
+            sequence = self.table[entry + 2];
+            before = self.table[entry + 3];
+            after = self.table[entry + 4];
+        }
+        Position { sequence, before, after }
     }
 
     /// The chunk, key head and key block of a cube that takes one of each.

@@ -11,7 +11,7 @@ const FEWEST_SEGMENTS: usize = 3;
 
 /// The words of a segment's entry in the table: see [`Schedule::table`].
 pub const SEGMENT_ENTRY: u32 = 7;
-pub const CHUNK_ENTRY: u32 = 2;
+pub const CHUNK_ENTRY: u32 = 5;
 pub const PLACE_ENTRY: u32 = 3;
 /// In a segment's entry, the sequence of one that only fills a capacity.
 pub const NO_SEQUENCE: u32 = u32::MAX;
@@ -88,8 +88,9 @@ impl Schedule {
     ///
     /// First, longest first so that none is left to run alone, each segment: its first chunk, its
     /// tokens, its sequence, its summary, how many segments of that sequence lie before and after it,
-    /// and its first token. Then each chunk: its first token and its length. Then, if intervals are
-    /// longer than a chunk, each chunk again: its interval, and how many chunks of that lie before and after it.
+    /// and its first token. Then each chunk: its first token, its length, its sequence, and how many chunks of that lie
+    /// before and after it. Then, if intervals are longer than a chunk,
+    /// each chunk again: its interval, and how many chunks of that lie before and after it.
     /// Entries that only fill a capacity have [no sequence](NO_SEQUENCE), or no tokens.
     pub fn table(&self, sequences: &Sequences) -> Vec<u32> {
         let (side, interval_chunks) = (SIDE as usize, self.rules.interval_chunks);
@@ -115,7 +116,10 @@ impl Schedule {
                 ]);
             }
             summaries += if count > 1 { count } else { 0 };
-            chunks.extend(span.clone().step_by(side).map(|start| [start, side.min(span.end - start)]));
+            chunks.extend((0..length).map(|before| {
+                let start = span.start + before * side;
+                [start, side.min(span.end - start), sequence, before, length - 1 - before]
+            }));
             if interval_chunks > 1 {
                 places.extend((0..length).map(|offset| {
                     let before = offset % interval_chunks;

@@ -137,8 +137,7 @@ impl PairWeights {
     }
 }
 
-/// Writes each chunk's vectors, but for those that need the delta rule's norms. `decay` is a
-/// rate for each head if `has_rate`, and otherwise the log-decay of each token and head.
+/// [`write_vectors`] for each chunk and head. `decay` has each token's log-decay, or Mamba2's rate for each head.
 #[cube(launch_unchecked)]
 pub fn gather(
     launch: Launch,
@@ -147,19 +146,30 @@ pub fn gather(
     strength: &[f32],
     gates: &mut [f32],
     #[comptime] delta: bool,
-    #[comptime] has_rate: bool,
 ) {
     let smem = SharedMemory::open(launch, 0u32);
     let item = WarpItem::new(&geometry);
     let strength = item.read(strength);
-    let log_decay = if has_rate { strength * Rows::new(decay[item.head as usize]) } else { item.read(decay) };
+    let log_decay = if delta { item.read(decay) } else { strength * Rows::new(decay[item.head as usize]) };
+    write_vectors(&smem, &item, gates, log_decay, strength, delta);
+}
+
+/// Writes an item's vectors, but for those that need the delta rule's norms.
+#[cube]
+pub fn write_vectors(
+    smem: &SharedMemory,
+    item: &WarpItem,
+    gates: &mut [f32],
+    log_decay: Rows,
+    strength: Rows,
+    #[comptime] delta: bool,
+) {
     let log2_decay = log_decay * Rows::new(std::f32::consts::LOG2_E);
     // Not `max`, which would hide a NaN.
     let lowest = Rows::new(LOWEST_LOG2_DECAY);
     let log2_decay = select_many(log2_decay.less_than(&lowest), lowest, log2_decay);
     let rounded = (log2_decay * Rows::new(256.0f32)).round() * Rows::new(1.0f32 / 256.0f32);
-    let (coarse, fine) =
-        (running_sum(&smem, rounded, false), running_sum(&smem, log2_decay - rounded, false));
+    let (coarse, fine) = (running_sum(smem, rounded, false), running_sum(smem, log2_decay - rounded, false));
 
     let first = item.index * comptime![vectors(delta)];
     item.write_vector(gates, first + STRENGTH, strength);

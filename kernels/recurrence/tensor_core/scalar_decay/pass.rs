@@ -1,15 +1,21 @@
 //! What the launches of one forward or one backward share.
 
+use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 
-use super::scan::{self, Layout};
+use super::{
+    gates,
+    rotary::RotaryLaunch,
+    scan::{self, Layout},
+};
 use crate::{
     common::{
+        Spec,
         gpu::{cube::required, dense::contiguous},
         tile::arguments::{Grid, buffer, matrix, readable, tiles},
     },
     recurrence::{
-        Description, Role,
+        Description, Form, Role,
         tensor_core::common::{
             launcher::{Direction, Launcher, Scan},
             plan::Plan,
@@ -27,7 +33,37 @@ pub struct Settings {
     pub epsilon: f32,
 }
 
-/// Either op's inputs or their gradients, under the delta rule's names.
+impl Settings {
+    /// Checks what the scans need of the device. See [`Layout::turned_blocks`].
+    pub fn new(plan: Plan, turned_blocks: u32) -> Result<Self, String> {
+        let (delta, options) =
+            (plan.problem.description().form == Form::Delta, plan.problem.operation.options());
+        let (scale, epsilon) = (options.scale as f32, options.l2_norm_epsilon.unwrap_or(0.0) as f32);
+        let layout = |stages| Layout {
+            delta,
+            key_blocks: plan.key_blocks as u32,
+            turned_blocks,
+            stages,
+            interval_chunks: plan.schedule.rules.interval_chunks as u32,
+            backwards: false,
+            is_summary: false,
+        };
+        let layout = layout(plan.stages(|stages| layout(stages).bytes()));
+        plan.check_scan_smem(layout.bytes())?;
+        let gates = Spec::new([plan.problem.sequences.tokens(), plan.problem.value_heads], DType::F32);
+        plan.check_floats("the gates", &gates, 1)?;
+        plan.check_floats("the gates' vectors", &plan.vectors(gates::vectors(delta) as usize), 1)?;
+        Ok(Self { plan, layout, scale, epsilon })
+    }
+
+    /// What every forward saves first: the gates, the states and the transitions of a [`Pass`].
+    pub fn saved(&self) -> Vec<Spec> {
+        let plan = &self.plan;
+        vec![plan.vectors(gates::vectors(self.layout.delta) as usize), plan.states(), plan.transitions()]
+    }
+}
+
+/// An op's inputs or their gradients, under the delta rule's names.
 pub struct Tensors {
     pub q: CubeTensor,
     pub k: CubeTensor,
@@ -78,6 +114,8 @@ pub struct Pass<'a> {
     pub transitions: CubeTensor,
     pub inverses: CubeTensor,
     pub errors: CubeTensor,
+    /// The tensors of Mamba-3's [`Rotary`](super::rotary::Rotary).
+    pub rotary: Option<[CubeTensor; 3]>,
 }
 
 /// The gradients that a backward starts from, and the first that it writes.
@@ -86,6 +124,17 @@ pub struct EndGrads {
     pub end: Option<CubeTensor>,
     pub start: Option<CubeTensor>,
     pub v: CubeTensor,
+}
+
+impl EndGrads {
+    pub fn new(on: &Launcher, plan: &Plan, inputs: &Tensors, [output, end]: [Option<CubeTensor>; 2]) -> Self {
+        Self {
+            output: output.map_or_else(|| on.zeros(&plan.problem.output()), readable),
+            end: end.map(contiguous),
+            start: inputs.start.as_ref().map(|_| on.empty(&plan.problem.state())),
+            v: on.grad_of(&inputs.v),
+        }
+    }
 }
 
 impl Pass<'_> {
@@ -100,7 +149,53 @@ impl Pass<'_> {
             self.settings.scale,
             buffer(&skip.clone().unwrap_or_else(|| self.on.unused())),
             skip.is_some().into(),
+            self.rotary_inputs().into(),
         )
+    }
+
+    pub fn rotary_inputs(&self) -> Option<RotaryLaunch> {
+        let [rates, vectors, biases] = self.rotary.as_ref()?;
+        Some(RotaryLaunch::new(
+            tiles(rates),
+            buffer(vectors),
+            buffer(biases),
+            self.settings.layout.turned_blocks,
+        ))
+    }
+
+    /// Runs the forward scan, and returns the output and the final state.
+    pub fn scan_forward(&self, save: bool) -> [CubeTensor; 2] {
+        let Self { settings: Settings { plan, layout, .. }, on, inputs, .. } = self;
+        let (output, end) = (on.per_token(&plan.problem.output()), on.empty(&plan.problem.state()));
+        let start = inputs.start.clone().map(contiguous);
+        on.scan(
+            Direction::Forward,
+            layout.bytes(),
+            1,
+            [start.as_ref(), Some(&end)],
+            &self.transitions,
+            |scan| {
+                let Scan { grid: Grid { count, dim, launch }, geometry, ends, is_summary } = scan;
+                // SAFETY: as in `launch_backward`, and the saved buffers are only touched when they are real.
+                unsafe {
+                    scan::forward::launch_unchecked(
+                        on.client(),
+                        count,
+                        dim,
+                        launch,
+                        geometry,
+                        ends,
+                        self.scan_inputs(&inputs.v),
+                        save.into(),
+                        matrix(&output),
+                        tiles(&self.states),
+                        tiles(&self.errors),
+                        Layout { is_summary, ..*layout },
+                    );
+                }
+            },
+        );
+        [output, end]
     }
 
     /// Runs the backward scan, and returns the gradient of each interval's end state.

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 
 use super::{
     gates::{self, Gates, QUERY_NORM, READ, RECALL, STRENGTH, UNTIL_END},
+    rotary::{self, BIASES, KEY_BIAS, OWN, QUERY_BIAS, Rotary},
     step::{self, Operands},
 };
 use crate::{
@@ -17,12 +18,14 @@ use crate::{
     },
 };
 
-/// How a scan lays out its shared memory: the stages, the scores, then each stage's gates. With two
-/// stages, the next chunk loads while this one is computed.
+/// How a scan lays out its shared memory: the stages, the scores, each stage's gates, then any biases.
+/// With two stages, the next chunk loads while this one is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub delta: bool,
     pub key_blocks: u32,
+    /// Mamba-3's [`Rotary::turned_blocks`], and 0 for the others.
+    pub turned_blocks: u32,
     pub stages: u32,
     /// The chunks from one saved state to the next.
     pub interval_chunks: u32,
@@ -46,7 +49,7 @@ impl Layout {
     }
 
     fn stage_bytes(self) -> u32 {
-        (self.query_tiles() + self.key_tiles() + 1 + u32::from(self.delta)) * TILE
+        (self.query_tiles() + self.key_tiles() + 1 + u32::from(self.delta) + self.turned_blocks) * TILE
     }
 
     fn scores(self) -> u32 {
@@ -68,11 +71,19 @@ impl Layout {
     }
 
     fn gate_bytes(self) -> u32 {
-        gates::vectors(self.delta) * VECTOR
+        (gates::vectors(self.delta) + rotary::vectors(self.turned_blocks)) * VECTOR
+    }
+
+    fn is_rotary(self) -> bool {
+        self.turned_blocks > 0
+    }
+
+    fn biases(self) -> u32 {
+        self.gates() + self.stages * self.gate_bytes()
     }
 
     pub fn bytes(self) -> u32 {
-        self.gates() + self.stages * self.gate_bytes()
+        self.biases() + u32::from(self.is_rotary()) * self.key_blocks * BIASES * VECTOR
     }
 }
 
@@ -93,6 +104,12 @@ fn stage(step: u32, #[comptime] layout: Layout) -> Operands {
     }
 }
 
+/// Where a stage has Mamba-3's rates, and its vectors.
+#[cube]
+fn rotary_stage(at: Operands) -> (u32, u32) {
+    (at.values + TILE, at.gates.vector(comptime![gates::vectors(false)]))
+}
+
 /// What every scan reads. A backward's `values` are the output's gradient.
 #[derive(CubeType, CubeLaunch)]
 pub struct Inputs {
@@ -102,9 +119,10 @@ pub struct Inputs {
     pub gates: Box<[Words]>,
     pub inverses: Matrix,
     pub scale: f32,
-    /// Mamba2's `D`, if `has_skip` is 1.
+    /// Mamba's `D`, if `has_skip` is 1.
     pub skip: Box<[f32]>,
     pub has_skip: u32,
+    pub rotary: ComptimeOption<Rotary>,
 }
 
 #[cube]
@@ -128,6 +146,11 @@ impl Inputs {
                 self.inverses.fetch(smem, Region::tile(item), at.inverse);
             }
             at.gates.fetch_all(smem, &self.gates, item);
+            #[comptime]
+            if let ComptimeOption::Some(rotary) = &self.rotary {
+                let (rates, vectors) = rotary_stage(at);
+                rotary.fetch_chunk(smem, chunk.index, item, rates, vectors);
+            }
         }
         smem.commit_copies();
     }
@@ -146,6 +169,11 @@ impl Inputs {
         } else {
             ends.begin(smem, geometry, walk, layout.key_blocks)
         };
+        #[comptime]
+        if let ComptimeOption::Some(rotary) = &self.rotary {
+            let address = comptime![layout.biases()].runtime();
+            rotary.fetch_biases(smem, geometry, walk.head, 0u32, address, layout.key_blocks);
+        }
         self.fetch(smem, geometry, walk, 0u32, layout);
         smem.await_copies(0u32);
         smem.barrier();
@@ -191,12 +219,71 @@ impl Inputs {
     }
 }
 
+/// Makes Mamba-3's queries and keys where `C` and `B` lie. It replaces [`OWN`] with how much of its own value each
+/// token reads, which takes the place of the scores' diagonal.
+#[cube]
+fn rotate_stage(smem: &SharedMemory, at: Operands, skip: Rows, #[comptime] layout: Layout) {
+    let (rates, vectors) = rotary_stage(at);
+    let (has_queries, has_keys) = (comptime![layout.query_tiles() > 0], comptime![layout.key_tiles() > 0]);
+    let mut overlaps = Rows::new(0.0f32);
+    #[unroll]
+    for block in 0..layout.key_blocks {
+        let is_turned = comptime![block < layout.turned_blocks];
+        let biases = comptime![layout.biases() + block * BIASES * VECTOR].runtime();
+        let mut rotation = smem.filled(0.0f32);
+        let mut queries = smem.filled(0.0f32);
+        if is_turned {
+            rotation.assign(&rotary::rotation(smem, rates + block * TILE, vectors, block));
+        }
+        if has_queries {
+            queries.assign(&rotary::biased(smem, at.queries + block * TILE, biases + QUERY_BIAS * VECTOR));
+            if is_turned {
+                queries.rotate(&rotation, 1.0f32);
+            }
+            smem.put(at.queries + block * TILE, &queries);
+        }
+        if has_keys {
+            let mut keys = rotary::biased(smem, at.keys + block * TILE, biases + KEY_BIAS * VECTOR);
+            if is_turned {
+                keys.rotate(&rotation, 1.0f32);
+            }
+            smem.put(at.keys + block * TILE, &keys);
+            overlaps += queries.row_dots(&keys);
+        }
+    }
+    if comptime![layout.has_scores()] {
+        let own = smem.rows(vectors + OWN * VECTOR);
+        let direct = own * smem.sum_rows(overlaps) + skip;
+        smem.warp_barrier();
+        smem.set_rows(vectors + OWN * VECTOR, direct);
+    }
+    smem.barrier();
+}
+
+/// Adds what passes straight between each token's value and its output. Tokens are columns.
+#[cube]
+fn add_direct(
+    smem: &SharedMemory,
+    at: Operands,
+    sums: &mut Fragment,
+    terms: &Fragment,
+    skip: Rows,
+    #[comptime] layout: Layout,
+) {
+    if comptime![layout.is_rotary()] {
+        let (_, vectors) = rotary_stage(at);
+        sums.add_scaled_columns(terms, &smem.columns(vectors + OWN * VECTOR));
+    } else {
+        sums.add_scaled(terms, skip);
+    }
+}
+
 /// Puts the scores, with each row scaled by its factor.
 #[cube]
-fn put_scores(smem: &SharedMemory, at: Operands, factors: Rows, #[comptime] key_blocks: u32) {
+fn put_scores(smem: &SharedMemory, at: Operands, factors: Rows, #[comptime] layout: Layout) {
     let weights = at.gates.pair_weights(smem, factors, QUERY_NORM);
-    let mut scores = smem.start_product(plain(at.keys), transposed(at.queries), key_blocks);
-    let weights = weights.expand(smem, true);
+    let mut scores = smem.start_product(plain(at.keys), transposed(at.queries), layout.key_blocks);
+    let weights = weights.expand(smem, comptime![!layout.is_rotary()].runtime());
     smem.settle(&mut scores);
     scores.multiply(&weights);
     smem.put(at.scores, &scores);
@@ -236,12 +323,15 @@ pub fn forward(
 
     for step in 0..walk.chunks {
         let at = stage(step, layout);
+        if comptime![layout.is_rotary()] {
+            rotate_stage(&smem, at, skip, layout);
+        }
         let (gates, whole_decay) = (at.gates, at.gates.whole_decay(&smem));
         let item = geometry.item(first_interval + step / interval_chunks, walk.head);
 
         let factors = gates.rows(&smem, STRENGTH) * Rows::new(inputs.scale);
         if comptime![layout.scores_first()] {
-            put_scores(&smem, at, factors, layout.key_blocks);
+            put_scores(&smem, at, factors, layout);
         }
 
         let mut recalled = smem.filled(0.0f32);
@@ -283,7 +373,7 @@ pub fn forward(
         if has_output {
             gates.scale_columns(&smem, &mut read, READ);
             if comptime![!delta] {
-                read.add_scaled(&errors, skip);
+                add_direct(&smem, at, &mut read, &errors, skip, layout);
             }
         }
         let mut kept = smem.columns(gates.vector(STRENGTH));
@@ -296,7 +386,7 @@ pub fn forward(
 
         if has_output {
             if comptime![!layout.scores_first()] {
-                put_scores(&smem, at, factors, layout.key_blocks);
+                put_scores(&smem, at, factors, layout);
             }
             smem.barrier();
             smem.start_adding_registers(&mut read, &written, plain(at.scores));
@@ -319,6 +409,7 @@ pub fn forward(
 
 /// Writes the gradients of the values, of the start state, and of the state at each interval's end.
 #[cube(launch_unchecked)]
+#[allow(clippy::collapsible_if)]
 pub fn backward(
     launch: Launch,
     geometry: Geometry,
@@ -337,6 +428,9 @@ pub fn backward(
 
     for step in 0..walk.chunks {
         let at = stage(step, layout);
+        if comptime![layout.is_rotary()] {
+            rotate_stage(&smem, at, skip, layout);
+        }
         let (offset, whole_decay) = (walk.chunks - 1 - step, at.gates.whole_decay(&smem));
         let item = geometry.item(first_interval + offset / interval_chunks, walk.head);
         let ends_interval = step == 0 || (offset + 1) % interval_chunks == 0;
@@ -367,7 +461,7 @@ pub fn backward(
         let result = if comptime![layout.delta] { at.values } else { at.keys };
         if comptime![layout.has_scores()] {
             at.gates.scale_columns(&smem, &mut written_grad, UNTIL_END);
-            put_scores(&smem, at, Rows::new(inputs.scale), layout.key_blocks);
+            put_scores(&smem, at, Rows::new(inputs.scale), layout);
             let from_queries = step::read_grad(&smem, at);
             smem.barrier();
             step::start_written_grad(&smem, at, &mut written_grad);
@@ -375,8 +469,8 @@ pub fn backward(
             if has_output {
                 if comptime![layout.delta] {
                     smem.rendezvous();
-                } else if inputs.has_skip == 1 {
-                    grad.add_scaled(&smem.get_transposed(at.values), skip);
+                } else if inputs.has_skip == 1 || comptime![layout.is_rotary()].runtime() {
+                    add_direct(&smem, at, &mut grad, &smem.get_transposed(at.values), skip, layout);
                 }
                 value_grad.put_transposed(&smem, result, &grad);
             }
@@ -388,6 +482,17 @@ pub fn backward(
             value_grad.store(&smem, walk.chunk(step).region(walk.head, walk.value_block), result);
         }
         inputs.catch_up(&smem, &geometry, walk, step, layout);
+    }
+    // Mamba-3's start key and value take dot products with this gradient, in which its rounding errors would not cancel
+    // where its terms do. So it also gets what the first chunk's operand lacked.
+    if comptime![layout.is_rotary() && has_output] {
+        if walk.is_last && walk.chunks > 0 && ends.end.keys > 0 {
+            let at = stage(walk.chunks - 1, layout);
+            let mut rest = step::unrounded_read_grad(&smem, at);
+            rest.take_operand();
+            step::start_writing(&smem, &mut state, &rest.operand(), at.queries);
+            state::settle(&smem, &mut state);
+        }
     }
     ends.finish(&smem, &geometry, walk, &state, 0.0f32);
 }

@@ -28,10 +28,15 @@ pub struct Operands {
 
 /// The output's gradient, scaled as it reaches the chunk's start state.
 #[cube]
-pub fn read_grad(smem: &SharedMemory, at: Operands) -> Packed {
+pub fn unrounded_read_grad(smem: &SharedMemory, at: Operands) -> Fragment {
     let mut output_grad = smem.get_transposed(at.values);
     at.gates.scale_columns(smem, &mut output_grad, READ);
-    output_grad.operand()
+    output_grad
+}
+
+#[cube]
+pub fn read_grad(smem: &SharedMemory, at: Operands) -> Packed {
+    unrounded_read_grad(smem, at).operand()
 }
 
 /// Starts to add the gradient that the chunk's own queries give to what each token writes.

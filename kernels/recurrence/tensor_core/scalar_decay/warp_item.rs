@@ -15,8 +15,8 @@ pub struct WarpItem {
     pub is_own: bool,
     pub chunk: u32,
     pub head: u32,
-    first_token: u32,
-    tokens: u32,
+    pub first_token: u32,
+    pub tokens: u32,
     heads: u32,
 }
 
@@ -41,17 +41,27 @@ impl WarpItem {
         }
     }
 
-    fn token_index(&self, token: u32) -> usize {
+    pub fn token_index(&self, token: u32) -> usize {
         ((self.first_token + token) * self.heads + self.head) as usize
     }
 
     /// Reads a `[tokens, heads]` gate, as zeros past the chunk's end.
     pub fn read(&self, gate: &[f32]) -> Rows {
+        self.read_from(gate, 0u32, self.tokens)
+    }
+
+    /// Reads the gate of the token after each, which is zero after the sequence's last.
+    pub fn read_next(&self, gate: &[f32], sequence_goes_on: bool) -> Rows {
+        self.read_from(gate, 1u32, self.tokens + select(sequence_goes_on, 1u32, 0u32))
+    }
+
+    fn read_from(&self, gate: &[f32], first: u32, end: u32) -> Rows {
         let mut values = Rows::new(0.0f32);
         #[unroll]
         for half in 0..2u32 {
-            if half * 32 + lane() < self.tokens {
-                values.insert(comptime![half as usize], gate[self.token_index(half * 32 + lane())]);
+            let token = first + half * 32 + lane();
+            if token < end {
+                values.insert(comptime![half as usize], gate[self.token_index(token)]);
             }
         }
         values
@@ -119,6 +129,14 @@ pub fn running_sum(smem: &SharedMemory, values: Rows, #[comptime] from_last: boo
     sums
 }
 
+/// The value before each of a warp's 64, with `first` before them all.
+#[cube]
+pub fn previous(smem: &SharedMemory, values: Rows, first: f32) -> Rows {
+    let shuffled = smem.shuffle(values, (lane() + 31) % 32);
+    let (lower, upper) = (shuffled.extract(0usize), shuffled.extract(1usize));
+    pair(select(lane() == 0, first, lower), select(lane() == 0, lower, upper))
+}
+
 #[cube]
 pub fn total(smem: &SharedMemory, values: Rows) -> f32 {
     smem.sum_lanes(Rows::new(values.extract(0usize) + values.extract(1usize)), 32u32).extract(0usize)
@@ -140,11 +158,8 @@ pub struct DecayTerms {
 #[cube]
 impl DecayTerms {
     pub fn sum(&self, smem: &SharedMemory) -> Rows {
-        let previous = smem.shuffle(self.after, (lane() + 31) % 32);
-        let (first, second) = (previous.extract(0usize), previous.extract(1usize));
-        let shifted = pair(select(lane() == 0, 0.0f32, first), select(lane() == 0, first, second));
         running_sum(smem, self.up_to, true)
-            + running_sum(smem, shifted, false)
+            + running_sum(smem, previous(smem, self.after, 0.0f32), false)
             + self.own
             + Rows::new(total(smem, self.all))
     }

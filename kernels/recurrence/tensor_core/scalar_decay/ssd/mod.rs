@@ -75,19 +75,15 @@ pub fn backward(pass: &Pass, grads: EndGrads) -> Tensors {
             buffer(&partials),
         );
     }
-    let ([strength, decay], skip) = gate_grads(pass, &partials);
-    Tensors { q, k, v: grads.v, decay, strength, skip, start: grads.start }
+    let [strength, decay, skip] = gate_grads(pass, &partials);
+    Tensors { q, k, v: grads.v, decay, strength, skip: Some(skip), start: grads.start }
 }
 
-/// Returns the gradients of the strengths and the decays. Beside rates, there is that of the skip too.
-fn gate_grads(pass: &Pass, partials: &CubeTensor) -> ([CubeTensor; 2], Option<CubeTensor>) {
+/// Returns the gradients of `dt`, `A` and `D`.
+fn gate_grads(pass: &Pass, partials: &CubeTensor) -> [CubeTensor; 3] {
     let Pass { settings: Settings { plan, .. }, on, inputs, .. } = pass;
     let strength_grad = on.grad_of(&inputs.strength);
-    let has_rate = plan.problem.description().has_rate();
-    let shares = match has_rate {
-        true => on.empty(&Spec::new([plan.items().max(1), 2], DType::F32)),
-        false => on.grad_of(&inputs.decay),
-    };
+    let shares = on.empty(&Spec::new([plan.items().max(1), 2], DType::F32));
     let Grid { count, dim, launch } = on.warp_grid(WRITE_BYTES);
     // SAFETY: as in `backward`.
     unsafe {
@@ -102,11 +98,7 @@ fn gate_grads(pass: &Pass, partials: &CubeTensor) -> ([CubeTensor; 2], Option<Cu
             buffer(&inputs.decay),
             buffer(&shares),
             buffer(&strength_grad),
-            has_rate,
         );
-    }
-    if !has_rate {
-        return ([strength_grad, shares], None);
     }
     let heads = plan.problem.value_heads;
     let [rate_grad, skip_grad] = [(); 2].map(|()| on.empty(&Spec::new([heads], DType::F32)));
@@ -124,5 +116,5 @@ fn gate_grads(pass: &Pass, partials: &CubeTensor) -> ([CubeTensor; 2], Option<Cu
             buffer(&skip_grad),
         );
     }
-    ([strength_grad, rate_grad], Some(skip_grad))
+    [strength_grad, rate_grad, skip_grad]
 }

@@ -11,8 +11,7 @@ use super::{
 };
 use crate::{
     common::tile::{
-        Fragment, Launch, Matrix, Region, Rows, SharedMemory, TILE, Triangle, VECTOR, Words, plain,
-        transposed,
+        Fragment, Launch, Matrix, Region, Rows, SharedMemory, TILE, VECTOR, Words, plain, transposed,
     },
     recurrence::tensor_core::{
         common::{
@@ -167,9 +166,7 @@ impl Task {
             self.fetch(smem, geometry, inputs, true);
             smem.settle(&mut pairs);
             if has_skip {
-                let mut diagonal = pairs.copy();
-                diagonal.keep(Triangle::Diagonal);
-                skipped += diagonal.row_sums();
+                skipped += pairs.diagonal();
             }
             pairs.multiply(&decays);
             written += pairs.row_dots(&overlaps);

@@ -65,8 +65,7 @@ fn read_before(geometry: &Geometry, partials: &[f32], item: u32, end: u32) -> Ro
     through_state(geometry, partials, item, READ) + sum_vectors(partials, first(geometry, item), 1u32, end)
 }
 
-/// Writes the gradient of `dt`, and each chunk's share of the gradients of `A` and `D`, in pairs. Without
-/// rates, `shares` takes the gradient of each token's log-decay.
+/// Writes the gradient of `dt`, and each chunk's share of the gradients of `A` and `D`, in pairs.
 #[cube(launch_unchecked)]
 pub fn sum(
     launch: Launch,
@@ -76,7 +75,6 @@ pub fn sum(
     rates: &[f32],
     shares: &mut [f32],
     strength_grad: &mut [f32],
-    #[comptime] has_rate: bool,
 ) {
     let smem = SharedMemory::open(launch, WRITE_BYTES);
     let item = WarpItem::new(&geometry);
@@ -107,17 +105,12 @@ pub fn sum(
     let (written, skipped) =
         (written_beyond + read_vector(partials, own + place.before), read_vector(partials, own + SKIP));
     let log_decay_grad = terms.sum(&smem);
-    if has_rate {
-        let rate = Rows::new(rates[item.head as usize]);
-        write_gate(&smem, &geometry, strength_grad, written + log_decay_grad * rate);
-        let (rate_grad, skip_grad) = (total(&smem, log_decay_grad * strength), total(&smem, skipped));
-        if item.is_own && lane() == 0 {
-            shares[(item.index * 2) as usize] = rate_grad;
-            shares[(item.index * 2 + 1) as usize] = skip_grad;
-        }
-    } else {
-        write_gate(&smem, &geometry, strength_grad, written);
-        write_gate(&smem, &geometry, shares, log_decay_grad);
+    let rate = Rows::new(rates[item.head as usize]);
+    write_gate(&smem, &geometry, strength_grad, written + log_decay_grad * rate);
+    let (rate_grad, skip_grad) = (total(&smem, log_decay_grad * strength), total(&smem, skipped));
+    if item.is_own && lane() == 0 {
+        shares[(item.index * 2) as usize] = rate_grad;
+        shares[(item.index * 2 + 1) as usize] = skip_grad;
     }
 }
 
