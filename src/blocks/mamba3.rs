@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Documents, Error,
-    ops::{Mamba3Inputs, Mamba3State, Operation, Path, Plan, mamba3, split_channels},
+    ops::{Mamba3Inputs, Mamba3Problem, Mamba3State, Operation, Path, Plan, mamba3, split_channels},
 };
 
 const NAME: &str = "Mamba3";
@@ -231,8 +231,9 @@ impl Mamba3 {
 
     /// Refuses whatever part of the pass the device or the path cannot run.
     fn plan_pass(&self, pass: &Pass) -> Result<Plan, Error> {
-        let (Mamba3Config { state_size, head_size, .. }, heads) = (&self.config, self.config.heads());
-        let plan = pass.plan(&pass.problem(Operation::GatedLinear, [heads; 2], [*state_size, *head_size]))?;
+        let config @ &Mamba3Config { state_size, head_size, groups, .. } = &self.config;
+        let linear = pass.problem(Operation::GatedLinear, [groups, config.heads()], [state_size, head_size]);
+        let plan = pass.plan(&Mamba3Problem { linear, angles: config.angle_count() })?;
         pass.check_products([self.input.weight.dims()])?;
         Ok(plan)
     }

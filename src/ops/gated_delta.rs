@@ -1,10 +1,7 @@
 use burn::tensor::Tensor;
 use kernels::recurrence::{Operation, Problem};
 
-use super::{
-    Call, HeadMapping,
-    arguments::{Arguments, Checked},
-};
+use super::{Call, HeadMapping, arguments::Checked, delta_rule::DeltaOptions};
 use crate::Error;
 
 const OP: &str = "gated_delta";
@@ -28,8 +25,7 @@ pub struct GatedDeltaInputs {
 #[derive(Clone, Debug)]
 pub struct GatedDelta {
     inputs: GatedDeltaInputs,
-    scale: Option<f64>,
-    l2_norm_epsilon: Option<f64>,
+    options: DeltaOptions,
     head_mapping: HeadMapping,
 }
 
@@ -47,7 +43,7 @@ pub struct GatedDelta {
 /// - state: `[sequences, value_heads, key_size, value_size]`
 pub fn gated_delta(inputs: GatedDeltaInputs) -> Call<GatedDelta, 4> {
     Call::new(
-        GatedDelta { inputs, scale: None, l2_norm_epsilon: None, head_mapping: HeadMapping::default() },
+        GatedDelta { inputs, options: DeltaOptions::default(), head_mapping: HeadMapping::default() },
         check,
     )
 }
@@ -55,13 +51,13 @@ pub fn gated_delta(inputs: GatedDeltaInputs) -> Call<GatedDelta, 4> {
 impl Call<GatedDelta, 4> {
     /// Sets the output's scale, which is `1 / sqrt(key_size)` otherwise.
     pub fn with_scale(mut self, scale: impl Into<Option<f64>>) -> Self {
-        self.op.scale = scale.into();
+        self.op.options.scale = scale.into();
         self
     }
 
     /// First divides each query and key `x` by `sqrt(Σx² + epsilon)`.
     pub fn with_l2_norm(mut self, epsilon: impl Into<Option<f64>>) -> Self {
-        self.op.l2_norm_epsilon = epsilon.into();
+        self.op.options.l2_norm_epsilon = epsilon.into();
         self
     }
 
@@ -73,49 +69,11 @@ impl Call<GatedDelta, 4> {
 }
 
 fn check(call: &Call<GatedDelta, 4>) -> Result<Checked, Error> {
-    let GatedDelta { inputs: GatedDeltaInputs { q, k, v, g, beta }, scale, l2_norm_epsilon, head_mapping } =
-        &call.op;
-    check_options(OP, *scale, *l2_norm_epsilon)?;
-    let mut arguments = Arguments::new(OP, "q", q, call.documents.as_ref())?;
-    let [_, _, key_heads, key_size] = q.dims();
-    let [_, _, value_heads, value_size] = v.dims();
-    arguments.heads(("q", [key_heads, key_size]), ("v", [value_heads, value_size]))?;
-    let scale = scale.unwrap_or((key_size as f64).powf(-0.5));
-    let problem = Problem {
-        operation: Operation::GatedDelta { scale, l2_norm_epsilon: *l2_norm_epsilon },
-        sequences: arguments.sequences(),
-        key_heads,
-        value_heads,
-        head_mapping: *head_mapping,
-        key_size,
-        value_size,
-        dtype: arguments.dtype(),
-    };
-    arguments.described(&problem, Some(q))?;
-    arguments.described(&problem, Some(k))?;
-    arguments.described(&problem, Some(v))?;
+    let GatedDelta { inputs: GatedDeltaInputs { q, k, v, g, beta }, options, head_mapping } = &call.op;
+    let operation = |scale, l2_norm_epsilon| Operation::GatedDelta { scale, l2_norm_epsilon };
+    let (mut arguments, problem) = options.check(OP, operation, [q, k, v], call.documents.as_ref())?;
+    let problem = Problem { head_mapping: *head_mapping, ..problem };
     arguments.described(&problem, Some(g))?;
     arguments.described(&problem, Some(beta))?;
     arguments.finish(problem, call.state.as_ref())
-}
-
-/// Checks the options that the delta rules share.
-pub(super) fn check_options(
-    op: &'static str,
-    scale: Option<f64>,
-    l2_norm_epsilon: Option<f64>,
-) -> Result<(), Error> {
-    if let Some(scale) = scale.filter(|&scale| !(scale as f32).is_finite()) {
-        return Err(Error::invalid(op, "scale", format!("is {scale}"), "to be finite in f32"));
-    }
-    if let Some(epsilon) = l2_norm_epsilon.filter(|&epsilon| epsilon <= 0.0 || !(epsilon as f32).is_normal())
-    {
-        return Err(Error::invalid(
-            op,
-            "l2_norm",
-            format!("has epsilon {epsilon:?}"),
-            "one that is positive and finite in f32",
-        ));
-    }
-    Ok(())
 }

@@ -5,18 +5,13 @@ use burn::{
 #[cfg(feature = "gpu")]
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use kernels::{
-    common::{Planned, Spec},
+    common::{Planned, Spec, wide_dtype},
     recurrence::{InputShape, Operation, Options, Problem},
 };
 
 use super::{
-    Call, Formula, HeadMapping, Path, Plannable,
-    arguments::{Arguments, Checked},
-    gated_delta::check_options,
-    lowered::Lowered,
-    reference, repeat_heads,
-    stateful::Stateful,
-    zero_padding,
+    Call, Formula, Path, Plannable, arguments::Checked, delta_rule::DeltaOptions, reference, repeat_heads,
+    stateful::Stateful, zero_padding,
 };
 use crate::Error;
 
@@ -42,8 +37,7 @@ pub struct KdaInputs {
 #[derive(Clone, Debug)]
 pub struct Kda {
     inputs: KdaInputs,
-    scale: Option<f64>,
-    l2_norm_epsilon: Option<f64>,
+    options: DeltaOptions,
 }
 
 /// [Kimi Delta Attention](https://arxiv.org/abs/2510.26692): the gated delta rule with a decay for each key channel.
@@ -62,44 +56,28 @@ pub struct Kda {
 /// - output: `[batch, time, value_heads, value_size]`
 /// - state: `[sequences, value_heads, key_size, value_size]`
 pub fn kda(inputs: KdaInputs) -> Call<Kda, 4> {
-    Call::new(Kda { inputs, scale: None, l2_norm_epsilon: None }, check)
+    Call::new(Kda { inputs, options: DeltaOptions::default() }, check)
 }
 
 impl Call<Kda, 4> {
     /// Sets the output's scale, which is `1 / sqrt(key_size)` otherwise.
     pub fn with_scale(mut self, scale: impl Into<Option<f64>>) -> Self {
-        self.op.scale = scale.into();
+        self.op.options.scale = scale.into();
         self
     }
 
     /// First divides each query and key `x` by `sqrt(Σx² + epsilon)`.
     pub fn with_l2_norm(mut self, epsilon: impl Into<Option<f64>>) -> Self {
-        self.op.l2_norm_epsilon = epsilon.into();
+        self.op.options.l2_norm_epsilon = epsilon.into();
         self
     }
 }
 
 fn check(call: &Call<Kda, 4>) -> Result<Checked, Error> {
-    let &Kda { inputs: KdaInputs { ref q, ref k, ref v, ref g, ref beta }, scale, l2_norm_epsilon } =
-        &call.op;
-    check_options(OP, scale, l2_norm_epsilon)?;
-    let mut arguments = Arguments::new(OP, "q", q, call.documents.as_ref())?;
-    let ([_, _, key_heads, key_size], [_, _, heads, value_size]) = (q.dims(), v.dims());
-    arguments.heads(("q", [key_heads, key_size]), ("v", [heads, value_size]))?;
-    let scale = scale.unwrap_or((key_size as f64).powf(-0.5));
-    let problem = Problem {
-        operation: Operation::Kda { scale, l2_norm_epsilon },
-        sequences: arguments.sequences(),
-        key_heads: heads,
-        value_heads: heads,
-        head_mapping: HeadMapping::Consecutive,
-        key_size,
-        value_size,
-        dtype: arguments.dtype(),
-    };
-    arguments.activation("q", q, q.dims())?;
-    arguments.activation("k", k, q.dims())?;
-    arguments.activation("v", v, problem.dims(InputShape::Value))?;
+    let Kda { inputs: KdaInputs { q, k, v, g, beta }, options } = &call.op;
+    let operation = |scale, l2_norm_epsilon| Operation::Kda { scale, l2_norm_epsilon };
+    let (mut arguments, problem) = options.check(OP, operation, [q, k, v], call.documents.as_ref())?;
+    let problem = Problem { key_heads: problem.value_heads, ..problem };
     arguments.wide("g", Some(g), &problem.dims(InputShape::Key))?;
     arguments.wide("beta", Some(beta), &problem.dims(InputShape::Gate))?;
     arguments.finish(KdaProblem(problem), call.state.as_ref())
@@ -109,13 +87,17 @@ fn check(call: &Call<Kda, 4>) -> Result<Checked, Error> {
 pub(crate) struct KdaProblem(pub Problem);
 
 impl KdaProblem {
-    /// What this path's kernel computes.
-    fn kernel_on(&self, path: Path) -> Lowered {
-        let operation = match path {
-            Path::TensorCore | Path::EmulatedTensorCore => self.0.operation,
-            Path::Reference | Path::Cpu | Path::Portable => Operation::Wkv7 { min_log_decay: None },
-        };
-        Lowered(Problem { operation, ..self.0.clone() })
+    /// What this path's kernel computes. The inputs of `wkv7` are computed, and to round them would add errors that the
+    /// call's own inputs do not have.
+    fn kernel_on(&self, path: Path) -> Problem {
+        let (own, wide) = (self.0.clone(), wide_dtype(self.0.dtype));
+        match path {
+            Path::TensorCore => own,
+            Path::EmulatedTensorCore => Problem { dtype: wide, ..own },
+            Path::Reference | Path::Cpu | Path::Portable => {
+                Problem { operation: Operation::Wkv7 { min_log_decay: None }, dtype: wide, ..own }
+            }
+        }
     }
 }
 
@@ -139,7 +121,8 @@ impl Plannable for KdaProblem {
 
     #[cfg(feature = "gpu")]
     fn chunked(&self, device: &CubeDevice, emulate: bool) -> Planned<CubeTensor> {
-        self.kernel_on(Path::TensorCore).chunked(device, emulate)
+        self.kernel_on(if emulate { Path::EmulatedTensorCore } else { Path::TensorCore })
+            .chunked(device, emulate)
     }
 }
 
@@ -149,7 +132,7 @@ impl Stateful for KdaProblem {
     }
 
     fn is_widened_on(&self, path: Path) -> bool {
-        self.kernel_on(path).on(path).dtype != self.dtype()
+        self.kernel_on(path).dtype != self.dtype()
     }
 
     fn reference(&self, inputs: Vec<Option<DispatchTensor>>) -> [DispatchTensor; 2] {
@@ -161,7 +144,7 @@ impl Stateful for KdaProblem {
         path: Path,
         mut inputs: Vec<Option<DispatchTensor>>,
     ) -> Result<Vec<Option<DispatchTensor>>, Error> {
-        if self.kernel_on(path).0.operation != self.0.operation {
+        if self.kernel_on(path).operation != self.0.operation {
             return self.as_wkv7(inputs);
         }
         for input in &mut inputs[..2] {

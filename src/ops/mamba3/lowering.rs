@@ -9,12 +9,10 @@
 //!
 //! No term is subtracted again, and none looks ahead.
 
-use std::f64::consts::PI;
-
 use burn::tensor::Tensor;
 use kernels::recurrence::Problem;
 
-use super::{Mamba3Inputs, Mamba3State, OP};
+use super::{Mamba3Inputs, Mamba3State, OP, gates::Gates};
 use crate::{
     Error,
     ops::{
@@ -38,13 +36,12 @@ pub(super) fn run(
     let new_formula =
         |group| Formula::new(OP, sequences.clone(), device.clone(), wide, None).in_groups(group);
     let [x, b, c] = [x, b, c].map(|x| zero_padding(x, sequences));
-    let [g, dt, trap, theta] = [g, dt, trap, theta].map(|x| zero_padding(x, sequences));
+    let g = zero_padding(g, sequences);
+    let Gates { dt, own, earlier, rates } = Gates::new(sequences, [dt, trap, theta])?;
     let by_head = |x: Tensor<3>, size: usize| x.reshape([sequences.batch, sequences.time, heads, size]);
     let as_history = |part: Option<Tensor<3>>| part.map(|part| part.reshape([count as i64, 1, -1]));
 
-    let formula = new_formula(1);
-    let [rates] = formula.run([(formula.tokens(theta).tanh() * PI).stored(wide)])?;
-    let (angles, angle) = running_angles(OP, sequences, [rates, dt.clone()], start.angle)?;
+    let (angles, angle) = running_angles(OP, sequences, [rates, dt], start.angle)?;
     let k = turned_heads(OP, b, heads, Some(b_bias), Some(angles.clone()))?;
     let q = turned_heads(OP, c, heads, Some(c_bias), Some(angles))?;
 
@@ -58,9 +55,6 @@ pub(super) fn run(
     let [own_x, last_x] = formula.tokens_and_previous(x.clone(), history.clone());
     let ([last_x], value) = formula.run_with_state([last_x.stored(dtype)], own_x, history)?;
 
-    let formula = new_formula(1);
-    let (dt, trap) = (formula.tokens(dt), formula.tokens(trap));
-    let [own, earlier] = formula.run([trap, -trap].map(|logit| (logit.sigmoid() * dt).stored(wide)))?;
     let formula = new_formula(1);
     let [own, last_own] = formula.tokens_and_previous(own, None);
     let strength = (last_own + formula.tokens(earlier)) * formula.tokens(g.clone()).exp();
@@ -83,9 +77,5 @@ pub(super) fn run(
     let (key, value) = (key.reshape([count, heads, key_size]), value.reshape([count, heads, value_size]));
     let written = (final_own.reshape([count, heads, 1]) * value.clone()).unsqueeze_dim::<4>(3)
         * key.clone().unsqueeze_dim(2);
-    // As with every op, all results are under autodiff if any input is.
-    let [angle, key, value] =
-        [angle, key, value].map(|part| Some(if before.is_autodiff() { part.autodiff() } else { part }));
-    let end = Mamba3State { recurrent: Some(before + written), angle, key, value };
-    Ok((by_head(output, value_size), end))
+    Ok((by_head(output, value_size), Mamba3State::whole(before + written, [angle, key, value])))
 }

@@ -1,4 +1,8 @@
+#[cfg(feature = "gpu")]
+mod fused;
+mod gates;
 mod lowering;
+mod problem;
 
 use burn::tensor::{DType, Device, Tensor};
 use kernels::{
@@ -6,11 +10,11 @@ use kernels::{
     recurrence::{InputShape, Operation, Problem},
 };
 
+pub(crate) use self::problem::Mamba3Problem;
 use super::{
     HeadMapping, Path, Plan,
     arguments::Arguments,
     cast,
-    lowered::Lowered,
     plan::{self, warn_of_fallback},
     reference,
 };
@@ -53,6 +57,15 @@ pub struct Mamba3State {
     pub key: Option<Tensor<3>>,
     /// The last token's `x`: `[sequences, heads, head_size]`.
     pub value: Option<Tensor<3>>,
+}
+
+impl Mamba3State {
+    /// A final state from its angles, key and value. As with every op, all results are under autodiff if any input is.
+    fn whole(recurrent: Tensor<4>, parts: [Tensor<3>; 3]) -> Self {
+        let [angle, key, value] =
+            parts.map(|part| Some(if recurrent.is_autodiff() { part.autodiff() } else { part }));
+        Self { recurrent: Some(recurrent), angle, key, value }
+    }
 }
 
 /// A call of [`mamba3`] that is being put together. It is a [`Call`](super::Call) with a state of four parts.
@@ -118,24 +131,27 @@ impl Mamba3Call {
     ///
     /// If a faster path was passed over, a warning says why through the `log` crate, once.
     pub fn run(self) -> Result<(Tensor<4>, Mamba3State), Error> {
-        let lowered = self.check()?;
-        let (plan, kernel) = plan::choose(OP, &lowered, &self.device(), self.path)?;
+        let checked = self.check()?;
+        let (plan, kernel) = plan::choose(OP, &checked, &self.device(), self.path)?;
         warn_of_fallback(OP, &plan);
-        let problem = lowered.on(plan.path());
+        let problem = checked.on(plan.path());
         let Self { inputs, skip, state, .. } = self.cast(problem.dtype, wide_dtype(problem.dtype));
         let (output, state) = match kernel {
+            #[cfg(feature = "gpu")]
+            Some(kernel) if checked.is_fused(plan.path()) => {
+                fused::run(&problem, kernel, inputs, skip, state)?
+            }
             Some(kernel) => lowering::run(&problem, kernel, inputs, skip, state)?,
             None => reference::mamba3(&problem, inputs, skip, state),
         };
-        Ok((cast(output, lowered.0.dtype), state))
+        Ok((cast(output, checked.linear.dtype), state))
     }
 
     fn device(&self) -> Device {
         self.inputs.x.device().without_autodiff()
     }
 
-    /// Returns the linear recurrence that does most of the work.
-    fn check(&self) -> Result<Lowered, Error> {
+    fn check(&self) -> Result<Mamba3Problem, Error> {
         let Mamba3Inputs { x, g, dt, trap, theta, b, c, b_bias, c_bias } = &self.inputs;
         let mut arguments = Arguments::new(OP, "x", x, self.documents.as_ref())?;
         let ([batch, time, heads, head_size], [_, _, groups, size], angles) =
@@ -148,7 +164,7 @@ impl Mamba3Call {
         let problem = Problem {
             operation: Operation::GatedLinear,
             sequences: arguments.sequences(),
-            key_heads: heads,
+            key_heads: groups,
             value_heads: heads,
             head_mapping: HeadMapping::Consecutive,
             key_size: size,
@@ -172,7 +188,7 @@ impl Mamba3Call {
         {
             arguments.wide(name, part.as_ref(), &[problem.sequences.count(), heads, width])?;
         }
-        Ok(Lowered(problem))
+        Ok(Mamba3Problem { linear: problem, angles })
     }
 
     /// `x`, `B` and `C` become `narrow`, and all else `wide`.

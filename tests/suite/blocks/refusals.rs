@@ -162,6 +162,7 @@ fn blocks_take_the_fastest_path_and_say_so() {
             match name {
                 "cpu" => assert_eq!(in_bf16, Ok(Path::Cpu)),
                 "cuda" => assert_eq!(in_bf16, Ok(Path::TensorCore)),
+                _ if burn_recurrent::device::has_bf16(&device) => assert_eq!(in_bf16, Ok(Path::Portable)),
                 _ => refused(in_bf16, &["no bf16", "with_precision"]),
             }
             assert_eq!(plan(Some(Path::Reference), Precision::Input), Some(Ok(Path::Reference)));

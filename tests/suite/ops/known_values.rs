@@ -3,6 +3,8 @@
 //! Most have one head of one channel, so that the output is the state. GPUs get that channel in a
 //! zero-padded head of 64.
 
+use std::f64::consts::FRAC_PI_2;
+
 use burn::tensor::DType;
 use burn_recurrent::Documents;
 
@@ -11,10 +13,19 @@ use crate::support::{Array, Arrays, Layout, Report, Target, Tolerance};
 
 /// Each input's values repeat to fill its shape. The loss is the sum of `y`.
 fn small(op: Op, time: usize, inputs: &[(&str, &[f64])]) -> Case {
-    let key_size = if op == Op::CausalConv { 4 } else { 1 };
+    let key_size = match op {
+        Op::CausalConv => 4,
+        // An angle turns two channels.
+        Op::Mamba3 => 2,
+        _ => 1,
+    };
     let sizes = Sizes { batch: 1, time, key_heads: 1, value_heads: 1, key_size, value_size: 1 };
     let mut case = Case::empty(op, sizes, None);
     case.cotangents.insert("y".into(), Array::full(&case.shape("y"), 1.0));
+    with_all(case, inputs)
+}
+
+fn with_all(case: Case, inputs: &[(&str, &[f64])]) -> Case {
     inputs.iter().fold(case, |case, (name, values)| with(case, name, values))
 }
 
@@ -53,6 +64,22 @@ fn wkv7(w: f64, v: &[f64]) -> Case {
     let inputs: [(&str, &[f64]); 6] =
         [("r", &[1.0]), ("w", &[w]), ("k", &[1.0]), ("v", v), ("a", &[0.0]), ("b", &[0.0])];
     Case { min_log_decay: Some(w), ..small(Op::Wkv7, v.len(), &inputs) }
+}
+
+/// Nothing turns, and the state's first channel is `exp(g) (state + (1 − λ) last_x) + λ x`, with `λ = σ(trap)`.
+fn mamba3(g: f64, trap: f64, x: &[f64]) -> Case {
+    let inputs: [(&str, &[f64]); 9] = [
+        ("x", x),
+        ("g", &[g]),
+        ("dt", &[1.0]),
+        ("trap", &[trap]),
+        ("theta", &[0.0]),
+        ("B", &[1.0, 0.0]),
+        ("C", &[1.0, 0.0]),
+        ("B_bias", &[0.0]),
+        ("C_bias", &[0.0]),
+    ];
+    small(Op::Mamba3, x.len(), &inputs).labelled(format_args!("g {g} trap {trap}"))
 }
 
 /// Unit taps.
@@ -125,8 +152,70 @@ fn kda_decays_each_channel_before_it_erases() {
     case.sizes.key_size = 2;
     let inputs: [(&str, &[f64]); 4] =
         [("q", &[1.0]), ("k", &[1.0]), ("g", &[HALVING, 0.0]), ("state", &[8.0])];
-    let case = inputs.into_iter().fold(case, |case, (name, values)| with(case, name, values));
-    expect(case, &[("out.y", &[6.0, 2.75]), ("out.state", &[-0.875, 3.625])]);
+    expect(with_all(case, &inputs), &[("out.y", &[6.0, 2.75]), ("out.state", &[-0.875, 3.625])]);
+}
+
+#[test]
+fn mamba3_with_strong_decay() {
+    let halves: Vec<_> = counting(65).iter().map(|x| x / 2.0).collect();
+    for g in [-30.0, -1e4] {
+        expect(mamba3(g, 0.0, &counting(65)), &[("out.y", &halves), ("grad.x", &[0.5; 65])]);
+    }
+}
+
+/// `λ` is 3/4. The second state is `(12 + 4 · 8 / 4) / 2 + 3 · 4 · 4 / 4`.
+#[test]
+fn mamba3_writes_the_last_token_again_with_the_new_step() {
+    let case = with(mamba3(HALVING, 3f64.ln(), &[8.0, 4.0, 0.0]), "dt", &[2.0, 4.0, 1.0]);
+    expect(case, &[("out.y", &[12.0, 22.0, 11.5]), ("grad.x", &[3.375, 4.625, 0.75])]);
+}
+
+#[test]
+fn mamba3_goes_on_from_the_last_token_of_its_start_state() {
+    let parts: [(&str, &[f64]); 3] =
+        [("state", &[4.0, 0.0]), ("key_state", &[1.0, 0.0]), ("value_state", &[8.0])];
+    let known: [(&str, &[f64]); 4] = [
+        ("out.y", &[4.0, 2.0]),
+        ("grad.state", &[0.75, 0.0]),
+        ("grad.key_state", &[3.0, 0.0]),
+        ("grad.value_state", &[0.375]),
+    ];
+    expect(with_all(mamba3(HALVING, 0.0, &[0.0, 0.0]), &parts), &known);
+}
+
+/// With their biases, `B` is `[0, 1]` and `C` is `[1, 0]`. Only the first token writes, and each step turns by a quarter,
+/// so the output is the sine of the angle since then. The final angle is reduced to one turn.
+#[test]
+fn mamba3_adds_its_biases_and_then_turns() {
+    for (time, direction, angle) in [(5, 1.0, FRAC_PI_2), (5, -1.0, 3.0 * FRAC_PI_2), (69, 1.0, FRAC_PI_2)] {
+        let inputs: [(&str, &[f64]); 6] = [
+            ("dt", &[0.5]),
+            ("theta", &[20.0 * direction]),
+            ("B", &[0.0, 0.5]),
+            ("B_bias", &[0.0, 0.5]),
+            ("C", &[2.0, 0.0]),
+            ("C_bias", &[-1.0, 0.0]),
+        ];
+        let x = [vec![2.0], vec![0.0; time - 1]].concat();
+        let sines = Vec::from_iter([0.0, direction, 0.0, -direction].into_iter().cycle().take(time));
+        let known: [(&str, &[f64]); 4] = [
+            ("out.y", &sines),
+            ("out.state", &[-direction, 0.0]),
+            ("out.key_state", &[-direction, 0.0]),
+            ("out.angle_state", &[angle]),
+        ];
+        // Whole turns cancel in the sum of `y`, which would leave gradients of rounding error alone.
+        expect(with_all(mamba3(0.0, 40.0, &x), &inputs).reading(&[]), &known);
+    }
+}
+
+/// The second half of the last token's write waits for the next call.
+#[test]
+fn mamba3_does_not_decay_or_write_past_the_end() {
+    for time in [1, 2, 3, 63, 64, 65, 257] {
+        let state = [1.5 - 0.5f64.powi(time as i32 - 1), 0.0];
+        expect(mamba3(HALVING, 0.0, &vec![1.0; time]), &[("out.state", &state), ("out.value_state", &[1.0])]);
+    }
 }
 
 #[test]
@@ -158,13 +247,24 @@ fn padding_leaves_the_state_alone() {
     for case in [scan(HALVING, &[1.0; 5]), wkv7(HALVING, &[1.0; 5])] {
         expect(padded(case), &[("out.state", &[1.75]), ("out.y", &[1.0, 1.5, 1.75, 0.0, 0.0])]);
     }
+    for case in [delta(HALVING, 0.5, &[8.0; 5]), kda(HALVING, 0.5, &[8.0; 5])] {
+        expect(padded(case), &[("out.state", &[5.25]), ("out.y", &[4.0, 5.0, 5.25, 0.0, 0.0])]);
+    }
+    let known: [(&str, &[f64]); 3] =
+        [("out.y", &[0.5, 1.5, 2.75, 0.0, 0.0]), ("out.state", &[2.75, 0.0]), ("out.value_state", &[3.0])];
+    expect(padded(mamba3(HALVING, 0.0, &counting(5))), &known);
     expect(padded(conv(&counting(5))), &[("out.state", &[1.0, 2.0, 3.0])]);
 }
 
 #[test]
 fn nothing_crosses_a_boundary() {
     let pairs = |case| within(case, Documents::from_lengths(&[2, 2]));
-    expect(pairs(delta(0.0, 0.5, &[8.0, 8.0, 0.0, 0.0])), &[("out.y", &[4.0, 6.0, 0.0, 0.0])]);
+    let written = [8.0, 8.0, 0.0, 0.0];
+    for case in [delta(0.0, 0.5, &written), kda(0.0, 0.5, &written)] {
+        expect(pairs(case), &[("out.y", &[4.0, 6.0, 0.0, 0.0])]);
+    }
+    let known: [(&str, &[f64]); 2] = [("out.y", &[4.0, 12.0, 0.0, 0.0]), ("grad.x", &[1.5, 0.5, 1.5, 0.5])];
+    expect(pairs(mamba3(0.0, 0.0, &written)), &known);
     expect(pairs(conv(&[1.0, 2.0, 10.0, 20.0])), &[("out.y", &[1.0, 3.0, 10.0, 30.0])]);
 
     let episodes = Documents::from_reset_mask(&[false, false, true, false], [1, 4]);
@@ -173,8 +273,10 @@ fn nothing_crosses_a_boundary() {
 }
 
 #[test]
-fn gated_delta_decays_its_start_state() {
-    expect(with(delta(HALVING, 0.5, &[0.0, 0.0]), "state", &[8.0]), &[("out.y", &[2.0, 0.5])]);
+fn delta_rules_decay_their_start_state() {
+    for case in [delta(HALVING, 0.5, &[0.0, 0.0]), kda(HALVING, 0.5, &[0.0, 0.0])] {
+        expect(with(case, "state", &[8.0]), &[("out.y", &[2.0, 0.5])]);
+    }
 }
 
 #[test]
@@ -204,11 +306,14 @@ fn causal_conv_with_a_broadcast_gradient() {
 }
 
 #[test]
-fn gated_delta_normalises_small_keys() {
-    for (key, normalised) in [(0.001, std::f64::consts::FRAC_1_SQRT_2), (0.0, 0.0)] {
-        let mut case = Case { l2_norm: Some(1e-6), ..delta(0.0, 1.0, &[1.0]) };
-        case.sizes.key_size = 2;
-        expect(with(with(case, "q", &[0.5, 1.0]), "k", &[key, 0.0]), &[("out.state", &[normalised, 0.0])]);
+fn delta_rules_normalise_small_keys() {
+    for op in [Op::GatedDelta, Op::Kda] {
+        for (key, normalised) in [(0.001, std::f64::consts::FRAC_1_SQRT_2), (0.0, 0.0)] {
+            let mut case = Case { l2_norm: Some(1e-6), ..delta_rule(op, 0.0, 1.0, &[1.0]) };
+            case.sizes.key_size = 2;
+            let inputs: [(&str, &[f64]); 3] = [("q", &[0.5, 1.0]), ("k", &[key, 0.0]), ("g", &[0.0])];
+            expect(with_all(case, &inputs), &[("out.state", &[normalised, 0.0])]);
+        }
     }
 }
 
@@ -220,9 +325,11 @@ fn slow_decay_is_not_rounded_away() {
         delta(-0.001, 0.0, &silence),
         kda(-0.001, 0.0, &silence),
         scan(-0.001, &silence),
+        mamba3(-0.001, 0.0, &silence),
         wkv7(-0.001, &silence),
     ] {
-        expect(with(case, "state", &[1.0]).reading(&[]), &[("out.state", &[(-1f64).exp()])]);
+        let end = vec![(-1f64).exp(); case.sizes.key_size];
+        expect(with(case, "state", &[1.0]).reading(&[]), &[("out.state", &end)]);
     }
 }
 

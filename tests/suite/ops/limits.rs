@@ -109,24 +109,34 @@ fn capacity(target: &Target) -> u64 {
     }
 }
 
+/// Sizes, the tensor that is to have just over so many elements, and whether there is a backward.
+fn huge_cases(op: Op) -> Vec<(Sizes, &'static str, usize, bool)> {
+    let long = op.sizes(1, 256).with_heads(1, 1);
+    let long = long.with_head_sizes(long.key_size, 512);
+    // With its gradients, a larger case would not fit in 80 GB.
+    let mut cases = vec![
+        (long, "y", 1 << 31, true),
+        (long, "y", 1 << 32, false),
+        (Sizes { time: 1, ..long }, "state", 1 << 31, false),
+    ];
+    // KDA's gates and Mamba-3's rotations grow with the keys, not with the values.
+    match op {
+        Op::Kda => cases.push((long.with_head_sizes(128, 64), "g", 1 << 31, false)),
+        Op::Mamba3 => cases.push((long.with_head_sizes(128, 64), "B", 1 << 31, false)),
+        _ => {}
+    }
+    cases
+}
+
 /// In a process of its own, because a device that accepts these calls fills tens of gigabytes.
 #[test]
 fn past_32_bit_indices_is_right_or_refused() {
     in_fresh_process(concat!(module_path!(), "::past_32_bit_indices_is_right_or_refused"), || {
         let mut report = Report::needing(GPUS);
-        // KDA and Mamba-3 hold more copies of their inputs than any card has room for at these sizes.
-        for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd, Op::CausalConv] {
-            let long = op.sizes(1, 256).with_heads(1, 1);
-            let long = long.with_head_sizes(long.key_size, 512);
-            // With its gradients, a larger case would not fit in 80 GB.
-            let huge = [
-                (long, "y", 1usize << 31, true),
-                (long, "y", 1 << 32, false),
-                (Sizes { time: 1, ..long }, "state", 1 << 31, false),
-            ];
-            for (sizes, result, elements, with_gradients) in huge {
+        for op in Op::ALL {
+            for (sizes, largest, elements, with_gradients) in huge_cases(op) {
                 let row = Case::random(op, sizes).without(&["state"]);
-                let batch = elements / row.shape(result).iter().product::<usize>() + 2;
+                let batch = elements / row.shape(largest).iter().product::<usize>() + 2;
                 let row = row.labelled(format_args!("{batch} times"));
                 // The CPU's indices have 64 bits.
                 for target in op.kernels().iter().filter(|target| target.is_gpu()) {

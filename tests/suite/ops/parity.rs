@@ -165,7 +165,7 @@ fn tensor_cores_planned_as_on_ada() {
     let test = concat!(module_path!(), "::tensor_cores_planned_as_on_ada");
     in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", "ada")], || {
         let mut report = Report::needing(&["cuda"]);
-        for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd, Op::Kda, Op::Mamba3] {
+        for op in Op::RECURRENCES {
             let mut targets = op.kernels();
             targets.retain(|target| target.path == Path::TensorCore);
             for size in [64, 100, 128] {

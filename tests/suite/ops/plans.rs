@@ -103,7 +103,7 @@ fn the_reference_runs_anywhere(op: Op) {
 /// The emulation is planned with Hopper's shared memory.
 #[test]
 fn every_head_size_stays_on_tensor_cores() {
-    for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd, Op::Kda] {
+    for op in Op::RECURRENCES {
         assert_head_sizes_are_planned(op);
     }
 }
@@ -128,7 +128,7 @@ fn assert_head_sizes_are_planned(op: Op) {
 /// Calls that the chunked kernels do not take, each with a word of the reason.
 fn beyond_the_chunked_kernels() -> Vec<(Case, &'static str)> {
     let mut cases = Vec::new();
-    for op in [Op::Wkv7, Op::GatedDelta, Op::Ssd, Op::Kda] {
+    for op in Op::RECURRENCES {
         for (key_size, value_size) in [(100, 64), (64, 100)] {
             cases.push((Case::random(op, op.sizes(1, 2).with_head_sizes(key_size, value_size)), "100"));
         }

@@ -42,6 +42,8 @@ impl ChunkedForm {
     }
 
     pub fn run(self, case: &Case) -> Arrays {
+        // Its own zeros know no checkpointing, which changes no result.
+        let case = &Case { gradient_checkpointing: false, ..case.clone() };
         let results = case.run_with(&Target::oracle(), |tensors| {
             if case.op == Op::Mamba3 {
                 return Ok(self.mamba3(case, tensors));

@@ -51,6 +51,7 @@ pub struct Sizes {
 impl Op {
     pub const ALL: [Self; 6] =
         [Self::Wkv7, Self::GatedDelta, Self::Ssd, Self::CausalConv, Self::Kda, Self::Mamba3];
+    pub const RECURRENCES: [Self; 5] = [Self::Wkv7, Self::GatedDelta, Self::Ssd, Self::Kda, Self::Mamba3];
 
     pub fn name(self) -> &'static str {
         match self {
