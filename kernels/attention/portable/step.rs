@@ -16,6 +16,8 @@ pub const MOST_SEGMENTS: u32 = 128;
 /// The units that share a key's dot products. They read a whole sector together.
 const LANES: u32 = 8;
 const KEYS_AT_ONCE: u32 = UNITS as u32 / LANES;
+/// The loads of keys, or of values, that each unit keeps in flight.
+const BATCH: usize = 32;
 const SHARES: usize = (BLOCK * LANES) as usize;
 pub const SHARED_BYTES: usize = (UNITS + SHARES + 2 * BLOCK as usize) * QUAD_BYTES;
 /// What a segment leaves after its sums: its largest score, and `Σ exp(score − largest)`.
@@ -72,10 +74,19 @@ pub fn attend_to_segment<E: Float>(
         sync_cube();
         let mut upper = Quad::new(0.0f32);
         let mut lower = Quad::new(0.0f32);
-        for term in range_stepped(UNIT_POS % LANES, sizes.size, LANES) {
-            let factors = queries[term as usize];
-            upper = add_scaled(upper, k.within(met, UNIT_POS / LANES, term), factors);
-            lower = add_scaled(lower, k.within(met, UNIT_POS / LANES + KEYS_AT_ONCE, term), factors);
+        let mut loaded = Array::<f32>::new(BATCH);
+        for first in range_stepped(UNIT_POS % LANES, sizes.size, comptime![BATCH as u32 / 2 * LANES]) {
+            #[unroll]
+            for i in 0..BATCH {
+                let key = UNIT_POS / LANES + comptime![i as u32 % 2 * KEYS_AT_ONCE];
+                loaded[i] = k.within(met, key, first + comptime![i as u32 / 2 * LANES]);
+            }
+            #[unroll]
+            for i in 0..comptime![BATCH / 2] {
+                let factors = queries[(first + comptime![i as u32 * LANES]) as usize];
+                upper = add_scaled(upper, loaded[comptime![2 * i]], factors);
+                lower = add_scaled(lower, loaded[comptime![2 * i + 1]], factors);
+            }
         }
         shares[UNIT_POS as usize] = upper;
         shares[UNIT_POS as usize + UNITS] = lower;
@@ -93,18 +104,26 @@ pub fn attend_to_segment<E: Float>(
         for key in 0..met.count {
             next = next.max(scores[key as usize]);
         }
-        if UNIT_POS < met.count {
-            weights[UNIT_POS as usize] = (score - next).exp();
+        if UNIT_POS < BLOCK {
+            weights[UNIT_POS as usize] =
+                select(UNIT_POS < met.count, (score - next).exp(), Quad::new(0.0f32));
         }
         let kept = (largest - next).exp();
         largest = next;
         total *= kept;
         sum *= kept;
         sync_cube();
-        for key in 0..met.count {
-            let weight = weights[key as usize];
-            total += weight;
-            sum = add_scaled(sum, v.at(met.first + key, met.head, channel), weight);
+        for first in range_stepped(0u32, met.count, comptime![BATCH as u32]) {
+            #[unroll]
+            for i in 0..BATCH {
+                loaded[i] = v.within(met, first + comptime![i as u32], channel);
+            }
+            #[unroll]
+            for i in 0..BATCH {
+                let weight = weights[first as usize + i];
+                total += weight;
+                sum = add_scaled(sum, loaded[i], weight);
+            }
         }
     }
 

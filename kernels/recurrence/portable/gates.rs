@@ -99,7 +99,7 @@ impl Gates {
                 element(values.dtype),
             );
         }
-        let per_head = |plane| plan.chunking.column_sums(&decay, [2, heads], plane..plane + 1, &[heads]);
+        let per_head = |plane| plan.chunking.column_sums(&decay, 1, [2, heads], plane..plane + 1, &[heads]);
         GateGrads {
             strength: chunks.clear_padding(strength),
             skip: self.skip.as_ref().map(|_| per_head(1)),

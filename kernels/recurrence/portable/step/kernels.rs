@@ -11,6 +11,10 @@ use crate::{
 };
 
 pub const GATHER_UNITS: usize = 64;
+/// A gated task has a cube for each of its query, key, value and gates, so that their loads do not wait for each other.
+pub const GATED_CUBES: usize = 4;
+/// The rows that each unit loads at once. A barrier follows them, which keeps more of those loads in flight.
+const BATCH: usize = 8;
 pub const GATES: usize = GATE_SKIP + 1;
 
 #[derive(CubeLaunch, CubeType)]
@@ -54,26 +58,20 @@ fn copy_row<E: Float>(source: &Source<E>, row: usize, factor: f32, operands: &mu
     }
 }
 
-/// All units must call this, each time with a new `index`.
+/// All units must call this, and only once.
 #[cube]
-fn norm<E: Float>(
-    source: &Source<E>,
-    row: usize,
-    epsilon: f32,
-    shares: &mut Shared<[f32]>,
-    #[comptime] index: usize,
-) -> f32 {
+fn norm<E: Float>(source: &Source<E>, row: usize, epsilon: f32, shares: &mut Shared<[f32]>) -> f32 {
     let start = source.start(row);
     let mut share = 0.0f32;
     for column in range_stepped(UNIT_POS as usize, source.width, GATHER_UNITS) {
         let value = source.read(start, column);
         share += value * value;
     }
-    shares[UNIT_POS as usize + comptime!(index * GATHER_UNITS)] = share;
+    shares[UNIT_POS as usize] = share;
     sync_cube();
     let mut square = 0.0f32;
     for unit in 0..GATHER_UNITS {
-        square += shares[unit + comptime!(index * GATHER_UNITS)];
+        square += shares[unit];
     }
     (square + epsilon).sqrt()
 }
@@ -129,26 +127,27 @@ pub fn gather_gated<E: Float>(
     #[comptime] form: Form,
     #[define(E)] _dtype: ElemType,
 ) {
-    let task = CUBE_POS;
+    let (task, role) = (CUBE_POS / GATED_CUBES, CUBE_POS % GATED_CUBES);
     if task >= heads.tasks {
         terminate!();
     }
     let row = heads.key_row(task);
-    let mut query_factor = scale;
-    let mut key_factor = 1.0f32;
-    if normalizes {
-        let mut shares = Shared::<[f32]>::new_slice(2 * GATHER_UNITS);
-        query_factor /= norm::<E>(query, row, epsilon, &mut shares, 0usize);
-        key_factor /= norm::<E>(key, row, epsilon, &mut shares, 1usize);
-    }
-    copy_row::<E>(query, row, query_factor, operands, heads.key(task, QUERY));
-    copy_row::<E>(key, row, key_factor, operands, heads.key(task, KEY));
-    copy_row::<E>(value, task, 1.0f32, operands, heads.value(task));
-    if comptime!(form == Form::ChannelDelta) {
-        copy_decays(log_decays_or_rates, task, operands, heads.key(task, DECAY));
-    }
-
-    if UNIT_POS == 0 {
+    let mut shares = Shared::<[f32]>::new_slice(GATHER_UNITS);
+    if role == 0 {
+        let factor = if normalizes { scale / norm::<E>(query, row, epsilon, &mut shares) } else { scale };
+        copy_row::<E>(query, row, factor, operands, heads.key(task, QUERY));
+    } else if role == 1 {
+        let mut factor = 1.0f32;
+        if normalizes {
+            factor /= norm::<E>(key, row, epsilon, &mut shares);
+        }
+        copy_row::<E>(key, row, factor, operands, heads.key(task, KEY));
+    } else if role == 2 {
+        copy_row::<E>(value, task, 1.0f32, operands, heads.value(task));
+        if comptime!(form == Form::ChannelDelta) {
+            copy_decays(log_decays_or_rates, task, operands, heads.key(task, DECAY));
+        }
+    } else if UNIT_POS == 0 {
         let (sequence, head) = (task / heads.value_heads, task % heads.value_heads);
         let strength = strengths.read(strengths.start(sequence), head);
         if comptime!(form.has_gates()) {
@@ -165,6 +164,15 @@ pub fn gather_gated<E: Float>(
         }
         operands[heads.gate(task, GATE_STRENGTH)] = strength;
         operands[heads.gate(task, GATE_SKIP)] = skip;
+    }
+}
+
+/// Loads a unit's [`BATCH`] of rows, from `top` on. Those past the last of the `rows` repeat it.
+#[cube]
+fn load_rows(values: &[f32], first: usize, step: usize, top: usize, rows: usize, batch: &mut Array<f32>) {
+    #[unroll]
+    for i in 0..BATCH {
+        batch[i] = values[first + (top + comptime!(i * STRIP)).min(rows - 1) * step];
     }
 }
 
@@ -195,52 +203,89 @@ pub fn advance_state<E: Float>(
     let column = own_column.min(heads.value_size - 1);
     let first = task * heads.key_size * heads.value_size + column * column_step;
     let value = operands[heads.value(task) + column];
+    let mut kept = 1.0f32;
+    let mut strength = 1.0f32;
+    let mut skip = 0.0f32;
+    if comptime!(form.has_gates()) {
+        kept = operands[heads.gate(task, GATE_DECAY)];
+        skip = operands[heads.gate(task, GATE_SKIP)];
+    }
+    if comptime!(form != Form::LowRank) {
+        strength = operands[heads.gate(task, GATE_STRENGTH)];
+    }
     let mut shares = Shared::<[f32]>::new_slice(2 * SHARES);
+    let mut elements = Array::<f32>::new(BATCH);
+    let mut keys = Array::<f32>::new(BATCH);
+    let mut decays = Array::<f32>::new(BATCH);
+    let rows = heads.key_size;
 
     let mut probed = 0.0f32;
     if comptime!(form.has_probe()) {
         let probe = heads.key(task, comptime!(if form == Form::LowRank { PROBE } else { KEY }));
         let mut share = 0.0f32;
-        if has_start != 0 {
-            for row in range_stepped(strip.part, heads.key_size, STRIP) {
-                let mut factor = operands[probe + row];
+        for round in range_stepped(0usize, select(has_start != 0, rows, 0usize), BATCH * STRIP) {
+            let top = round + strip.part;
+            load_rows(start, first, row_step, top, rows, &mut elements);
+            load_rows(operands, probe, 1usize, top, rows, &mut keys);
+            if comptime!(form == Form::ChannelDelta) {
+                load_rows(operands, heads.key(task, DECAY), 1usize, top, rows, &mut decays);
+            }
+            sync_cube();
+            #[unroll]
+            for i in 0..BATCH {
+                let mut factor = keys[i];
                 if comptime!(form == Form::ChannelDelta) {
-                    factor *= operands[heads.key(task, DECAY) + row];
+                    factor *= decays[i];
                 }
-                share = fma(factor, start[first + row * row_step], share);
+                share = select(top + comptime!(i * STRIP) < rows, fma(factor, elements[i], share), share);
             }
         }
         probed = strip.total(&mut shares, 0usize, share);
     }
 
-    let mut kept = 1.0f32;
     let mut written = value;
-    if comptime!(form.has_gates()) {
-        kept = operands[heads.gate(task, GATE_DECAY)];
-    }
     if comptime!(form != Form::LowRank) {
-        written = operands[heads.gate(task, GATE_STRENGTH)] * (value - kept * probed);
+        written = strength * (value - kept * probed);
     }
+    let mut queries = Array::<f32>::new(BATCH);
+    let mut corrections = Array::<f32>::new(BATCH);
     let mut share = 0.0f32;
-    for row in range_stepped(strip.part, heads.key_size, STRIP) {
-        let mut element = operands[heads.key(task, KEY) + row] * written;
+    for round in range_stepped(0usize, rows, BATCH * STRIP) {
+        let top = round + strip.part;
+        if has_start != 0 {
+            load_rows(start, first, row_step, top, rows, &mut elements);
+        }
+        load_rows(operands, heads.key(task, KEY), 1usize, top, rows, &mut keys);
+        load_rows(operands, heads.key(task, QUERY), 1usize, top, rows, &mut queries);
         if comptime!(!form.has_gates()) {
-            kept = operands[heads.key(task, DECAY) + row];
+            load_rows(operands, heads.key(task, DECAY), 1usize, top, rows, &mut decays);
         }
         if comptime!(form == Form::LowRank) {
-            element = fma(operands[heads.key(task, CORRECTION) + row], probed, element);
+            load_rows(operands, heads.key(task, CORRECTION), 1usize, top, rows, &mut corrections);
         }
-        if has_start != 0 {
-            element = fma(kept, start[first + row * row_step], element);
+        sync_cube();
+        #[unroll]
+        for i in 0..BATCH {
+            let row = top + comptime!(i * STRIP);
+            let mut element = keys[i] * written;
+            if comptime!(!form.has_gates()) {
+                kept = decays[i];
+            }
+            if comptime!(form == Form::LowRank) {
+                element = fma(corrections[i], probed, element);
+            }
+            if has_start != 0 {
+                element = fma(kept, elements[i], element);
+            }
+            if is_live && row < rows {
+                end[first + row * row_step] = element;
+            }
+            share = select(row < rows, fma(queries[i], element, share), share);
         }
-        if is_live {
-            end[first + row * row_step] = element;
-        }
-        share = fma(operands[heads.key(task, QUERY) + row], element, share);
     }
     let mut output = strip.total(&mut shares, 1usize, share);
     if comptime!(form.has_gates()) {
-        output = fma(operands[heads.gate(task, GATE_SKIP)], value, output);
+        output = fma(skip, value, output);
     }
     if is_live && strip.part == 0 {
         outputs[task * heads.value_size + column] = E::cast_from(output);

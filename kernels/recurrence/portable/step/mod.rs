@@ -8,7 +8,7 @@ mod kernels;
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use self::kernels::{GATES, GATHER_UNITS, HeadsLaunch};
+use self::kernels::{GATED_CUBES, GATES, GATHER_UNITS, HeadsLaunch};
 use super::{
     layout::slot_count,
     required,
@@ -60,8 +60,8 @@ impl Step {
     fn gather(&self, inputs: &[Option<CubeTensor>]) -> CubeTensor {
         let (operands, Roles { keys, value, gates, .. }) =
             (empty(&required(inputs, 0), &self.operands()), &self.roles);
-        let cubes = operands.meta.shape()[0];
-        let launch = Launch::new(&operands, cubes, GATHER_UNITS, 2 * GATHER_UNITS * size_of::<f32>());
+        let cubes = operands.meta.shape()[0] * if gates.is_some() { GATED_CUBES } else { 1 };
+        let launch = Launch::new(&operands, cubes, GATHER_UNITS, GATHER_UNITS * size_of::<f32>());
         let rows = |input| Rows::of(required(inputs, input));
         let Some(gates) = gates else {
             // SAFETY: the inputs have the problem's shapes, and the operands those that `Heads` indexes.
