@@ -13,6 +13,7 @@ use crate::common::gpu::{
 const _: () = assert!(DEPTH == SIDE_QUADS);
 
 /// A tensor's memory, seen as a batch of matrices.
+#[derive(Clone)]
 pub struct Matrices {
     pub tensor: CubeTensor,
     pub dims: [usize; 3],

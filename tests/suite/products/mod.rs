@@ -4,12 +4,18 @@ use burn::{
     module::{Module, ModuleMapper, Param},
     tensor::{DType, Device, Tensor},
 };
-use burn_recurrent::blocks::{GatedMlpConfig, Precision};
+use burn_recurrent::{
+    blocks::{GatedMlpConfig, Precision},
+    device::has_bf16,
+};
 
 use crate::support::{
     Array, Arrays, GPUS, Logs, Random, Report, Tolerance, backward, devices, in_fresh_process,
     in_fresh_process_with,
 };
+
+#[cfg(feature = "vulkan")]
+mod cooperative;
 
 const NAMES: [&str; 5] = ["y", "grad.x", "grad.gate", "grad.up", "grad.down"];
 
@@ -108,8 +114,8 @@ fn by_burn(form: Form, [batch, time, width, hidden]: Sizes) -> Arrays {
 }
 
 /// bf16 where the device has it, and f32 everywhere.
-fn precisions(device_name: &str) -> Vec<Precision> {
-    if device_name == "wgpu" { vec![Precision::Input] } else { vec![Precision::Input, Precision::Bf16] }
+fn precisions(device: &Device) -> Vec<Precision> {
+    if has_bf16(device) { vec![Precision::Input, Precision::Bf16] } else { vec![Precision::Input] }
 }
 
 /// Few rows and many, with one tile and several along each side, and ragged edges.
@@ -148,7 +154,7 @@ fn products_match_the_cpu() {
     for sizes in [[1, 1, 64, 64], [2, 50, 1, 24], [3, 343, 7, 392], [2, 512, 64, 128], [1, 521, 136, 72]] {
         let want = prepare(sizes, &Device::flex(), Precision::Input)();
         for (name, device) in devices() {
-            for precision in precisions(name) {
+            for precision in precisions(&device) {
                 // TF32 would be off by about 5e-4. In bf16 a result has been rounded up to ten times,
                 // each by 2e-3 of itself.
                 let tolerance = match precision {
@@ -159,6 +165,23 @@ fn products_match_the_cpu() {
                 let (case, target) = (format!("{sizes:?}"), format!("{name} in {precision:?}"));
                 report.compare(case, target, &prepare(sizes, &device, precision)(), &want, |_| tolerance);
             }
+        }
+    }
+}
+
+/// Sizes whose tiles of 128 × 128 fill a device: several bands, ragged edges, rows that are whole vectors and rows that
+/// are not, and weight gradients whose last slice is short.
+#[test]
+fn products_in_large_tiles_match_the_cpu() {
+    let mut report = Report::needing(GPUS);
+    for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+        // CUDA counts its processors, of which a large card has twice as many as wgpu assumes.
+        let batch = if name == "cuda" { 3 } else { 1 };
+        for (hidden, form) in [(900, Form::Plain), (901, Form::Transposed)] {
+            let sizes = [batch, 2111, 132, hidden];
+            let [got, want] = [&device, &Device::flex()]
+                .map(|device| prepare_in(DType::F32, form, sizes, device, Precision::Input)());
+            report.compare(format!("{sizes:?}, {form:?}"), name, &got, &want, |_| Tolerance::OfLargest(1e-5));
         }
     }
 }
@@ -222,7 +245,7 @@ fn products_without_wgmma_match_the_cpu() {
 fn long_products_repeat_bit_for_bit() {
     let mut report = Report::needing(GPUS);
     for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
-        for precision in precisions(name) {
+        for precision in precisions(&device) {
             let once = prepare([4, 4096, 32, 32], &device, precision);
             let (first, target) = (once(), format!("{name} in {precision:?}"));
             for repeat in 1..5 {

@@ -1,0 +1,114 @@
+//! Half-precision products on Vulkan's cooperative matrices, in whichever shape the adapter has.
+
+mod kernel;
+pub mod rounded;
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use self::kernel::{DEPTH, Fragments, HALVES, OperandLaunch, PLANES};
+use super::{
+    portable::Matrices,
+    tiling::{Lines, Tiling},
+};
+use crate::common::gpu::baseline::{Launch, element};
+
+/// What every adapter with cooperative matrices has.
+const MAX_SHARED_BYTES: usize = 32 << 10;
+
+/// The largest fragments in which the adapter multiplies `dtype` into f32 sums.
+fn fragments(client: &Client, dtype: DType) -> Option<Fragments> {
+    let (properties, types) = (client.properties(), [dtype, dtype, DType::F32].map(element));
+    let widest_plane = properties.hardware.plane_size_max as usize;
+    // Only SPIR-V loads a fragment from memory of another type.
+    let suits = client.name() == "wgpu<spirv>"
+        && dtype.size() == 2
+        && matches!(widest_plane, 8 | 16 | 32 | 64)
+        && properties.hardware.max_shared_memory_size >= MAX_SHARED_BYTES;
+    let shapes = properties.features.matmul.cmma.iter();
+    shapes
+        .filter(|shape| suits && [shape.a_type, shape.b_type, shape.cd_type] == types)
+        .map(|shape| [shape.m, shape.n, shape.k].map(|size| size as usize))
+        .filter(|shape| matches!(shape, [8 | 16, 8 | 16, 8 | DEPTH]))
+        .map(|[rows, columns, depth]| Fragments { rows, columns, depth, units: PLANES * widest_plane })
+        // Each unit copies at least one vector of each operand.
+        .filter(|fragments| fragments.tile().iter().all(|lines| lines * DEPTH / HALVES >= fragments.units))
+        .max_by_key(|fragments| (fragments.rows * fragments.columns, fragments.depth))
+}
+
+/// Fills the contiguous `result` with `left right`. Returns whether the adapter and the strides allowed that.
+pub(super) fn multiply(left: &Matrices, right: &Matrices, result: &CubeTensor) -> bool {
+    Product::new(left, right)
+        .filter(Product::has_whole_rows)
+        .map(|product| product.run(result, false))
+        .is_some()
+}
+
+/// `xᵀ y_grad` in f32, for `[1, tokens, width]` matrices, as a result for each split-K slice. `None` if the adapter
+/// or the strides rule this kernel out.
+pub(super) fn weight_grad(x: &Matrices, y_grad: &Matrices) -> Option<CubeTensor> {
+    Product::new(&x.clone().transposed(), y_grad).filter(Product::has_whole_rows).map(Product::in_slices)
+}
+
+struct Product<'a> {
+    operands: [Lines<'a>; 2],
+    lines: [usize; 2],
+    fragments: Fragments,
+    tiling: Tiling,
+}
+
+impl<'a> Product<'a> {
+    /// A row that is not [whole](Self::has_whole_rows) must be followed by zeros to the end of its last vector.
+    fn new(left: &'a Matrices, right: &'a Matrices) -> Option<Self> {
+        let fragments = fragments(&left.tensor.client, left.tensor.dtype)?;
+        let (operands, tiling) = (Lines::of(left, right)?, Tiling::new(left, right, fragments.tile())?);
+        let is_aligned = operands.iter().all(|operand| operand.pitch.is_multiple_of(HALVES));
+        is_aligned.then_some(Self { operands, lines: [left.dims[1], right.dims[2]], fragments, tiling })
+    }
+
+    fn has_whole_rows(&self) -> bool {
+        self.operands.iter().all(|operand| operand.width.is_multiple_of(HALVES))
+    }
+
+    /// The f32 results of as many split-K slices as fill the device.
+    fn in_slices(self) -> CubeTensor {
+        let beside = self.operands[0].tensor;
+        let tiling = self.tiling.split(&beside.client);
+        let partials = tiling.partials(beside);
+        Self { tiling, ..self }.run(&partials, false);
+        partials
+    }
+
+    /// Fills the contiguous `result`, or `adds` to it.
+    fn run(&self, result: &CubeTensor, adds: bool) {
+        let stages = self.fragments.stages(self.operands.each_ref().map(|operand| operand.is_along));
+        assert!(
+            (self.fragments.stored_vectors()..=MAX_SHARED_BYTES / (2 * HALVES)).contains(&stages[1].end())
+        );
+        // Its shared memory passes the baseline, which is no limit for these adapters.
+        let launch = Launch::new(result, self.tiling.cubes(), self.fragments.units, 0);
+        let [left, right] = [0, 1].map(|side| {
+            let Lines { tensor, pitch, .. } = self.operands[side];
+            OperandLaunch::new(launch.bind(tensor), pitch / HALVES, self.lines[side])
+        });
+        // SAFETY: loads and stores are masked by the sizes, every row has room for whole vectors, and the
+        // lines and the tiling have checked that the indices fit.
+        unsafe {
+            kernel::multiply::launch_unchecked(
+                &launch.client,
+                launch.grid(),
+                launch.dim(),
+                if self.tiling.columns.is_multiple_of(4) { 4 } else { 1 },
+                left,
+                right,
+                launch.bind(result),
+                self.tiling.sizes(result),
+                adds.into(),
+                stages,
+                self.fragments,
+                [self.operands[0].tensor.dtype, result.dtype].map(element),
+            );
+        }
+    }
+}
