@@ -19,8 +19,12 @@ use cubek::{
     std::InputBinding,
 };
 
+pub use super::few_rows::MAX_ROWS as MAX_STEP_ROWS;
 use super::{
+    accumulating::{Accumulating, ThenAdd},
+    cooperative,
     few_rows::FewRows,
+    large_tiles,
     portable::{Matrices, product},
 };
 #[cfg(feature = "cuda")]
@@ -41,10 +45,31 @@ const CUBES_PER_PROCESSOR: usize = 2;
 /// A shorter slice would spend more on writing its result than on computing it.
 const MIN_SLICE_TOKENS: usize = 256;
 
-/// One kernel for the products of `x` with each of `weights`, where the device has one for them.
-pub fn joined(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+/// One kernel for the products of `x` with each of `weights`, where the device has one for them. The results have
+/// these `widths`, which are the weights' own or cover the only one.
+pub fn joined(
+    device: &CubeDevice,
+    x: &Spec,
+    weights: &[Spec],
+    widths: &[usize],
+) -> Option<Arc<dyn Kernel<CubeTensor>>> {
     // Joining copies the weights, which costs more than a single step's whole product.
-    if FewRows::plan(x).is_some() { None } else { on_hopper(device, x, weights) }
+    if FewRows::plan(x).is_some() { None } else { on_hopper(device, x, weights, widths) }
+}
+
+/// What [`joined`] or [`single`] computes with f32 weights, as a kernel that sums their gradients.
+pub fn accumulating(
+    device: &CubeDevice,
+    x: &Spec,
+    weights: &[Spec],
+    widths: &[usize],
+) -> Option<Arc<dyn Accumulating>> {
+    #[cfg(feature = "cuda")]
+    if let Some(kernel) = hopper::Linears::new(device, x, weights) {
+        return Some(Arc::new(hopper::AccumulatingLinears(kernel.in_parts(widths)?)));
+    }
+    let ([weight], [_]) = (weights, widths) else { return None };
+    Some(Arc::new(ThenAdd { product: single(device, x, weight.clone()), weight: weight.clone() }))
 }
 
 /// One kernel for the products of a single step's tokens with each weight, which has no backward.
@@ -64,10 +89,15 @@ pub fn layers(
 }
 
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "only Hopper has one"))]
-fn on_hopper(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn Kernel<CubeTensor>>> {
+fn on_hopper(
+    device: &CubeDevice,
+    x: &Spec,
+    weights: &[Spec],
+    widths: &[usize],
+) -> Option<Arc<dyn Kernel<CubeTensor>>> {
     #[cfg(feature = "cuda")]
     if let Some(kernel) = hopper::Linears::new(device, x, weights) {
-        return Some(Arc::new(kernel));
+        return Some(Arc::new(kernel.in_parts(widths)?));
     }
     None
 }
@@ -76,7 +106,8 @@ fn on_hopper(device: &CubeDevice, x: &Spec, weights: &[Spec]) -> Option<Arc<dyn 
 pub fn single(device: &CubeDevice, x: &Spec, weight: Spec) -> Arc<dyn Kernel<CubeTensor>> {
     let is_rounded = weight.dtype.size() > x.dtype.size() || weight.dtype == x.dtype;
     let general = Linear { saved: is_rounded.then(|| Spec::new(weight.shape.clone(), x.dtype)) };
-    let whole = on_hopper(device, x, &[weight]).unwrap_or_else(|| Arc::new(general));
+    let width = weight.shape[1];
+    let whole = on_hopper(device, x, &[weight], &[width]).unwrap_or_else(|| Arc::new(general));
     with_single_step(whole, FewRows::plan(x))
 }
 
@@ -137,18 +168,32 @@ fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
 fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
     let ([batch, time, inputs], outputs) = (x.meta.shape().dims(), y_grad.meta.shape()[2]);
     let (x, _) = token_rows(x, 1);
-    let sum = |partials: CubeTensor| match partials.meta.shape()[0] {
-        1 => CubeTensor { meta: Box::new(Metadata::new([inputs, outputs], [outputs, 1])), ..partials },
-        slices => column_sums(&partials, [slices, 1, inputs * outputs], 0..1, &[inputs, outputs]),
-    };
+    let [x_rows, grad_rows] = [&x, &y_grad].map(|tensor| token_slices(tensor.clone(), 1));
     #[cfg(feature = "cuda")]
-    if let Some(partials) = mma::weight_grad(&token_slices(x.clone(), 1), &token_slices(y_grad.clone(), 1)) {
-        return sum(partials);
+    if let Some(partials) = mma::weight_grad(&x_rows, &grad_rows) {
+        return sum_of_slices(partials);
+    }
+    if let Some(partials) = cooperative::weight_grad(&x_rows, &grad_rows)
+        .or_else(|| large_tiles::weight_grad(&x_rows, &grad_rows))
+    {
+        return sum_of_slices(partials);
     }
     let slices = split_k(&x, [inputs, batch * time, outputs]);
     let partials = empty(&x, &Spec::new([slices, inputs, outputs], DType::F32));
     multiply(token_slices(x, slices).transposed(), token_slices(y_grad, slices), &partials);
-    sum(partials)
+    sum_of_slices(partials)
+}
+
+/// Adds the f32 results of split-K slices, `[slices, rows, columns]`, in order.
+pub(super) fn sum_of_slices(partials: CubeTensor) -> CubeTensor {
+    match partials.meta.shape().dims() {
+        [1, rows, columns] => {
+            CubeTensor { meta: Box::new(Metadata::new([rows, columns], [columns, 1])), ..partials }
+        }
+        [slices, rows, columns] => {
+            column_sums(&partials, [slices, 1, rows * columns], 0..1, &[rows, columns])
+        }
+    }
 }
 
 /// The number of equal slices of the tokens for a weight's gradient.
@@ -187,6 +232,9 @@ fn multiply(left: Matrices, right: Matrices, result: &CubeTensor) {
         if mma::multiply(&left, &right, result) {
             return;
         }
+        if cooperative::multiply(&left, &right, result) {
+            return;
+        }
         if tensor_core_strategies().into_iter().any(|strategy| launch(strategy, &left, &right, result)) {
             return;
         }
@@ -197,7 +245,9 @@ fn multiply(left: Matrices, right: Matrices, result: &CubeTensor) {
             ));
         }
     }
-    product(left, right, result);
+    if !large_tiles::multiply(&left, &right, result) {
+        product(left, right, result);
+    }
 }
 
 /// cubek's, for what our own kernels leave, in the order that they are tried. The first has one tiling for all shapes, so it compiles the

@@ -1,6 +1,8 @@
 //! A linear layer's three matrix products: the forward, and the gradients of the input and the weight.
 
 #[cfg(feature = "gpu")]
+pub mod accumulating;
+#[cfg(feature = "gpu")]
 pub mod cooperative;
 pub mod cpu;
 #[cfg(feature = "gpu")]

@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::{
-    backend::DispatchTensor,
-    tensor::{DType, Tensor},
-};
+use burn::tensor::{DType, Tensor};
 use burn_cubecl::CubeDevice;
 use kernels::{
     common::Spec,
@@ -14,8 +11,9 @@ use kernels::{
 };
 
 use super::{
+    accumulation::Claim,
     backend::{AnyKernel, apply},
-    linear::{check_operands, planning_device},
+    linear::{check_operands, planned, planning_device},
 };
 use crate::Error;
 
@@ -26,6 +24,10 @@ pub(crate) struct Layer {
 }
 
 impl Layer {
+    fn width(&self) -> usize {
+        self.weight.dims()[1]
+    }
+
     /// `None` if its matrices are not where `x` is, or its adapter is not f32.
     fn describe(&self, x: &Tensor<3>) -> Option<hopper::Layer> {
         let is_beside =
@@ -54,8 +56,8 @@ pub(crate) fn project_layers<const N: usize>(
     let kernel = describe(context, x, &layers)?
         .and_then(|(device, layers)| matmul::gpu::layers(&device, &input, &layers));
     Ok(kernel.map(|kernel| {
-        let results = layers.each_ref().map(|layer| result(x, layer));
-        apply(AnyKernel::Cube(kernel), inputs(x, matrices(layers)), results).map(Tensor::from_dispatch)
+        let widths = layers.each_ref().map(Layer::width);
+        planned::run(kernel, x.clone(), &matrices(layers), widths)
     }))
 }
 
@@ -72,12 +74,20 @@ pub(crate) fn feed_forward<const N: usize>(
     let kernel = described
         .and_then(|((device, first), last)| FeedForward::new(&device, &input, &first, &last, activation));
     Ok(kernel.map(|kernel| {
-        let result = result(x, &output);
-        let [y] = apply(
-            AnyKernel::Cube(Arc::new(kernel)),
-            inputs(x, matrices(layers).chain(matrices([output]))),
-            [result],
-        );
+        let ([batch, time, _], [hidden, width]) = (x.dims(), output.weight.dims());
+        let (first, last) = (matrices(layers), matrices([output]));
+        let claims = Claim::new(&input, &first, &[hidden; N]).zip(Claim::new(
+            &Spec::new([batch, time, hidden], x.dtype()),
+            &last,
+            &[width],
+        ));
+        let (kernel, operands) = match claims.filter(|_| x.is_tracked()) {
+            Some((first, last)) => (kernel.accumulating(), [first.operands(), last.operands()].concat()),
+            None => (kernel, first.into_iter().chain(last).map(Tensor::into_dispatch).collect()),
+        };
+        let inputs = [x.clone().into_dispatch()].into_iter().chain(operands).map(Some).collect();
+        let [y] =
+            apply(AnyKernel::Cube(Arc::new(kernel)), inputs, [Spec::new([batch, time, width], x.dtype())]);
         Tensor::from_dispatch(y)
     }))
 }
@@ -91,17 +101,8 @@ fn describe(
     Ok(planning_device(x).zip(layers.iter().map(|layer| layer.describe(x)).collect()))
 }
 
-fn result(x: &Tensor<3>, layer: &Layer) -> Spec {
-    let [batch, time, _] = x.dims();
-    Spec::new([batch, time, layer.weight.dims()[1]], x.dtype())
-}
-
-fn matrices<const N: usize>(layers: [Layer; N]) -> impl Iterator<Item = Tensor<2>> {
+fn matrices<const N: usize>(layers: [Layer; N]) -> Vec<Tensor<2>> {
     let (weights, adapters): (Vec<_>, Vec<_>) =
         layers.into_iter().map(|layer| (layer.weight, layer.adapter)).unzip();
-    weights.into_iter().chain(adapters.into_iter().flatten().flat_map(|(pair, _)| pair))
-}
-
-fn inputs(x: &Tensor<3>, matrices: impl Iterator<Item = Tensor<2>>) -> Vec<Option<DispatchTensor>> {
-    [x.clone().into_dispatch()].into_iter().chain(matrices.map(Tensor::into_dispatch)).map(Some).collect()
+    weights.into_iter().chain(adapters.into_iter().flatten().flat_map(|(pair, _)| pair)).collect()
 }

@@ -1,7 +1,7 @@
 //! The blocks' matrix product.
 
 use burn::{
-    backend::DispatchDevice,
+    backend::{DispatchDevice, DispatchTensor},
     tensor::{DType, Device, Tensor},
 };
 use kernels::{common::Spec, matmul::cpu};
@@ -126,7 +126,8 @@ fn multiply<const N: usize>(x: Tensor<3>, weights: [Tensor<2>; N]) -> [Tensor<3>
     weights.map(|weight| {
         let outputs = weight.dims()[1];
         if is_flex && ![batch, time, inputs, outputs].contains(&0) {
-            let [y] = run(AnyKernel::Flex(cpu::linear(x.dtype())), x.clone(), [weight]);
+            let [y] =
+                run(AnyKernel::Flex(cpu::linear(x.dtype())), x.clone(), [weight.into_dispatch()], [outputs]);
             return y;
         }
         let weight = if weight.dtype() == x.dtype() { weight } else { weight.cast(x.dtype()) };
@@ -143,9 +144,10 @@ pub(crate) fn linear_in_parts<const N: usize>(
 ) -> Result<[Tensor<3>; N], Error> {
     check_operands(context, &x, std::slice::from_ref(&weight))?;
     #[cfg(feature = "gpu")]
-    if planning_device(&x).is_some_and(|device| planned::can_join(&device, &x, &weight, widths)) {
-        // The weight's gradient is then put together from parts, in place of the far larger result's.
-        return Ok(multiply(x, split_channels(weight, widths)));
+    if let Some(parts) =
+        planning_device(&x).and_then(|device| planned::in_parts(&device, &x, &weight, widths))
+    {
+        return Ok(parts);
     }
     Ok(split_channels(linear_unchecked(x, weight), widths))
 }
@@ -161,22 +163,34 @@ pub(super) fn planning_device(x: &Tensor<3>) -> Option<burn_cubecl::CubeDevice> 
 }
 
 #[cfg(feature = "gpu")]
-mod planned {
+pub(super) mod planned {
+    use std::{slice, sync::Arc};
+
     use burn::tensor::Tensor;
-    use burn_cubecl::CubeDevice;
-    use kernels::matmul::gpu as matmul;
+    use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+    use kernels::{common::Kernel, matmul::gpu as matmul};
 
-    use super::{AnyKernel, Spec, run};
-    use crate::ops::backend::MAX_INPUTS;
+    use super::{AnyKernel, Spec, split_channels};
+    use crate::ops::{accumulation::Claim, backend::MAX_INPUTS};
 
-    pub fn can_join<const N: usize>(
+    fn spec<const D: usize>(tensor: &Tensor<D>) -> Spec {
+        Spec::new(tensor.dims(), tensor.dtype())
+    }
+
+    /// The parts of a product, if its backward can read their gradients where they lie.
+    pub fn in_parts<const N: usize>(
         device: &CubeDevice,
         x: &Tensor<3>,
         weight: &Tensor<2>,
         widths: [usize; N],
-    ) -> bool {
+    ) -> Option<[Tensor<3>; N]> {
+        if let Some(kernel) = matmul::joined(device, &spec(x), &[spec(weight)], &widths) {
+            return Some(run(kernel, x.clone(), slice::from_ref(weight), widths));
+        }
+        // The weight's gradient is then put together from parts, in place of the far larger result's.
         let parts = widths.map(|width| Spec::new([weight.dims()[0], width], weight.dtype()));
-        matmul::joined(device, &Spec::new(x.dims(), x.dtype()), &parts).is_some()
+        let kernel = matmul::joined(device, &spec(x), &parts, &widths)?;
+        Some(run(kernel, x.clone(), &split_channels(weight.clone(), widths), widths))
     }
 
     pub fn products<const N: usize>(
@@ -184,24 +198,46 @@ mod planned {
         x: Tensor<3>,
         weights: [Tensor<2>; N],
     ) -> [Tensor<3>; N] {
-        let spec = |weight: &Tensor<2>| Spec::new(weight.dims(), weight.dtype());
-        let input = Spec::new(x.dims(), x.dtype());
+        let (input, widths) = (spec(&x), weights.each_ref().map(|weight| weight.dims()[1]));
         let is_plain = N < MAX_INPUTS && !x.is_tracked() && !weights.iter().any(Tensor::is_tracked);
-        let step = matmul::step(&input).filter(|_| is_plain);
-        if let Some(kernel) = step.or_else(|| matmul::joined(device, &input, &weights.each_ref().map(spec))) {
-            return run(AnyKernel::Cube(kernel), x, weights);
+        let joined = || matmul::joined(device, &input, &weights.each_ref().map(spec), &widths);
+        if let Some(kernel) = matmul::step(&input).filter(|_| is_plain).or_else(joined) {
+            return run(kernel, x, &weights, widths);
         }
         weights.map(|weight| {
-            let kernel = AnyKernel::Cube(matmul::single(device, &input, spec(&weight)));
-            let [y] = run(kernel, x.clone(), [weight]);
+            let (kernel, width) = (matmul::single(device, &input, spec(&weight)), weight.dims()[1]);
+            let [y] = run(kernel, x.clone(), &[weight], [width]);
             y
         })
     }
+
+    /// Runs a kernel of `x` and `weights`, or the one that sums their gradients for a trainer.
+    pub fn run<const N: usize>(
+        kernel: Arc<dyn Kernel<CubeTensor>>,
+        x: Tensor<3>,
+        weights: &[Tensor<2>],
+        widths: [usize; N],
+    ) -> [Tensor<3>; N] {
+        match x.is_tracked().then(|| Claim::new(&spec(&x), weights, &widths)).flatten() {
+            Some(claim) => super::run(AnyKernel::Cube(claim.kernel.clone()), x, claim.operands(), widths),
+            None => super::run(
+                AnyKernel::Cube(kernel),
+                x,
+                weights.iter().cloned().map(Tensor::into_dispatch),
+                widths,
+            ),
+        }
+    }
 }
 
-fn run<const N: usize>(kernel: AnyKernel, x: Tensor<3>, weights: [Tensor<2>; N]) -> [Tensor<3>; N] {
+fn run<const N: usize>(
+    kernel: AnyKernel,
+    x: Tensor<3>,
+    operands: impl IntoIterator<Item = DispatchTensor>,
+    widths: [usize; N],
+) -> [Tensor<3>; N] {
     let [batch, time, _] = x.dims();
-    let results = weights.each_ref().map(|weight| Spec::new([batch, time, weight.dims()[1]], x.dtype()));
-    let tensors = [x.into_dispatch()].into_iter().chain(weights.map(Tensor::into_dispatch));
+    let results = widths.map(|width| Spec::new([batch, time, width], x.dtype()));
+    let tensors = [x.into_dispatch()].into_iter().chain(operands);
     apply(kernel, tensors.map(Some).collect(), results).map(Tensor::from_dispatch)
 }

@@ -27,6 +27,9 @@
 //! convolution weights may have that dtype or f32. Sums and the final state are f32, or f64 beside
 //! f64 activations.
 
+#[cfg(feature = "gpu")]
+#[cfg_attr(not(feature = "training"), expect(dead_code, reason = "only a trainer accumulates"))]
+pub(crate) mod accumulation;
 mod arguments;
 mod attention;
 pub(crate) mod backend;

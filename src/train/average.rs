@@ -32,10 +32,15 @@ impl Average {
         }
     }
 
-    /// The mean loss and gradients.
-    pub fn finish(self) -> (Tensor<1>, Vec<Option<AnyRank>>) {
-        let share = self.count.expect("a step has a batch").clamp_min(1.0).recip();
-        let mut means = self.sums.into_iter().map(|sum| Some(scaled(sum?, &share)));
+    /// What turns a sum into the mean, once there is a batch.
+    pub fn share(&self) -> Option<Tensor<1>> {
+        Some(self.count.clone()?.clamp_min(1.0).recip())
+    }
+
+    /// Takes the mean loss and gradients.
+    pub fn finish(&mut self) -> (Tensor<1>, Vec<Option<AnyRank>>) {
+        let share = self.share().expect("a step has a batch");
+        let mut means = self.sums.drain(..).map(|sum| Some(scaled(sum?, &share)));
         (means.next().flatten().expect("a batch has a loss"), means.collect())
     }
 }

@@ -17,11 +17,15 @@ use super::{
     update::Updater,
     weights::{self, Trainable},
 };
+#[cfg(feature = "gpu")]
+use crate::ops::accumulation::Accumulator;
 use crate::{
     Error,
     models::{Architecture, LanguageModel, ModelState},
 };
 
+#[cfg(feature = "gpu")]
+mod product_sums;
 mod resume;
 
 pub(crate) use resume::restore_adapters;
@@ -120,6 +124,8 @@ impl TrainerConfig {
             ranks: Ranks::default(),
             backend: Backend::from_environment()?,
             all_reduce: None,
+            #[cfg(feature = "gpu")]
+            accumulator: None,
             carried: Carried::default(),
             #[cfg(feature = "gpu")]
             end: None,
@@ -166,6 +172,9 @@ pub struct Trainer<M = LanguageModel> {
     backend: Option<Backend>,
     /// From the first step on, if a backend is forced or there is another rank.
     all_reduce: Option<AllReduce>,
+    /// From the first step of several batches on, in a process alone on a GPU.
+    #[cfg(feature = "gpu")]
+    accumulator: Option<Accumulator>,
     carried: Carried,
     /// The state in which the last batch ended, whose shapes a recording takes.
     #[cfg(feature = "gpu")]
@@ -183,7 +192,7 @@ impl<M: Task> Trainer<M> {
         self.step_over(learning_rate, [batch])
     }
 
-    /// Learns from several batches as from one that holds all their rows, in the memory of one and a
+    /// Learns from several batches as from one that holds all their rows, in the memory of one and at most a
     /// second copy of the gradients. A batch that continues does so from the one in its place in the
     /// step before.
     pub fn step_over(
@@ -216,17 +225,18 @@ impl<M: Task> Trainer<M> {
             self.replay.take_if(|_| shards);
         }
 
+        #[cfg(feature = "gpu")]
+        self.begin_product_sums(batches.len(), &trainable);
         let is_alone = batches.len() == 1 && self.all_reduce.is_none();
         let (mut alone, mut average, mut ends, mut replayed) = (None, Average::default(), Vec::new(), false);
         for (index, (batch, start)) in batches.iter().zip(starts).enumerate() {
-            if self.batches <= 1 {
-                // Validation or the first batch outgrew CubeCL's first pages, which it would hold beside the new ones.
-                batch.device().memory_cleanup();
-            }
+            self.release_outgrown_pages(&batch.device());
             let count = (!is_alone).then(|| self.count(batch)).transpose()?;
             if let Some((all_reduce, count)) = self.all_reduce.as_mut().zip(count.clone()) {
                 all_reduce.begin_batch(count, index, batches.len())?;
             }
+            #[cfg(feature = "gpu")]
+            self.weigh_product_sums(count.clone(), &trainable);
             let (loss, gradients, end);
             (Outcome { loss, gradients, end }, replayed) = self.differentiate(batch, start, &trainable)?;
             if self.model.check_replayable().is_err() {
@@ -245,6 +255,8 @@ impl<M: Task> Trainer<M> {
             Some(all_reduce) => all_reduce.finish(&trainable)?,
             None => alone.unwrap_or_else(|| average.finish()),
         };
+        #[cfg(feature = "gpu")]
+        let gradients = self.with_product_sums(gradients, average.share());
 
         if let Some((idle, _)) = zip(&trainable, &gradients)
             .find(|(_, gradient)| self.steps == 0 && self.all_reduce.is_none() && gradient.is_none())
@@ -252,10 +264,8 @@ impl<M: Task> Trainer<M> {
             log::warn!("`{}` is trainable, but the first step's loss does not depend on it", idle.name);
         }
 
-        if self.batches == 1 {
-            // The optimizer's state is about to take its memory, beside the first batch's pages.
-            loss.device().memory_cleanup();
-        }
+        // The optimizer's state takes its memory in the first step.
+        self.release_outgrown_pages(&loss.device());
         let gradient_norm =
             self.optimizers.apply(learning_rate, &mut self.model, (trainable, gradients), replayed)?;
         if let Some(all_reduce) = self.all_reduce.as_mut().filter(|_| self.ranks.count() > 1) {
@@ -270,6 +280,13 @@ impl<M: Task> Trainer<M> {
         Ok(Step { loss, gradient_norm, replayed })
     }
 
+    /// Validation or the first batch outgrows CubeCL's first pages, which it would hold beside the new ones.
+    fn release_outgrown_pages(&self, device: &Device) {
+        if self.batches <= 1 {
+            device.memory_cleanup();
+        }
+    }
+
     /// Makes each step the mean over the batches of all these ranks, which must start from the same
     /// weights and take the same steps. The first step connects them: by NCCL on CUDA if all can load it,
     /// and otherwise by MPI. After an error in a step, a rank should exit, since the others wait for it.
@@ -279,6 +296,8 @@ impl<M: Task> Trainer<M> {
         Self {
             ranks,
             all_reduce: None,
+            #[cfg(feature = "gpu")]
+            accumulator: None,
             // A graph fills the buckets that it was recorded with, if any.
             #[cfg(feature = "gpu")]
             replay: self.replay.map(|_| Replay::new()),
@@ -337,6 +356,8 @@ impl<M: Task> Trainer<M> {
             first_stages: &self.first_stages,
             cross_entropy: self.loss,
             recompute: self.recompute,
+            #[cfg(feature = "gpu")]
+            accumulator: self.accumulator.as_ref(),
         };
         #[cfg(feature = "gpu")]
         if let Some(replay) = &mut self.replay {

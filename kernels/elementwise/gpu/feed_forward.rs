@@ -15,7 +15,7 @@ use crate::{
     },
     elementwise::{Node, Place, Program, Store, derivative},
     matmul::hopper::{
-        Factors, Layer, Layers, Strided, layers, persistent,
+        AccumulatingLinears, Factors, Layer, Layers, Strided, layers, persistent,
         tasks::{Blocks, Clusters, Cut},
     },
 };
@@ -62,6 +62,13 @@ impl FeedForward {
         // With fewer, narrower tasks would keep more of the card busy.
         let (clusters, cut) = kernel.cut(kernel.first.linears().blocks()[1], kernel.weights);
         (2 * cut.clusters(clusters) >= clusters.count).then_some(kernel)
+    }
+
+    /// The same kernel, with the operands of an [`AccumulatingLinears`] in place of all weights. None has an adapter.
+    pub fn accumulating(self) -> Self {
+        let [first, second] =
+            [&self.first, &self.second].map(|layers| Box::new(AccumulatingLinears(layers.linears().clone())));
+        Self { first, second, ..self }
     }
 
     fn result(&self) -> Store {

@@ -7,20 +7,16 @@ use std::iter::zip;
 
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
-use cubecl::zspace::metadata::Metadata;
 
 use super::{
     Adapter, BLOCK, Factors, Layer, Layers, Linears, Pieces, Strided,
     layers::MatrixGrads,
-    operands::view,
-    weights::{Placed, join},
+    slices::{Slices, Window, sum_windows},
+    weights::{Placed, join_into},
 };
 use crate::common::{
     Kernel, Spec,
-    gpu::{
-        Map, Rows, Slots,
-        cube::{required, unpack},
-    },
+    gpu::cube::{empty, required, unpack},
     tile::VECTOR16_LEN,
 };
 
@@ -61,17 +57,19 @@ impl Frozen {
         Some(Self { base: Linears::new(device, x, &from(inputs))?, adapters })
     }
 
-    /// One in another dtype than `x` is rounded for each product, since keeping that copy would cost memory.
+    /// Those in another dtype than `x` are rounded for each product, since keeping the copies would cost memory.
     fn weights(&self, weights: &[CubeTensor]) -> Pieces {
-        let rounded = |weight: &CubeTensor| {
+        let (mut operands, mut roundings) = (weights.to_vec(), Vec::new());
+        for (weight, operand) in zip(weights, &mut operands).filter(|(own, _)| own.dtype != self.base.dtype) {
             let [rows, columns] = weight.meta.shape().dims();
-            let spec = Spec::new([rows, columns.next_multiple_of(VECTOR16_LEN)], self.base.dtype);
-            join(&[Placed { weight, first_row: 0, columns: 0..spec.shape[1], scale: 1.0 }], &spec)
-        };
-        let operand = |weight: &CubeTensor| {
-            if weight.dtype == self.base.dtype { weight.clone() } else { rounded(weight) }
-        };
-        self.base.side_by_side(weights.iter().map(operand).map(Strided::matrix))
+            let columns = columns.next_multiple_of(VECTOR16_LEN);
+            *operand = empty(weight, &Spec::new([rows, columns], self.base.dtype));
+            roundings.push(([Placed { weight, first_row: 0, columns: 0..columns, scale: 1.0 }], &*operand));
+        }
+        if !roundings.is_empty() {
+            join_into(&Vec::from_iter(roundings.iter().map(|(whole, rounded)| (&whole[..], *rounded))));
+        }
+        self.base.side_by_side(operands.into_iter().map(Strided::matrix))
     }
 }
 
@@ -113,21 +111,24 @@ impl Adapters {
             ups.push(Placed { weight: &pair[1], first_row: first, columns: span.first..end, scale: 1.0 });
             covered = end;
         }
-        [join(&downs, &self.down.joined()), join(&ups, &self.up.joined())]
+        let [down, up] = [&self.down, &self.up].map(|product| empty(&matrices[0], &product.joined()));
+        join_into(&[(&downs, &down), (&ups, &up)]);
+        [down, up]
     }
 
-    /// Each adapter's two gradients, from the buffers of the joined matrices' gradients.
-    fn split(&self, downs: &CubeTensor, ups: &CubeTensor) -> Vec<Option<CubeTensor>> {
+    /// Each adapter's two gradients, from those of the joined matrices.
+    fn split(&self, downs: &Slices, ups: &Slices) -> Vec<Option<CubeTensor>> {
         let (inputs, ranks) = (self.down.dims[2], self.ranks());
         let pair = |&(Adapter { rank, scale }, layer, first): &(Adapter, usize, usize)| {
-            let down =
-                Rows::within(downs, Slots { offset: first, pitch: ranks, width: rank }, [1, 1, inputs, rank]);
-            let (up, width) = (self.up.weight_grad(ups, layer), self.up.spans[layer].width);
-            let mut own = view(&up, first * width, Metadata::new([rank, width], [width, 1]));
-            own.handle = own.handle.offset_end(((ranks - first - rank) * width * size_of::<f32>()) as u64);
-            [down.collect(Map::Scale(scale), &Spec::new([inputs, rank], DType::F32)), own].map(Some)
+            let span = self.up.spans[layer];
+            let pitch = span.width.next_multiple_of(2);
+            let first_up = span.first * ranks + first * pitch;
+            [
+                Window { slices: downs, first, dims: [inputs, rank], pitch: ranks, scale },
+                Window { slices: ups, first: first_up, dims: [rank, span.width], pitch, scale: 1.0 },
+            ]
         };
-        self.each.iter().flat_map(pair).collect()
+        sum_windows(&Vec::from_iter(self.each.iter().flat_map(pair))).into_iter().map(Some).collect()
     }
 }
 
@@ -183,7 +184,7 @@ impl Layers for Frozen {
             };
             adapters.up.project_in_slices(&factors, adapters.ranks(), &up, None)
         });
-        let (whole, ups) = adapters.up.differentiate(narrow, &up, y_grads, [sliced.is_none(), true], None);
+        let (whole, ups) = adapters.up.multiply_back(narrow, &up, y_grads, [sliced.is_none(), true], None);
         let narrow_grad = sliced.or(whole);
         let factors = Factors {
             left: left.with(Strided::tokens(required(narrow_grad.clone())), [0, steps * BLOCK]),
@@ -192,9 +193,10 @@ impl Layers for Frozen {
             steps: steps + adapters.ranks() / BLOCK,
         };
         let grads = move |x: Option<CubeTensor>| {
-            let (_, downs) =
-                adapters.down.differentiate(required(x), &down, vec![narrow_grad], [false, true], None);
-            [vec![None; count], adapters.split(&required(downs), &required(ups))].concat()
+            let (x, y_grads) = (required(x), vec![narrow_grad]);
+            let (_, downs) = adapters.down.multiply_back(x, &down, y_grads, [false, true], None);
+            let [downs, ups] = [downs, ups].map(|slices| slices.expect("both were wanted"));
+            [vec![None; count], adapters.split(&downs, &ups)].concat()
         };
         (factors, Box::new(grads))
     }

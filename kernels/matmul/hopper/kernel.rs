@@ -56,7 +56,7 @@ fn locate(parts: &Sequence<Part>, row: u32, column: u32, #[comptime] transposed:
     (source, (row - first_row) * SIDE, (column - first_block) * SIDE)
 }
 
-/// Lets a product over a chunk of tokens do nothing, if a count on the device says that none of them matter.
+/// Lets a product over a chunk of tokens stop after those that matter, by a count on the device.
 #[derive(CubeType, CubeLaunch)]
 pub struct Cutoff {
     count: ComptimeOption<Box<[u32]>>,
@@ -74,6 +74,22 @@ impl Cutoff {
             }
         }
     }
+
+    /// The tasks for the blocks of tokens that matter, which are the rows unless the product `sums_tokens`.
+    fn shortened(&self, tasks: Tasks, cluster_cubes: u32, #[comptime] sums_tokens: bool) -> Tasks {
+        #[comptime]
+        match &self.count {
+            ComptimeOption::Some(count) => {
+                let blocks = (count[0] - self.first_token).div_ceil(SIDE);
+                if sums_tokens {
+                    tasks.with_first_steps(blocks)
+                } else {
+                    tasks.with_first_rows(blocks.div_ceil(cluster_cubes * WARPGROUPS))
+                }
+            }
+            ComptimeOption::None => tasks,
+        }
+    }
 }
 
 /// The weights' gradients, each dense, from the place that its first block would have if all were
@@ -83,8 +99,21 @@ pub struct WeightGrads {
     pub data: Box<[Pair]>,
     pub rows: u32,
     pub slice_pairs: u32,
+    /// Unless this is 0, the parts are columns of one weight, which has this many pairs in a row.
+    pub whole_pairs: u32,
     /// 1 if the buffer holds an earlier result, to be added to.
     pub adds: u32,
+    /// Multiplies what is added. If it is 0, the buffer stays as it is.
+    pub factor: ComptimeOption<Box<[f32]>>,
+}
+
+#[cube]
+fn value_or_one(factor: &ComptimeOption<Box<[f32]>>) -> f32 {
+    #[comptime]
+    match factor {
+        ComptimeOption::Some(factor) => factor[0],
+        ComptimeOption::None => 1.0f32.runtime(),
+    }
 }
 
 /// A thread's place in its cluster. The warpgroup after those that multiply is the one that loads.
@@ -230,17 +259,21 @@ impl Worker {
         for blocks in 1..MOST_BLOCKS + 1 {
             if self.multiplies() && task.columns == blocks {
                 self.multiply(first, first + task.steps, blocks, shape);
+                let (factor, is_whole) = (value_or_one(&grads.factor), grads.whole_pairs > 0);
                 #[unroll]
                 for block in 0..blocks {
-                    let (_, _, first_block, pairs) = find(results, 0u32, task.first_column + block);
+                    let (_, _, own_block, own_pairs) = find(results, 0u32, task.first_column + block);
+                    let first_block = select(is_whole, 0u32, own_block);
+                    let pairs = select(is_whole, grads.whole_pairs, own_pairs);
                     let skipped = (task.first_column + block - first_block) * (SIDE / 2);
                     let part = task.slice * grads.slice_pairs + first_block * (SIDE / 2) * grads.rows;
                     let (start, rows) = (part + row * pairs + skipped, grads.rows - row);
                     let mut sum = self.sum.block(block);
                     if grads.adds == 1 {
-                        sum.add_pairs(&grads.data, start, pairs, rows, pairs - skipped);
+                        sum.scale_and_add_pairs(factor, &grads.data, start, pairs, rows, pairs - skipped);
                     }
-                    sum.emit_pairs(&mut grads.data, start, pairs, rows, pairs - skipped);
+                    let written = select(factor == 0.0f32, 0u32, rows);
+                    sum.emit_pairs(&mut grads.data, start, pairs, written, pairs - skipped);
                 }
             }
         }
@@ -343,6 +376,7 @@ pub fn project(
     #[comptime] shape: WideShape,
 ) {
     cutoff.end_if_passed();
+    let tasks = cutoff.shortened(tasks, cluster_cubes, false);
     let worker = Worker::open(launch, cluster_cubes, comptime![shape.format]);
     for index in range_stepped(worker.cluster, tasks.count, worker.clusters) {
         worker.project(&tasks.task(index), &x, &weights, &*y, comptime![shape.right_transposed]);
@@ -350,7 +384,7 @@ pub fn project(
     worker.close();
 }
 
-/// [`project`] with split-K, for a result that is too small to fill the card. `result` only gives its width.
+/// [`project`] in f32, with split-K for a result that is too small to fill the card. `result` only gives its width.
 #[cube(launch_unchecked, cluster_dim = CubeDim::new_1d(CLUSTER_CUBES))]
 #[allow(clippy::too_many_arguments)]
 pub fn project_in_slices(
@@ -365,6 +399,7 @@ pub fn project_in_slices(
     #[comptime] shape: WideShape,
 ) {
     cutoff.end_if_passed();
+    let tasks = cutoff.shortened(tasks, cluster_cubes, comptime![shape.left_transposed]);
     let worker = Worker::open(launch, cluster_cubes, comptime![shape.format]);
     for index in range_stepped(worker.cluster, tasks.count, worker.clusters) {
         worker.sum_slice(&tasks.task(index), &x, &weights, &result, &mut slices, shape);

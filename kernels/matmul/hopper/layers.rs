@@ -3,7 +3,7 @@
 use burn::tensor::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 
-use super::{Factors, Linears, Strided, frozen::Frozen};
+use super::{Factors, Linears, frozen::Frozen};
 use crate::common::{Kernel, Spec};
 
 /// LoRA's `scale down up`, with both matrices in f32.
@@ -60,7 +60,7 @@ impl Layers for Linears {
     }
 
     fn matrices(&self) -> usize {
-        self.spans.len()
+        self.weight_spans.len()
     }
 
     fn factors(&self, x: CubeTensor, matrices: &[CubeTensor]) -> (Factors, Vec<CubeTensor>) {
@@ -75,12 +75,7 @@ impl Layers for Linears {
         y_grads: Vec<CubeTensor>,
         wanted: &'a [bool],
     ) -> (Factors, MatrixGrads<'a>) {
-        let factors = Factors {
-            left: self.side_by_side(y_grads.iter().cloned().map(Strided::tokens)),
-            right: Strided::dense(&saved[0]).into(),
-            right_transposed: true,
-            steps: self.blocks()[2],
-        };
+        let factors = self.factors_back(&y_grads, &saved[0]);
         let grads = move |x| match wanted.contains(&true) {
             true => {
                 let y_grads = y_grads.into_iter().map(Some).collect();

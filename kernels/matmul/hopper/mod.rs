@@ -3,10 +3,12 @@
 //! The weights are rounded into one matrix, each from the start of a block of columns, and the outputs
 //! are views of one result. Their gradients are read where they lie.
 
+mod accumulating;
 mod frozen;
 pub mod kernel;
 mod layers;
 mod operands;
+mod slices;
 pub mod tasks;
 mod weights;
 
@@ -16,15 +18,17 @@ use burn::{backend::ops::FloatTensorOps, tensor::DType};
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::cast, tensor::CubeTensor};
 use cubecl::{prelude::*, zspace::metadata::Metadata};
 
+pub use self::{
+    accumulating::AccumulatingLinears,
+    layers::{Adapter, Layer, Layers, layers},
+    operands::{Factors, Pieces, Strided},
+};
 use self::{
     kernel::{CutoffLaunch, WeightGradsLaunch},
     operands::view,
+    slices::Slices,
     tasks::{Clusters, Cut, Deal, WARPGROUPS},
     weights::Placed,
-};
-pub use self::{
-    layers::{Adapter, Layer, Layers, layers},
-    operands::{Factors, Pieces, Strided},
 };
 use crate::common::{
     Kernel, Spec,
@@ -52,8 +56,10 @@ const MOST_WEIGHTS: usize = 4;
 const BLOCK: usize = SIDE as usize;
 /// A sum of fewer steps takes less time than the launch that would add its slices.
 const LONG_STEPS: usize = 32;
+/// Under a cutoff, a product is sliced so that this many blocks of tokens fill the card.
+const CUTOFF_BLOCKS: usize = 8;
 
-/// Where a weight lies among the joined columns.
+/// Where a weight or a result lies among the joined columns.
 #[derive(Clone, Copy, Debug)]
 struct Span {
     first: usize,
@@ -64,16 +70,29 @@ impl Span {
     fn end(self) -> usize {
         self.first + self.width
     }
+
+    /// Each starts a block.
+    fn side_by_side(widths: impl Iterator<Item = usize>) -> Vec<Self> {
+        let spans = widths.scan(0, |next, width| {
+            let span = Self { first: *next, width };
+            *next = span.end().next_multiple_of(BLOCK);
+            Some(span)
+        });
+        spans.collect()
+    }
 }
 
 /// `x weight` for each of some f32 weights, or for one in half precision, with `x` as `[batch, time, inputs]` in half precision.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Linears {
     dims: [usize; 3],
     dtype: DType,
     weight_dtype: DType,
     format: Format,
+    /// Of the results.
     spans: Vec<Span>,
+    /// The same, unless one weight's result is cut [into parts](Self::in_parts).
+    weight_spans: Vec<Span>,
     pub sms: usize,
     /// Whether the only weight, its rounded copy and its gradient all lie transposed.
     is_flipped: bool,
@@ -95,11 +114,7 @@ impl Linears {
         if !can_join || !matches!(hardware(device), Ok((Engine::Wgmma, _))) {
             return None;
         }
-        let spans = weights.iter().scan(0, |next, weight| {
-            let span = Span { first: *next, width: weight.shape[1] };
-            *next = span.end().next_multiple_of(BLOCK);
-            Some(span)
-        });
+        let spans = Span::side_by_side(weights.iter().map(|weight| weight.shape[1]));
         let sms = device.client().properties().hardware.num_streaming_multiprocessors? as usize;
         let (dtype, weight_dtype) = (x.dtype, weights[0].dtype);
         let kernel = Self {
@@ -107,7 +122,8 @@ impl Linears {
             dtype,
             weight_dtype,
             format,
-            spans: spans.collect(),
+            weight_spans: spans.clone(),
+            spans,
             sms,
             is_flipped: false,
         };
@@ -119,6 +135,14 @@ impl Linears {
         check_fits(device, "the joined rows", &widest, VECTOR16_LEN).ok()?;
         check_fits(device, "the joined gradients", &Spec { dtype: DType::F32, ..kernel.joined() }, 1).ok()?;
         Some(kernel)
+    }
+
+    /// The same product with results of these widths, which are the weights' own or cover the only one. `None` if a
+    /// part of that would start inside a block.
+    pub fn in_parts(self, widths: &[usize]) -> Option<Self> {
+        let spans = Span::side_by_side(widths.iter().copied());
+        (spans.len() <= MOST_WEIGHTS && spans.last()?.end() == self.columns(1))
+            .then_some(Self { spans, ..self })
     }
 
     /// Suits the product to its only weight, if that lies transposed as a tied head does. No copy then transposes anything.
@@ -154,13 +178,17 @@ impl Linears {
                 return weight;
             }
         }
+        weights::join(&self.placed(weights), &self.joined())
+    }
+
+    fn placed<'a>(&self, weights: &'a [CubeTensor]) -> Vec<Placed<'a>> {
         let place = |(weight, span): (_, &Span)| Placed {
             weight,
             first_row: 0,
             columns: span.first..span.end().next_multiple_of(BLOCK),
             scale: 1.0,
         };
-        weights::join(&Vec::from_iter(zip(weights, &self.spans).map(place)), &self.joined())
+        zip(weights, &self.weight_spans).map(place).collect()
     }
 
     /// Rows for each token, which are `pitch` apart.
@@ -193,7 +221,7 @@ impl Linears {
 
     /// The gradient of the weight of this index, from the buffer of all.
     pub fn weight_grad(&self, grads: &CubeTensor, index: usize) -> CubeTensor {
-        let (inputs, Span { first, width }) = (self.dims[2], self.spans[index]);
+        let (inputs, Span { first, width }) = (self.dims[2], self.weight_spans[index]);
         if self.is_flipped {
             return cast(view(grads, 0, Metadata::new([inputs, width], [1, inputs])), self.weight_dtype);
         }
@@ -215,7 +243,17 @@ impl Linears {
         Factors { left, right, right_transposed: self.is_flipped, steps: self.blocks()[1] }
     }
 
-    /// A product that gives the joined columns, as a result for each weight.
+    /// The operands of the gradient of `x`.
+    fn factors_back(&self, y_grads: &[CubeTensor], joined: &CubeTensor) -> Factors {
+        Factors {
+            left: self.side_by_side(y_grads.iter().cloned().map(Strided::tokens)),
+            right: Strided::dense(joined).into(),
+            right_transposed: true,
+            steps: self.blocks()[2],
+        }
+    }
+
+    /// A product that gives the joined columns, cut into the results.
     pub fn project(&self, factors: &Factors, beside: &CubeTensor, cutoff: Cutoff) -> Vec<CubeTensor> {
         // Rows that start at whole cache lines are quicker to write and to read.
         let y =
@@ -268,35 +306,40 @@ impl Linears {
         cutoff: Cutoff,
     ) -> CubeTensor {
         let (result, tokens) = (self.per_token(beside, width), self.dims[0] * self.dims[1]);
-        let (blocks, length) = ([self.blocks()[0], factors.steps, width.div_ceil(BLOCK)], tokens * width);
+        let blocks @ [rows, steps, columns] = [self.blocks()[0], factors.steps, width.div_ceil(BLOCK)];
         let clusters = Clusters::new(blocks, self.sms);
-        let Deal { weights: cut, clusters: busy, .. } = Deal::best(blocks, [0, 1, 1], clusters);
-        let partials = empty(beside, &Spec::new([cut.slices * length], DType::F32));
-        let (count, dim, launch) = persistent(&partials, busy * clusters.cubes);
-        // SAFETY: TMA keeps within the operands, and the stores are masked by the result's rows and columns.
-        unsafe {
-            kernel::project_in_slices::launch_unchecked(
-                &partials.client,
-                count,
-                dim,
-                launch,
-                clusters.cubes as u32,
-                cut.launch_arg(),
-                bind(cutoff),
-                factors.left.bind(),
-                factors.right.bind(),
-                Pieces::from(result.clone()).bind(),
-                WeightGradsLaunch::new(
-                    partials.clone().into_buffer_arg(),
-                    tokens as u32,
-                    length as u32 / 2,
-                    0,
-                ),
-                self.shape(factors),
-            );
-        }
+        let filling = if cutoff.is_some() { rows.min(CUTOFF_BLOCKS) } else { rows };
+        let cut =
+            Deal::best([filling, steps, columns], [0, 1, 1], clusters).weights.with_rows(rows, clusters);
+        let partials = empty(beside, &Spec::new([cut.slices * tokens * width], DType::F32));
+        let target = f32_target(&partials, tokens, tokens * width, false);
+        let operands = [&factors.left, &factors.right, &result.clone().into()];
+        multiply_in_f32(operands, self.shape(factors), (cut, clusters), cutoff, (&partials, target));
         sum_slices(partials, cut.slices, &result.tensor);
         self.columns_of(&result, Span { first: 0, width })
+    }
+
+    /// The buffer that [`weight_grad`](Self::weight_grad) reads, for the only weight. Such a buffer from before, which nothing
+    /// else may hold, is added to. Without one, the cutoff must leave some token.
+    pub fn add_weight_grad(
+        &self,
+        x: CubeTensor,
+        y_grad: CubeTensor,
+        earlier: Option<CubeTensor>,
+        cutoff: Cutoff,
+    ) -> CubeTensor {
+        let adds = earlier.is_some();
+        let sum = earlier.unwrap_or_else(|| empty(&x, &Spec::new([self.grad_len()], DType::F32)));
+        let [left, right] = if self.is_flipped { [y_grad, x] } else { [x, y_grad] }.map(Strided::tokens);
+        let ([tokens, rows], [_, columns]) = (left.dims, right.dims);
+        let blocks = [rows, tokens, columns].map(|size| size.div_ceil(BLOCK));
+        let clusters = Clusters::new(blocks, self.sms);
+        let target = f32_target(&sum, rows, 0, adds);
+        let shape = WideShape { left_transposed: true, right_transposed: false, format: self.format };
+        let [left, right] = [left, right].map(Pieces::from);
+        let cut = Cut::alone(blocks, clusters);
+        multiply_in_f32([&left, &right, &right], shape, (cut, clusters), cutoff, (&sum, target));
+        sum
     }
 
     /// Whether a product of this many steps with one block of columns would leave most of the card idle for long.
@@ -311,7 +354,7 @@ impl Linears {
         zip(y_grads, &self.spans).map(|(grad, span)| grad.unwrap_or_else(|| no_grad(span))).collect()
     }
 
-    /// Matrices that lie at the weights' columns.
+    /// Matrices that lie at the results' columns.
     fn side_by_side(&self, matrices: impl Iterator<Item = Strided>) -> Pieces {
         Pieces::side_by_side(zip(matrices, self.spans.iter().map(|span| span.first)))
     }
@@ -326,6 +369,29 @@ impl Linears {
         wanted: [bool; 2],
         earlier: Option<CubeTensor>,
     ) -> (Option<CubeTensor>, Option<CubeTensor>) {
+        let sum = earlier.as_ref().map(|sum| (sum, None));
+        let (x_grad, partials) = self.multiply_back(x, joined, output_grads, wanted, sum);
+        let grads = partials.map(|Slices { partials, count, .. }| {
+            if count == 1 {
+                return partials;
+            }
+            let sum = empty(joined, &Spec::new([self.grad_len()], DType::F32));
+            sum_slices(partials, count, &sum);
+            sum
+        });
+        (x_grad, grads.into_iter().chain(earlier).reduce(CubeBackend::float_add).filter(|_| wanted[1]))
+    }
+
+    /// Returns the gradient of `x`, and the slices of the weights' gradients. A product without
+    /// slices instead adds to `sum`, if there is one, after multiplying by any `[1]` factor beside it.
+    fn multiply_back(
+        &self,
+        x: CubeTensor,
+        joined: &CubeTensor,
+        output_grads: Vec<Option<CubeTensor>>,
+        wanted: [bool; 2],
+        sum: Option<(&CubeTensor, Option<&CubeTensor>)>,
+    ) -> (Option<CubeTensor>, Option<Slices>) {
         let (width, x) = (self.dims[2], Strided::tokens(x));
         let y_grads = self.side_by_side(self.or_zeros(output_grads, joined).into_iter().map(Strided::tokens));
         let ([tokens, rows, columns], wants_weights) = (self.blocks(), wanted[1]);
@@ -338,12 +404,10 @@ impl Linears {
         );
         let x_grad = wanted[0].then(|| self.per_token(joined, width.next_multiple_of(VECTOR16_LEN)));
         let slices = deal.weights.slices;
-        let (adds, length) =
-            (earlier.is_some() && slices == 1, if wants_weights { slices * self.grad_len() } else { 4 });
-        let partials = earlier
-            .clone()
-            .filter(|_| adds)
-            .unwrap_or_else(|| empty(joined, &Spec::new([length], DType::F32)));
+        let (sum, factor) = sum.filter(|_| slices == 1).unzip();
+        let length = if wants_weights { slices * self.grad_len() } else { 4 };
+        let partials = sum.cloned().unwrap_or_else(|| empty(joined, &Spec::new([length], DType::F32)));
+        let whole_pairs = if self.spans.len() > self.weight_spans.len() { self.columns(2) / 2 } else { 0 };
         let (count, dim, launch) = persistent(joined, deal.clusters * clusters.cubes);
         // SAFETY: TMA keeps within its tensors, and the weights' gradients are masked by
         // their rows and columns. A gradient that is not wanted has no tasks.
@@ -363,21 +427,23 @@ impl Linears {
                     partials.clone().into_buffer_arg(),
                     if self.is_flipped { self.columns(1) } else { width } as u32,
                     self.grad_len() as u32 / 2,
-                    adds.into(),
+                    whole_pairs as u32,
+                    sum.is_some().into(),
+                    factor.flatten().cloned().map(CubeTensor::into_buffer_arg).into(),
                 ),
                 self.format,
                 self.is_flipped,
             );
         }
-        let grads = if slices == 1 {
-            partials
-        } else {
-            let sum = empty(joined, &Spec::new([self.grad_len()], DType::F32));
-            sum_slices(partials, slices, &sum);
-            sum
-        };
-        let grads = earlier.filter(|_| !adds).into_iter().fold(grads, CubeBackend::float_add);
-        (x_grad.map(|rows| self.columns_of(&rows, Span { first: 0, width })), wants_weights.then_some(grads))
+        let x_grad = x_grad.map(|rows| self.columns_of(&rows, Span { first: 0, width }));
+        (
+            x_grad,
+            (wants_weights && sum.is_none()).then_some(Slices {
+                partials,
+                count: slices,
+                length: self.grad_len(),
+            }),
+        )
     }
 }
 
@@ -409,7 +475,7 @@ impl Kernel<CubeTensor> for Linears {
         let (x_grad, grads) = self.differentiate(x, &saved[0], output_grads, sides, None);
         let weight_grad =
             |index: usize| Some(self.weight_grad(grads.as_ref().filter(|_| wanted[1 + index])?, index));
-        [x_grad].into_iter().chain((0..self.spans.len()).map(weight_grad)).collect()
+        [x_grad].into_iter().chain((0..self.weight_spans.len()).map(weight_grad)).collect()
     }
 }
 
@@ -422,6 +488,40 @@ pub fn persistent(beside: &CubeTensor, cubes: usize) -> (CubeCount, CubeDim, Lau
         CubeDim::new_2d(THREADS, WARPGROUPS + 1),
         launch,
     )
+}
+
+/// A matrix of this many rows for each slice, `slice_len` apart. It may be added to.
+fn f32_target(buffer: &CubeTensor, rows: usize, slice_len: usize, adds: bool) -> WeightGradsLaunch {
+    let data = buffer.clone().into_buffer_arg();
+    WeightGradsLaunch::new(data, rows as u32, (slice_len / 2) as u32, 0, adds.into(), None.into())
+}
+
+/// `left right` to a buffer, which must hold the target's rows for each slice, as wide as `result`.
+fn multiply_in_f32(
+    [left, right, result]: [&Pieces; 3],
+    shape: WideShape,
+    (cut, clusters): (Cut, Clusters),
+    cutoff: Cutoff,
+    (buffer, target): (&CubeTensor, WeightGradsLaunch),
+) {
+    let (count, dim, launch) = persistent(buffer, cut.clusters(clusters) * clusters.cubes);
+    // SAFETY: TMA keeps within the operands, and the stores are masked by the result's rows and columns.
+    unsafe {
+        kernel::project_in_slices::launch_unchecked(
+            &buffer.client,
+            count,
+            dim,
+            launch,
+            clusters.cubes as u32,
+            cut.launch_arg(),
+            bind(cutoff),
+            left.bind(),
+            right.bind(),
+            result.bind(),
+            target,
+            shape,
+        );
+    }
 }
 
 /// Fills the contiguous `sum`, which has a multiple of four elements.

@@ -90,6 +90,12 @@ impl Cut {
             .expect("there is a cut for each width")
     }
 
+    /// Tasks of the same width and length, for a product with more rows.
+    pub fn with_rows(&self, rows: usize, clusters: Clusters) -> Self {
+        let [_, steps, columns] = self.blocks;
+        Self::new([rows, steps, columns], columns.div_ceil(self.column_tasks), self.slices, clusters)
+    }
+
     pub fn clusters(&self, clusters: Clusters) -> usize {
         self.count.min(clusters.count)
     }
@@ -188,6 +194,29 @@ pub struct Task {
 
 #[cube]
 impl Tasks {
+    /// Those in this many rows of tasks, of which there must be at least one.
+    pub fn with_first_rows(&self, most: u32) -> Tasks {
+        let row_tasks = self.row_tasks.min(most);
+        self.resized(self.count / self.row_tasks * row_tasks, row_tasks, self.steps)
+    }
+
+    /// Each ends after this many steps, of which there must be at least one. There must be one slice.
+    pub fn with_first_steps(&self, most: u32) -> Tasks {
+        self.resized(self.count, self.row_tasks, self.steps.min(most))
+    }
+
+    fn resized(&self, count: u32, row_tasks: u32, steps: u32) -> Tasks {
+        Tasks {
+            count,
+            row_tasks,
+            column_tasks: self.column_tasks,
+            band: self.band,
+            columns: self.columns,
+            steps,
+            slice_steps: self.slice_steps,
+        }
+    }
+
     pub fn task(&self, index: u32) -> Task {
         let (per_slice, per_band) = (self.row_tasks * self.column_tasks, self.band * self.column_tasks);
         let (slice, place) = (index / per_slice, index % per_slice);

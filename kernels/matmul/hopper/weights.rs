@@ -13,7 +13,11 @@ use crate::common::{
         cube::{empty, grid},
         dense::contiguous,
     },
-    tile::{Format, THREADS, VECTOR16_LEN, Words, arguments::format, pack},
+    tile::{
+        Format, THREADS, VECTOR16_LEN, Words,
+        arguments::{buffer, format},
+        pack,
+    },
 };
 
 /// A weight's place in the joined matrix. It starts at a whole 16-byte vector.
@@ -26,7 +30,29 @@ pub struct Placed<'a> {
 }
 
 pub fn join(weights: &[Placed], spec: &Spec) -> CubeTensor {
-    let (joined, [rows, columns]) = (empty(weights[0].weight, spec), spec.shape.dims());
+    let joined = empty(weights[0].weight, spec);
+    join_into(&[(weights, &joined)]);
+    joined
+}
+
+/// Fills contiguous matrices of one dtype, in one launch.
+pub fn join_into(matrices: &[(&[Placed], &CubeTensor)]) {
+    let (_, first) = matrices[0];
+    let vector16s: usize = matrices.iter().map(|(_, joined)| joined.meta.num_elements() / VECTOR16_LEN).sum();
+    // SAFETY: reads are clamped to each weight's own shape, and threads past the last 16-byte vector do nothing.
+    unsafe {
+        join_weights::launch_unchecked(
+            &first.client,
+            grid(&first.client, vector16s.div_ceil(THREADS as usize)),
+            CubeDim::new_1d(THREADS),
+            matrices.iter().map(|(weights, joined)| bind(weights, joined.meta.shape().dims())).collect(),
+            matrices.iter().map(|(_, joined)| buffer(joined)).collect(),
+            format(first),
+        );
+    }
+}
+
+fn bind(weights: &[Placed], [rows, columns]: [usize; 2]) -> JoinedLaunch {
     let bind = |index: usize| {
         let Placed { weight, first_row, columns, scale } = &weights[index.min(weights.len() - 1)];
         let weight = cast((*weight).clone(), DType::F32);
@@ -40,21 +66,21 @@ pub fn join(weights: &[Placed], spec: &Spec) -> CubeTensor {
         let data = weight.into_buffer_arg();
         WeightLaunch::new(data, row_stride, column_stride, first_row, rows, first, end, padded_end, *scale)
     };
-    // SAFETY: reads are clamped to each weight's own shape, and threads past the last 16-byte vector do nothing.
-    unsafe {
-        join_weights::launch_unchecked(
-            &joined.client,
-            grid(&joined.client, (rows * columns / VECTOR16_LEN).div_ceil(THREADS as usize)),
-            CubeDim::new_1d(THREADS),
-            (0..if weights.len() == 1 { 1 } else { MOST_WEIGHTS }).map(bind).collect(),
-            joined.clone().into_buffer_arg(),
-            rows as u32,
-            (columns / VECTOR16_LEN) as u32,
-            (weights[0].weight.meta.strides()[0] == 1).into(),
-            format(&joined),
-        );
-    }
-    joined
+    JoinedLaunch::new(
+        (0..if weights.len() == 1 { 1 } else { MOST_WEIGHTS }).map(bind).collect(),
+        rows as u32,
+        (columns / VECTOR16_LEN) as u32,
+        (weights[0].weight.meta.strides()[0] == 1).into(),
+    )
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Joined {
+    weights: Sequence<Weight>,
+    rows: u32,
+    vector16s: u32,
+    /// If this is 1, neighbouring threads go down the rows, so that they read neighbours.
+    is_transposed: u32,
 }
 
 #[derive(CubeType, CubeLaunch)]
@@ -71,37 +97,47 @@ struct Weight {
     scale: f32,
 }
 
-/// Each thread writes one 16-byte vector. Neighbours go down the rows if `is_transposed` is 1, so that they read neighbours.
+/// Each thread writes one 16-byte vector.
 #[cube(launch_unchecked)]
 fn join_weights(
-    weights: Sequence<Weight>,
-    joined: &mut [Words],
-    rows: u32,
-    vector16s: u32,
-    is_transposed: u32,
+    matrices: &Sequence<Joined>,
+    targets: &mut Sequence<Box<[Words]>>,
     #[comptime] format: Format,
 ) {
     let position = ABSOLUTE_POS as u32;
-    if position >= rows * vector16s {
-        terminate!();
-    }
-    let row = select(is_transposed == 1, position % rows, position / vector16s);
-    let vector16 = select(is_transposed == 1, position / rows, position % vector16s);
-    let column = vector16 * VECTOR16_LEN as u32;
+    let mut first = 0u32;
     #[unroll]
-    for index in 0..weights.len() {
-        let weight = weights.index(index);
-        if column >= weight.first && column < weight.padded_end {
-            let mut words = Words::empty();
-            #[unroll]
-            for i in 0..4usize {
-                let even = column + comptime![2 * i as u32];
-                words.insert(
-                    i,
-                    pack(weight.at(row, even), weight.at(row, even + 1), comptime![format.ptx_name()]),
-                );
+    for index in 0..matrices.len() {
+        let matrix = matrices.index(index);
+        let end = first + matrix.rows * matrix.vector16s;
+        if first <= position && position < end {
+            matrix.fill(targets.index_mut(index), position - first, format);
+        }
+        first = end;
+    }
+}
+
+#[cube]
+impl Joined {
+    fn fill(&self, target: &mut [Words], position: u32, #[comptime] format: Format) {
+        let row = select(self.is_transposed == 1, position % self.rows, position / self.vector16s);
+        let vector16 = select(self.is_transposed == 1, position / self.rows, position % self.vector16s);
+        let column = vector16 * VECTOR16_LEN as u32;
+        #[unroll]
+        for index in 0..self.weights.len() {
+            let weight = self.weights.index(index);
+            if column >= weight.first && column < weight.padded_end {
+                let mut words = Words::empty();
+                #[unroll]
+                for i in 0..4usize {
+                    let even = column + comptime![2 * i as u32];
+                    words.insert(
+                        i,
+                        pack(weight.at(row, even), weight.at(row, even + 1), comptime![format.ptx_name()]),
+                    );
+                }
+                target[(row * self.vector16s + vector16) as usize] = words;
             }
-            joined[(row * vector16s + vector16) as usize] = words;
         }
     }
 }

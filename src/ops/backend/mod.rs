@@ -108,6 +108,22 @@ where
     autodiff::track::<B, C>(kernel, inputs).into_iter().map(wrap::<Autodiff<B, C>>).collect()
 }
 
+/// Where a tensor on a GPU stands in Burn's graph, if it has autodiff.
+#[cfg(feature = "gpu")]
+pub(super) fn node_on_gpu(tensor: DispatchTensor) -> Option<burn::backend::autodiff::NodeId> {
+    use burn::backend::Cube;
+
+    match tensor.autodiff {
+        DispatchAutodiffContext::Disabled => None,
+        DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Disabled) => {
+            Some(unwrap::<Autodiff<Cube, NoCheckpointing>>(tensor).id())
+        }
+        DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Balanced) => {
+            Some(unwrap::<Autodiff<Cube, BalancedCheckpointing>>(tensor).id())
+        }
+    }
+}
+
 fn unwrap<B: Backend>(tensor: DispatchTensor) -> FloatTensor<B>
 where
     DispatchTensor: DispatchKindConversion<B>,

@@ -5,13 +5,15 @@ use std::{iter::zip, ops::Range};
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
     Documents,
+    blocks::{GatedMlpConfig, Mamba2Config, Precision},
+    models::{Architecture, LanguageModelConfig},
     train::{Batch, ClippedAdamWConfig, CrossEntropy, MuonConfig, TrainerConfig},
 };
 
 use super::{hybrid, tokens, with_random_weights};
 use crate::{
     blocks::harness::{refused, weights},
-    support::{Array, Report, Tolerance},
+    support::{Array, Report, Tolerance, devices, in_fresh_process},
 };
 
 const TIME: usize = 6;
@@ -54,6 +56,60 @@ fn several_batches_train_as_one_with_all_their_rows() {
         &["continue [2, 2]", "[1, 2, 1]"],
     );
     refused(split.step(0.05, batch(3, 0..4, &device).continuing_rows(&[true])), &["has 1 flags", "4"]);
+}
+
+/// With a count of targets that is a power of two, the mean over copies of a batch is exactly that batch's.
+#[test]
+fn a_gpu_sums_copies_of_a_batch_to_its_own_bits() {
+    in_fresh_process(concat!(module_path!(), "::a_gpu_sums_copies_of_a_batch_to_its_own_bits"), || {
+        let of_block =
+            |width, block| LanguageModelConfig::new(Architecture::GatedDelta, 32, width, vec![block]);
+        let mlp = |width, hidden| {
+            of_block(width, GatedMlpConfig::new(width).with_hidden_width(Some(hidden)).into())
+        };
+        for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+            let mut cases = vec![(mlp(12, 201), 8)];
+            if name == "cuda" {
+                // Hopper's product with and without slices: for every block, with epilogues, and in parts.
+                let mamba2 = of_block(128, Mamba2Config::new(128).into());
+                let large = [(hybrid(32, 64), 64), (mlp(264, 4608), 128), (mlp(72, 512), 2048)];
+                let all = large.into_iter().chain([(mamba2.clone(), 64), (mamba2, 2048)]);
+                cases.extend(all.map(|(model, time)| (model.with_precision(Precision::Bf16), time)));
+            }
+            for (case, (model, time)) in cases.into_iter().enumerate() {
+                let model = with_random_weights(&model, &device.clone().autodiff(), DType::F32);
+                let ids =
+                    |first| tokens(2, (first..first + 2 * time).map(|place| place % 23 * 7 % 32), &device);
+                let train = |config: TrainerConfig, copies: [usize; 4]| {
+                    let mut trainer = config.init(model.clone()).unwrap();
+                    let steps = zip(0.., copies).map(|(step, copies)| {
+                        let mut batches = vec![Batch::new(ids(step), ids(step + 1)).stateless(); copies];
+                        if copies > 1 {
+                            let ignored = tokens(2, (0..2 * time).map(|_| -1), &device);
+                            batches.insert(1, Batch::new(ids(9), ignored).stateless());
+                        }
+                        let step = trainer.step_over(0.05, batches).unwrap();
+                        (step.replayed, Array::from_tensor(step.gradient_norm))
+                    });
+                    let (replayed, norms): (Vec<_>, Vec<_>) = steps.unzip();
+                    assert!(
+                        norms.iter().all(|norm| norm.values[0] > 0.0),
+                        "case {case} on {name}: {norms:?}"
+                    );
+                    assert_eq!(replayed[3], config.replay, "case {case} on {name}");
+                    (norms, weights(&trainer.into_model()))
+                };
+                let want = train(config(), [1; 4]);
+                for config in [config(), config().with_replay(false), config().with_recompute(true)] {
+                    // The graph is recorded when the sums hold a batch already.
+                    let got = train(config.clone(), [1, 2, 1, 2]);
+                    assert_eq!(got.0, want.0, "case {case} on {name} with {config:?}");
+                    assert!(got.1 == want.1, "the weights differ in case {case} on {name} with {config:?}");
+                }
+            }
+        }
+        String::new()
+    });
 }
 
 #[test]
