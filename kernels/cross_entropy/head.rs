@@ -8,8 +8,8 @@ use super::LossPasses;
 use crate::common::Kernel;
 
 pub trait Head<T> {
-    /// The tokens of each chunk but the last, which are at most these.
-    fn chunk_tokens(&self, most: usize) -> usize {
+    /// How many of all tokens each chunk but the last has, which is at most `most`.
+    fn chunk_tokens(&self, _tokens: usize, most: usize) -> usize {
         most
     }
 
@@ -36,6 +36,7 @@ pub trait Head<T> {
 /// Each chunk is an ordinary product.
 pub struct PlainHead<B: LossPasses> {
     weight: FloatTensor<B>,
+    common_product: Option<Arc<dyn Kernel<FloatTensor<B>>>>,
     product: Option<Arc<dyn Kernel<FloatTensor<B>>>>,
     saved: Vec<FloatTensor<B>>,
     weight_grad: Option<FloatTensor<B>>,
@@ -43,13 +44,19 @@ pub struct PlainHead<B: LossPasses> {
 
 impl<B: LossPasses> PlainHead<B> {
     pub fn new(weight: FloatTensor<B>) -> Self {
-        Self { weight, product: None, saved: Vec::new(), weight_grad: None }
+        Self { weight, common_product: None, product: None, saved: Vec::new(), weight_grad: None }
+    }
+
+    /// With this product for every chunk, in place of the backend's.
+    pub fn with_product(self, product: Arc<dyn Kernel<FloatTensor<B>>>) -> Self {
+        Self { common_product: Some(product), ..self }
     }
 }
 
 impl<B: LossPasses> Head<FloatTensor<B>> for PlainHead<B> {
     fn forward(&mut self, x: FloatTensor<B>, save: bool) -> FloatTensor<B> {
-        let product = self.product.insert(B::product(&x, &self.weight));
+        let product = self.common_product.clone().unwrap_or_else(|| B::product(&x, &self.weight));
+        let product = self.product.insert(product);
         self.saved = product.forward(vec![Some(x), Some(self.weight.clone())], save);
         self.saved.remove(0)
     }

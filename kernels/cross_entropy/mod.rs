@@ -50,8 +50,12 @@ pub trait LossPasses: Backend {
         Box::new(PlainHead::<Self>::new(weight))
     }
 
-    /// A better one for a weight that takes no gradient, if there is any.
-    fn frozen_head(_chunk: &Spec, _weight: &FloatTensor<Self>) -> Option<Box<dyn Head<FloatTensor<Self>>>> {
+    /// One that skips the tokens without targets, if there is any.
+    fn sparse_head(
+        _chunk: &Spec,
+        _weight: &FloatTensor<Self>,
+        _learns: bool,
+    ) -> Option<Box<dyn Head<FloatTensor<Self>>>> {
         None
     }
 }
@@ -88,12 +92,15 @@ impl<B: LossPasses> Kernel<FloatTensor<B>> for TokenLosses<B> {
 /// The forward finds the gradients too, a chunk of tokens at a time, so that logits are written
 /// once, replaced by their gradient, and gone before the next chunk's are made.
 #[derive(Debug)]
-pub struct HeadLoss<B> {
+pub struct HeadLoss<B: Backend> {
     pub loss: Loss,
     pub chunk_tokens: usize,
+    /// Whether skipping the tokens without targets pays even for a weight that learns.
+    pub has_sparse_targets: bool,
     /// Of `x` and of `weight`, where they take a gradient.
     pub grads: [Option<Spec>; 2],
-    pub backend: PhantomData<B>,
+    /// What multiplies each chunk, if not the backend's own choice.
+    pub product: Option<Arc<dyn Kernel<FloatTensor<B>>>>,
 }
 
 impl<B: LossPasses> Kernel<FloatTensor<B>> for HeadLoss<B> {
@@ -110,12 +117,15 @@ impl<B: LossPasses> Kernel<FloatTensor<B>> for HeadLoss<B> {
         let (tokens, wanted) = (x.shape()[1], self.grads.each_ref().map(Option::is_some));
         let share = save.then(|| B::per_target(None, targets.clone()));
         let chunk = Spec::new([1, self.chunk_tokens.min(tokens), x.shape()[2]], x.dtype());
-        let frozen = (!wanted[1]).then(|| B::frozen_head(&chunk, &weight)).flatten();
-        let mut head = frozen.unwrap_or_else(|| match tokens > self.chunk_tokens {
-            true => B::head(&chunk, weight),
-            false => Box::new(PlainHead::<B>::new(weight)),
+        let skips = self.has_sparse_targets || !wanted[1];
+        let sparse = skips.then(|| B::sparse_head(&chunk, &weight, wanted[1])).flatten();
+        let mut head = sparse.unwrap_or_else(|| match &self.product {
+            Some(product) => Box::new(PlainHead::<B>::new(weight).with_product(product.clone())),
+            None if tokens > self.chunk_tokens => B::head(&chunk, weight),
+            None => Box::new(PlainHead::<B>::new(weight)),
         });
-        let ([x, targets], chunk_tokens) = (head.arrange(x, targets), head.chunk_tokens(self.chunk_tokens));
+        let ([x, targets], chunk_tokens) =
+            (head.arrange(x, targets), head.chunk_tokens(tokens, self.chunk_tokens));
         let (mut losses, mut x_grads) = (Vec::new(), Vec::new());
         for first in (0..tokens).step_by(chunk_tokens) {
             let chunk = Slice::from(first..tokens.min(first + chunk_tokens));

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use burn::tensor::{DType, Tensor};
 
-use super::{Activations, Batch, CrossEntropy, Inputs, Task, stored::Array, total::total, weights};
+use super::{
+    Activations, Batch, CrossEntropy, Inputs, Task, batch::SPARSE_TARGETS, stored::Array, total::total,
+    weights,
+};
 use crate::{
     Error,
     blocks::{Precision, State, names, pass::Pass},
@@ -70,7 +73,9 @@ impl Task for LanguageModel {
         let (pass, targets) = (begin(self, inputs)?, inputs.float::<2>("targets")?);
         let (x, head) = self.head_operands(&pass, flow(&mut activations)?)?;
         let targets = pass.padding().into_iter().fold(targets, |ids, padding| ids.mask_fill(padding, -1.0));
-        cross_entropy.mean_of_checked_head(x, head, targets)
+        let is_sparse = inputs.key().contains(&SPARSE_TARGETS);
+        let cross_entropy = if is_sparse { cross_entropy.with_sparse_targets(true) } else { cross_entropy };
+        cross_entropy.with_precision(self.config().precision).mean_of_checked_head(x, head, targets)
     }
 
     fn first_stage(&self, weight: &str) -> usize {

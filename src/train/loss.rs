@@ -4,6 +4,8 @@ use burn::{
     backend::{DispatchDevice, Flex},
     tensor::{DType, Device, Int, Tensor, TensorData},
 };
+#[cfg(feature = "gpu")]
+use kernels::matmul::cooperative::rounded;
 use kernels::{
     common::Spec,
     cross_entropy::{HeadLoss, Loss, TokenLosses},
@@ -12,7 +14,7 @@ use kernels::{
 use super::{stored::Array, total::total};
 use crate::{
     Error,
-    blocks::limits::Limits,
+    blocks::{Precision, limits::Limits},
     models::ids,
     ops::{
         self,
@@ -33,6 +35,8 @@ const COLUMN_MULTIPLE: usize = 8;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CrossEntropy {
     logit_penalty: f64,
+    has_sparse_targets: bool,
+    precision: Precision,
 }
 
 impl CrossEntropy {
@@ -44,7 +48,20 @@ impl CrossEntropy {
     /// Adds the gradient of `factor / 2` times the square of each token's top logit, as RWKV does
     /// with a factor of 1e-4. The loss's value leaves it out.
     pub fn with_logit_penalty(self, factor: f64) -> Self {
-        Self { logit_penalty: factor }
+        Self { logit_penalty: factor, ..self }
+    }
+
+    /// Says that many targets are ignored, as a prompt's are. On Hopper, [`mean_of_head`](Self::mean_of_head) then leaves
+    /// those positions out of the products of a head that learns, as it always does for a frozen one. The results change
+    /// by rounding, and it is a little slower where none is ignored.
+    pub fn with_sparse_targets(self, has_sparse_targets: bool) -> Self {
+        Self { has_sparse_targets, ..self }
+    }
+
+    /// Gives [`mean_of_head`](Self::mean_of_head) the model's precision. That matters only on Vulkan, where `x` is
+    /// f32 even for [`Precision::Bf16`].
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// The mean over the targets that are not ignored, or 0 if all are.
@@ -135,7 +152,8 @@ impl CrossEntropy {
                 .map_err(|reason| Error::unsupported(NAME, reason))?;
             return Ok(mean(self.each_checked(ops::linear_unchecked(x, weight), targets.clone())?, targets));
         }
-        let is_padded = device != Device::flex() && x.dtype().size() < size_of::<f32>();
+        let rounds = self.precision.rounds_operands_on(&device);
+        let is_padded = rounds || device != Device::flex() && x.dtype().size() < size_of::<f32>();
         let columns = vocabulary.next_multiple_of(if is_padded { COLUMN_MULTIPLE } else { 1 });
         let (loss, chunk_tokens) =
             (self.kernel_loss(vocabulary), chunk_tokens(&device, tokens, [width, columns], x.dtype())?);
@@ -148,17 +166,23 @@ impl CrossEntropy {
                 AnyKernel::Flex(Arc::new(HeadLoss::<Flex> {
                     loss,
                     chunk_tokens,
+                    has_sparse_targets: self.has_sparse_targets,
                     grads,
-                    backend: PhantomData,
+                    product: None,
                 }))
             }
             #[cfg(feature = "gpu")]
-            DispatchDevice::Cube(_) if x.dtype() != DType::F64 => {
+            DispatchDevice::Cube(device) if x.dtype() != DType::F64 => {
+                let chunk = Spec::new([1, chunk_tokens.min(tokens), width], x.dtype());
+                let head = [Spec::new([width, columns], weight.dtype())];
+                let product =
+                    rounds.then(|| rounded::linears(device, &chunk, &head, weight.is_tracked())).flatten();
                 AnyKernel::Cube(Arc::new(HeadLoss::<burn_cubecl::CubeBackend> {
                     loss,
                     chunk_tokens,
+                    has_sparse_targets: self.has_sparse_targets,
                     grads,
-                    backend: PhantomData,
+                    product,
                 }))
             }
             _ => return Ok(mean(self.reference(ops::linear_unchecked(x, weight), targets.clone()), targets)),

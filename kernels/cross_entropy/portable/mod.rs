@@ -1,8 +1,10 @@
 #[cfg(feature = "cuda")]
-mod frozen_head;
-#[cfg(feature = "cuda")]
 mod hopper_head;
 mod softmax;
+#[cfg(feature = "cuda")]
+mod sparse_head;
+#[cfg(feature = "cuda")]
+mod target_order;
 
 use std::sync::Arc;
 
@@ -99,8 +101,12 @@ impl LossPasses for CubeBackend {
     }
 
     #[cfg(feature = "cuda")]
-    fn frozen_head(chunk: &Spec, weight: &CubeTensor) -> Option<Box<dyn super::Head<CubeTensor>>> {
-        Some(Box::new(frozen_head::FrozenHead::new(chunk, weight)?))
+    fn sparse_head(
+        chunk: &Spec,
+        weight: &CubeTensor,
+        learns: bool,
+    ) -> Option<Box<dyn super::Head<CubeTensor>>> {
+        Some(Box::new(sparse_head::SparseHead::new(chunk, weight, learns)?))
     }
 }
 

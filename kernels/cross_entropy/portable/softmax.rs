@@ -22,12 +22,16 @@ const VECTOR_BYTES: usize = 16;
 /// The loads that each unit keeps in flight.
 const BATCH: usize = 4;
 const FEWEST_UNITS: usize = 32;
-const CUDA_UNITS: usize = 512;
-/// On CUDA two cubes share an SM, so that one reads while the other writes. This much of each one's
-/// shared memory is left for the driver and the units' sums.
-const RESERVED_BYTES: usize = 1024 + 3 * CUDA_UNITS * size_of::<f32>();
+/// On CUDA two cubes share an SM and these units, so that one reads while the other writes.
+const SM_UNITS: usize = 1024;
+/// A longer row has an SM to itself. Half as many are then under way, and the cache holds what shared memory cannot.
+const LONG_ROW_BYTES: usize = 256 << 10;
+/// Of each cube's shared memory.
+const DRIVER_BYTES: usize = 1024;
 /// Stands for a logit that does not exist. WGSL has no infinity.
 const LOWEST: f32 = -1e38;
+/// The target of a token that is ignored, and whose gradient need not be written either. No integer gives it.
+pub const UNREAD: f32 = -1e30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Config {
@@ -56,11 +60,13 @@ pub fn run(
     }
 
     let (vectors, is_cuda) = (columns / vector_size, is_cuda(&logits.device));
-    let room = if is_cuda { (hardware.max_shared_memory_size / 2).saturating_sub(RESERVED_BYTES) } else { 0 };
+    let sm_cubes = if columns * dtype.size() > LONG_ROW_BYTES { 1 } else { 2 };
+    let most_units = if is_cuda { SM_UNITS / sm_cubes } else { UNITS };
+    let reserved = DRIVER_BYTES + 3 * most_units * size_of::<f32>();
+    let room =
+        if is_cuda { (hardware.max_shared_memory_size / sm_cubes).saturating_sub(reserved) } else { 0 };
     let config = Config {
-        units: (vectors / BATCH)
-            .next_power_of_two()
-            .clamp(FEWEST_UNITS, if is_cuda { CUDA_UNITS } else { UNITS }),
+        units: (vectors / BATCH).next_power_of_two().clamp(FEWEST_UNITS, most_units),
         kept: (room / (vector_size * dtype.size())).clamp(1, vectors),
         approximate: is_cuda && dtype != DType::F32,
     };
@@ -179,6 +185,54 @@ impl Softmax {
     }
 }
 
+/// What a row's gradient follows from, besides the logits.
+#[derive(CubeType)]
+struct Slope {
+    /// Whether the target is in the vocabulary. If not, the gradient is `otherwise` throughout.
+    counts: bool,
+    otherwise: f32,
+    column: usize,
+    factor: f32,
+    /// The factor over the softmax's sum.
+    scale: f32,
+    top: f32,
+    top_vector: usize,
+    penalty: f32,
+    vocabulary: usize,
+}
+
+#[cube]
+impl Slope {
+    fn at<E: Float, N: Size>(
+        &self,
+        logits: Vector<E, N>,
+        index: usize,
+        #[comptime] approximate: bool,
+    ) -> Vector<E, N> {
+        let size = N::value().comptime();
+        let mut grad = Vector::<f32, N>::new(self.otherwise);
+        if self.counts {
+            let values = widened::<E, N>(logits, index, self.vocabulary);
+            #[unroll]
+            for lane in 0..size {
+                grad.insert(lane, self.scale * exp(values.extract(lane) - self.top, approximate));
+            }
+            if index == self.column / size || index == self.top_vector {
+                let mut is_top_ahead = index == self.top_vector;
+                #[unroll]
+                for lane in 0..size {
+                    let is_top = is_top_ahead && values.extract(lane) == self.top;
+                    let extra = select(is_top, self.penalty * self.top, 0.0f32)
+                        - select(index * size + lane == self.column, 1.0f32, 0.0f32);
+                    grad.insert(lane, grad.extract(lane) + self.factor * extra);
+                    is_top_ahead = is_top_ahead && !is_top;
+                }
+            }
+        }
+        Vector::cast_from(grad)
+    }
+}
+
 #[cube(launch_unchecked)]
 fn cross_entropy<E: Float, N: Size>(
     logits: &mut [Vector<E, N>],
@@ -238,33 +292,42 @@ fn cross_entropy<E: Float, N: Size>(
         }
         losses[CUBE_POS] = select(counts, softmax.sum.ln() + (softmax.top - picked), otherwise);
     }
-    if sizes.factors == 0 {
+    if sizes.factors == 0 || target == UNREAD {
         terminate!();
     }
 
     let factor = factors[CUBE_POS % sizes.factors];
-    let scale = factor / softmax.sum;
-    for index in range_stepped(unit, sizes.vectors, config.units) {
-        let mut grad = Vector::<f32, N>::new(otherwise);
+    let slope = Slope {
+        counts,
+        otherwise,
+        column,
+        factor,
+        scale: factor / softmax.sum,
+        top: softmax.top,
+        top_vector: softmax.top_vector,
+        penalty,
+        vocabulary: sizes.vocabulary,
+    };
+    // What must be read again goes first, and from its end, which the cache may still hold.
+    let round = comptime!(BATCH * config.units);
+    let rounds = select(sizes.vectors > config.kept, sizes.vectors.div_ceil(round), 0usize);
+    for step in comptime!(config.kept / round)..rounds {
+        let first = (rounds - 1 + comptime!(config.kept / round) - step) * round + unit;
         if counts {
-            let vector = if index < config.kept { kept[index] } else { logits[row + index] };
-            let values = widened::<E, N>(vector, index, sizes.vocabulary);
             #[unroll]
-            for lane in 0..size {
-                grad.insert(lane, scale * exp(values.extract(lane) - softmax.top, config.approximate));
-            }
-            if index == column / size || index == softmax.top_vector {
-                let mut is_top_ahead = index == softmax.top_vector;
-                #[unroll]
-                for lane in 0..size {
-                    let is_top = is_top_ahead && values.extract(lane) == softmax.top;
-                    let extra = select(is_top, penalty * softmax.top, 0.0f32)
-                        - select(index * size + lane == column, 1.0f32, 0.0f32);
-                    grad.insert(lane, grad.extract(lane) + factor * extra);
-                    is_top_ahead = is_top_ahead && !is_top;
-                }
+            for i in 0..BATCH {
+                stored[i] = logits[row + (first + i * config.units).max(config.kept).min(sizes.vectors - 1)];
             }
         }
-        logits[row + index] = Vector::cast_from(grad);
+        #[unroll]
+        for i in 0..BATCH {
+            let index = first + i * config.units;
+            if index >= config.kept && index < sizes.vectors {
+                logits[row + index] = slope.at::<E, N>(stored[i], index, config.approximate);
+            }
+        }
+    }
+    for index in range_stepped(unit, config.kept, config.units) {
+        logits[row + index] = slope.at::<E, N>(kept[index], index, config.approximate);
     }
 }

@@ -88,9 +88,9 @@ fn head_by_loops(x: &Array, weight: &Array, targets: &[i32], scale: f64, penalty
 #[test]
 fn a_head_and_its_loss_follow_plain_loops_and_repeat() {
     let (mut report, loss) = (Report::default(), CrossEntropy::new().with_logit_penalty(PENALTY));
-    // Uneven chunks of tokens, several rounds of a cube, and rows that are padded and outgrow shared memory.
+    // Uneven chunks of tokens, several rounds of a cube, and rows that are padded, outgrow shared memory, or take a whole SM.
     for ([batch, time], vocabulary, scale) in
-        [([2, 4101], 8, 4096.0), ([1, 24], 4104, 1.0), ([1, 7], 60_001, 0.25)]
+        [([2, 4101], 8, 4096.0), ([1, 24], 4104, 1.0), ([1, 7], 60_001, 0.25), ([1, 3], 140_000, 1.0)]
     {
         let mut random = Random::new(0);
         let x = random.normal(&[batch, time, 8]).rounded(DType::BF16);
@@ -213,6 +213,60 @@ fn a_large_head_in_chunks_equals_one_product() {
         });
         for (got, want) in got.iter().zip(&want) {
             Tolerance::Rms(0.01).check(got, want).unwrap();
+        }
+    }
+}
+
+/// The targets end at once, within the first chunk, just after it, and nowhere.
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn a_head_that_skips_tokens_equals_one_product() {
+    let mut report = Report::needing(&["cuda"]);
+    for (name, device) in devices().into_iter().filter(|(name, _)| *name == "cuda") {
+        let (tracked, time, mut random) = (device.clone().autodiff(), 4300, Random::new(0));
+        // The last has too few columns for a cluster of cubes.
+        for (width, vocabulary, is_tied, dtype, learns) in [
+            (264, 2600, true, DType::F32, true),
+            (264, 2600, false, DType::F32, true),
+            (264, 2600, false, DType::BF16, true),
+            (264, 2600, true, DType::F32, false),
+            (72, 1000, true, DType::F32, true),
+        ] {
+            let x = random.normal(&[1, time, width]).to_tensor::<3>(&tracked, DType::BF16).require_grad();
+            let shape = if is_tied { [vocabulary, width] } else { [width, vocabulary] };
+            let stored = random.normal(&shape).map(|x| x / 16.0).to_tensor::<2>(&tracked, dtype);
+            let stored = stored.set_require_grad(learns);
+            for counted in [0, 700, 2177, time] {
+                let target = |place: usize| match place * 11 % time < counted {
+                    true => (place * 37 % vocabulary) as i32,
+                    false => -1,
+                };
+                let run = |skips: bool| {
+                    let (loss, targets) = (CrossEntropy::new(), tokens(1, (0..time).map(target), &device));
+                    let weight = if is_tied { stored.clone().transpose() } else { stored.clone() };
+                    // What the products leave unwritten then holds NaNs.
+                    let spoilt = Tensor::<2>::full([time, vocabulary], f32::NAN, (&device, DType::BF16));
+                    drop(spoilt.narrow(0, 0, 1).into_data());
+                    let mean = match skips {
+                        true => loss.with_sparse_targets(true).mean_of_head(x.clone(), weight, targets),
+                        false => loss.mean(burn_recurrent::ops::linear(x.clone(), weight).unwrap(), targets),
+                    };
+                    let (gradients, mean) = mean.map(|mean| (mean.clone().backward(), mean)).unwrap();
+                    let mut results = Arrays::from([
+                        ("loss".into(), Array::from_tensor(mean)),
+                        ("x".into(), Array::from_tensor(x.grad(&gradients).unwrap())),
+                    ]);
+                    results
+                        .extend(learns.then(|| {
+                            ("weight".into(), Array::from_tensor(stored.grad(&gradients).unwrap()))
+                        }));
+                    results
+                };
+                let case = format!("{counted} targets for {shape:?} in {dtype:?}, learning: {learns}");
+                let got = run(true);
+                report.compare(&case, name, &got, &run(false), |_| Tolerance::Rms(0.01));
+                report.compare(&case, name, &run(true), &got, |_| Tolerance::Identical);
+            }
         }
     }
 }
