@@ -12,6 +12,8 @@ pub struct Inputs {
     /// Without autodiff. There is at least one.
     pub(super) tensors: Vec<(&'static str, Input)>,
     pub(super) documents: Option<Documents>,
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "only a GPU replays"))]
+    pub(super) fullest_row: usize,
     pub(super) key: Vec<u64>,
     pub(super) carry: Carry,
 }
@@ -60,7 +62,8 @@ pub(super) enum Carry {
 impl Inputs {
     /// Starts with a float or integer tensor, whose first axis counts the batch's rows.
     pub fn new(name: &'static str, tensor: impl Into<Input>) -> Self {
-        Self { tensors: vec![(name, tensor.into())], documents: None, key: Vec::new(), carry: Carry::Nothing }
+        let tensors = vec![(name, tensor.into())];
+        Self { tensors, documents: None, fullest_row: 0, key: Vec::new(), carry: Carry::Nothing }
     }
 
     /// Adds or replaces a float or integer tensor.
@@ -75,6 +78,12 @@ impl Inputs {
     /// Makes each of these documents a sequence. Otherwise each row is one.
     pub fn with_documents<'a>(self, documents: impl Into<Option<&'a Documents>>) -> Self {
         Self { documents: documents.into().cloned(), ..self }
+    }
+
+    /// Says that a row of some later batch may have this many documents. A graph then has room for one such row from
+    /// the start, and need not be recorded again. It changes no result.
+    pub fn with_fullest_row(self, documents: usize) -> Self {
+        Self { fullest_row: documents, ..self }
     }
 
     /// Values on the host that the stages depend on, such as a mode or the bits of a scalar.

@@ -141,7 +141,8 @@ impl Mixture {
             let first_step = source.skipped.wrapping_add(turn as u64).wrapping_mul(self.windows);
             source.loader.read(first_step.wrapping_add(step % self.windows), 0..1)
         };
-        Rows::stacked(&Vec::from_iter(rows.map(single)))
+        let most_records = self.sources.iter().filter_map(|source| source.loader.most_records).max();
+        Rows::stacked(&Vec::from_iter(rows.map(single))).with_most_records(most_records)
     }
 
     /// As [`Loader::prefetch`].

@@ -92,8 +92,9 @@ impl LoaderConfig {
             let windows = (fewest..self.windows as u64).find(|&windows| is_allowed(windows));
             let windows = windows.unwrap_or(self.windows as u64);
             Self { context: longest.div_ceil(windows).max(1) as usize, ..*self }.validate()?;
-            let packing = Some(Arc::new(Packing::tight(records, windows * context, self.seed)));
-            return Ok(Loader { packing, ..self.loader(corpus, windows, Some(self.seed)) });
+            let packing = Packing::tight(records, windows * context, self.seed);
+            let (most_records, packing) = (Some(packing.fullest_window(context)), Some(Arc::new(packing)));
+            return Ok(Loader { packing, most_records, ..self.loader(corpus, windows, Some(self.seed)) });
         }
         let most = (self.windows as u64).min(corpus.tokens() / self.context as u64);
         let Some(windows) = (1..=most).rfind(|&windows| is_allowed(windows)) else {
@@ -161,6 +162,7 @@ impl LoaderConfig {
             windows,
             seed,
             packing: None,
+            most_records: None,
         }
     }
 }
@@ -177,6 +179,8 @@ pub struct Loader {
     seed: Option<u64>,
     /// The passages of a corpus of answers.
     packing: Option<Arc<Packing>>,
+    /// In any one row, if those passages are shuffled.
+    most_records: Option<usize>,
 }
 
 impl Loader {
@@ -203,11 +207,8 @@ impl Loader {
             true => 0..longest,
             false => read..read + self.context as u64,
         };
-        Rows::of_records(
-            &self.corpus,
-            places.clone(),
-            passages.map(|passage| packing.within(passage, places.clone())),
-        )
+        let records = passages.map(|passage| packing.within(passage, places.clone()));
+        Rows::of_records(&self.corpus, places.clone(), records).with_most_records(self.most_records)
     }
 
     /// Reads ahead on a thread of its own, from `first_step` on. Each item is a step, with [`Rows`]

@@ -67,6 +67,15 @@ impl Packing {
         self.0.iter().flatten().map(|record| record.places.end - record.places.start).sum()
     }
 
+    /// The most records that reach into one window of `context` places.
+    pub fn fullest_window(&self, context: u64) -> usize {
+        let fullest = |passage| {
+            let starts = (0..self.end_of(passage)).step_by(context as usize);
+            starts.map(|start| self.within(passage, start..start + context).len()).max()
+        };
+        (0..self.passages()).filter_map(fullest).max().unwrap_or(0)
+    }
+
     /// The length of the longest passage.
     pub fn length(&self) -> u64 {
         (0..self.passages()).map(|passage| self.end_of(passage)).max().unwrap_or(0)

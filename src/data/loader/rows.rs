@@ -34,6 +34,7 @@ pub struct Rows {
     counted_targets: usize,
     bytes: u64,
     holds_records: bool,
+    most_records: Option<usize>,
 }
 
 impl Rows {
@@ -115,6 +116,7 @@ impl Rows {
             counted_targets: 0,
             bytes: 0,
             holds_records: false,
+            most_records: None,
         }
     }
 
@@ -130,6 +132,15 @@ impl Rows {
         let documents = is_packed
             .then(|| Documents::from_reset_mask(resets, self.dims).expect("the batch's size was checked"));
         Self { documents, ..self }
+    }
+
+    pub(super) fn with_most_records(self, most_records: Option<usize>) -> Self {
+        Self { most_records, ..self }
+    }
+
+    /// The records in the fullest row that the same loader ever gives, if it trains on answers.
+    pub(crate) fn most_records(&self) -> Option<usize> {
+        self.most_records
     }
 
     /// Whether these are rows of a corpus of answers.

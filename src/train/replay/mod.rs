@@ -115,16 +115,19 @@ impl Replay {
         let device = objective.trainable[0].leaf.device().without_autodiff();
         // Fixed documents may be uploaded in the middle of the work, which only CUDA can record.
         let can_be_fixed = inputs.documents.is_none() || graph::is_on_cuda(&device);
-        let capacity = streak.capacity.filter(|_| takes_any_documents && (streak.varies || !can_be_fixed));
+        let varies = streak.varies || inputs.fullest_row > 1;
+        let capacity = streak.capacity.filter(|_| takes_any_documents && (varies || !can_be_fixed));
         let can_be_recorded = streak.key.can_be_recorded(&device) && (can_be_fixed || capacity.is_some());
         if self.recording.is_none() && streak.batches >= self.patience && can_be_recorded && !grows {
             self.patience *= 2;
+            let capacity = capacity.map(|capacity| with_spares(capacity, inputs));
             let record = |all_reduce: Option<&mut AllReduce>| {
-                Recording::new(objective, inputs, capacity.map(with_spares), start_like, all_reduce)
+                Recording::new(objective, inputs, capacity, start_like, all_reduce)
             };
-            let mut attempt = || match all_reduce.as_deref_mut() {
-                Some(all_reduce) => all_reduce.dry_run(|all_reduce| record(Some(all_reduce))),
-                None => Ok(record(None)),
+            let mut attempt = || match (all_reduce.as_deref_mut(), objective.accumulator) {
+                (Some(all_reduce), _) => all_reduce.dry_run(|all_reduce| record(Some(all_reduce))),
+                (None, Some(accumulator)) => Ok(accumulator.dry_run(|| record(None))),
+                (None, None) => Ok(record(None)),
             };
             let mut recording = attempt()?;
             for _ in 0..RETRIES {
@@ -156,7 +159,8 @@ impl Replay {
         let (batches, capacity, varies, differs) = last.map_or((0, None, false, false), |last| {
             (last.batches, last.capacity, last.varies, last.documents != documents)
         });
-        let sequences = inputs.sequences().filter(|_| capacity.is_some() || documents.is_some());
+        let may_be_packed = documents.is_some() || inputs.fullest_row > 1;
+        let sequences = inputs.sequences().filter(|_| capacity.is_some() || may_be_packed);
         let capacity = sequences.map(|sequences| capacity.unwrap_or_default().including(&sequences));
         let is_served = match &self.recording {
             Some(recording) => recording.fits(inputs),
@@ -183,8 +187,14 @@ impl Replay {
     }
 }
 
-fn with_spares(capacity: Capacity) -> Capacity {
-    Capacity { sequences: capacity.sequences + SPARE_DEVIATIONS * capacity.sequences.isqrt(), ..capacity }
+/// Room for a batch that is somewhat fuller than any so far, and for one with the fullest row. Packing leaves the
+/// shortest records for the last few rows, which then have many times the usual number.
+fn with_spares(seen: Capacity, inputs: &Inputs) -> Capacity {
+    let spared = |sequences: usize| sequences + SPARE_DEVIATIONS * sequences.isqrt();
+    let [rows, time] = inputs.sequences().map_or([1, 0], |sequences| [sequences.batch, sequences.time]);
+    let usual_rows = spared(seen.sequences * (rows - 1) / rows);
+    let with_fullest_row = usual_rows + inputs.fullest_row.min(time) + 1;
+    Capacity { sequences: spared(seen.sequences).max(with_fullest_row), ..seen }
 }
 
 /// The same model, with trainable weights that no clone shares.

@@ -3,7 +3,8 @@
 use burn::tensor::{DType, Device};
 use burn_recurrent::{
     Documents,
-    blocks::{GatedAttentionConfig, GatedMlpConfig, GruConfig, Precision},
+    blocks::{GatedAttentionConfig, GatedDeltaNetConfig, GatedMlpConfig, GruConfig, Precision},
+    data::{CorpusConfig, LoaderConfig, Rows, Tokenizer},
     models::{Architecture, LanguageModel, LanguageModelConfig},
     ops::Path,
     train::{Batch, ClippedAdamWConfig, TrainerConfig},
@@ -98,6 +99,39 @@ fn one_graph_serves_any_documents_until_they_outgrow_it() {
                     "on {target}: {:?}",
                     logs.take_warnings()
                 );
+            }
+            String::new()
+        },
+    );
+}
+
+#[test]
+fn the_first_graph_has_room_for_the_fullest_row_of_answers() {
+    in_fresh_process(
+        concat!(module_path!(), "::the_first_graph_has_room_for_the_fullest_row_of_answers"),
+        || {
+            // Four records take a row each, and the others share one.
+            let (folder, lengths) = (tempfile::tempdir().unwrap(), [TIME - 2; 4].into_iter().chain([2; 17]));
+            let record =
+                |length| format!("{}\n", serde_json::json!({"prompt": "q", "answer": "a".repeat(length)}));
+            let file = folder.path().join("pairs.jsonl");
+            std::fs::write(&file, String::from_iter(lengths.map(record))).unwrap();
+            let corpus = CorpusConfig::new([file]).with_cache(folder.path().join("cache"));
+            let corpus = corpus.open(&Tokenizer::bytes()).unwrap();
+            let loader = LoaderConfig::new(1, TIME).mixed([(&corpus, 1.0)]).unwrap();
+            let mut rows = Vec::from_iter((0..5).map(|step| loader.read(step, 0..1)));
+            rows.sort_by_key(|rows| rows.documents().map(Documents::count));
+
+            let block = GatedDeltaNetConfig::new(64).with_key_size(64).with_value_size(64).into();
+            let config = LanguageModelConfig::new(Architecture::GatedDelta, 256, 64, vec![block]);
+            for target in gpu_targets() {
+                let batch = |rows: &Rows| Batch::from_rows(rows, &target.device);
+                let replayed =
+                    |steps: Vec<_>| replays(&target, &model(config.clone(), &target), false, &steps);
+                let steps = rows.iter().map(|rows| vec![batch(rows)]).collect();
+                assert_eq!(replayed(steps), [false, false, true, true, true], "on {target}");
+                let steps = rows.iter().map(|rows| vec![batch(rows).with_fullest_row(0)]).collect();
+                assert_eq!(replayed(steps), [false, false, true, true, false], "on {target}");
             }
             String::new()
         },
