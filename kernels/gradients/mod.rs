@@ -4,6 +4,8 @@
 pub mod accumulate;
 #[cfg(feature = "gpu")]
 pub mod buckets;
+mod redirect;
 mod seed;
 
+pub use redirect::Redirect;
 pub use seed::Seed;

@@ -1,7 +1,16 @@
-use burn::tensor::{Device, Tensor};
+use std::{iter::zip, sync::Arc};
+
+use burn::{
+    backend::{Dispatch, DispatchDevice, ops::FloatTensorOps},
+    tensor::{Device, Tensor},
+};
+use kernels::{common::Spec, gradients::Redirect};
 
 use super::weights::{AnyRank, with_autodiff, with_rank};
-use crate::Error;
+use crate::{
+    Error,
+    ops::backend::{AnyKernel, apply},
+};
 
 /// The named tensors that pass from one stage of a [`Task`](super::Task) to the next. One that a stage does not
 /// set passes through it.
@@ -80,8 +89,51 @@ impl Activations {
         })
     }
 
+    /// As [`leaves`](Self::leaves), in two parts: leaves that take the gradients but hold no values, and the tensors to
+    /// compute with. A value then lives only if the backward reads it.
+    pub(super) fn hollow_leaves(self, device: &Device) -> [Self; 2] {
+        let hollow = self.clone().map(|tensor, _| stand_in(&tensor).unwrap_or(tensor)).leaves(device);
+        let mut full = hollow.clone();
+        for (full, own) in zip(&mut full.0, self.0) {
+            full.tensor = redirected(full.tensor.clone(), own.tensor.without_autodiff());
+        }
+        [hollow, full]
+    }
+
+    /// The same places in the graph, for a backward to start from, without their values.
+    pub(super) fn hollow(self) -> Self {
+        self.map(|tensor, _| stand_in(&tensor).into_iter().fold(tensor, redirected))
+    }
+
     fn map(self, change: impl Fn(AnyRank, bool) -> AnyRank) -> Self {
         let change = |old: Activation| Activation { tensor: change(old.tensor, old.needs_gradient), ..old };
         Self(self.0.into_iter().map(change).collect())
     }
+}
+
+fn redirect_kernel(tensor: &AnyRank) -> Option<AnyKernel> {
+    match tensor.device().without_autodiff().as_dispatch() {
+        DispatchDevice::Flex(_) => Some(AnyKernel::Flex(Arc::new(Redirect))),
+        #[cfg(feature = "gpu")]
+        DispatchDevice::Cube(_) => Some(AnyKernel::Cube(Arc::new(Redirect))),
+        _ => None,
+    }
+}
+
+/// A tensor like this one in the memory of one element, if its backend can be [`redirected`].
+fn stand_in(tensor: &AnyRank) -> Option<AnyRank> {
+    redirect_kernel(tensor)?;
+    let (shape, device) = (tensor.shape(), tensor.device().without_autodiff());
+    let one =
+        Dispatch::float_empty(vec![1; shape.num_dims()].into(), device.as_dispatch(), tensor.dtype().into());
+    Some(Tensor::from_dispatch(Dispatch::float_expand(one, shape)))
+}
+
+/// The `values`, whose gradient goes to `target`. Where there are no stand-ins, that holds them already.
+fn redirected(target: AnyRank, values: AnyRank) -> AnyRank {
+    let Some(kernel) = redirect_kernel(&target) else { return target };
+    let result = Spec::new(target.shape(), target.dtype());
+    let [result] =
+        apply(kernel, [target, values].map(|tensor| Some(tensor.into_dispatch())).into(), [result]);
+    Tensor::from_dispatch(result)
 }

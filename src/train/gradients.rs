@@ -13,6 +13,8 @@ use super::{
     all_reduce::AllReduce,
     weights::{AnyRank, LOSS_STAGE, Trainable, add},
 };
+#[cfg(feature = "gpu")]
+use crate::ops::accumulation::Accumulator;
 use crate::{
     Error,
     blocks::State,
@@ -36,6 +38,9 @@ pub(super) struct Objective<'a, M> {
     pub first_stages: &'a [usize],
     pub cross_entropy: CrossEntropy,
     pub recompute: bool,
+    /// Takes the gradients that products find, which the outcome then lacks.
+    #[cfg(feature = "gpu")]
+    pub accumulator: Option<&'a Accumulator>,
 }
 
 /// The first stage that reads each weight, at any of its places.
@@ -45,10 +50,12 @@ pub(super) fn first_stages(model: &impl Task, trainable: &[Trainable]) -> Vec<us
     trainable.iter().map(first).map(or_loss).collect()
 }
 
-/// How many layers are recomputed together from one kept entry. A layer's graph takes about the memory of eight
-/// entries, so this minimises `layers / interval + 8 interval`.
-fn checkpoint_interval(layers: usize) -> usize {
-    ((layers as f64 / 8.0).sqrt().round() as usize).max(1)
+/// How many layers are recomputed together from the entry of this stage. A layer's graph takes about the memory of eight
+/// entries, so the usual number minimises `layers / interval + 8 interval`. The first layers take more: by their
+/// backward most entries are gone, and that leaves fewer beside the logits.
+fn checkpoint_interval(stage: usize, layers: usize) -> usize {
+    let best = |layers: usize| ((layers as f64 / 8.0).sqrt().round() as usize).max(1);
+    if stage == 0 { 1 } else { best(layers.max(2 * (layers + 1 - stage))) }
 }
 
 /// What a forward leaves for a backward in stages.
@@ -76,6 +83,8 @@ impl<M: Task> Objective<'_, M> {
         start: Option<&ModelState>,
         mut all_reduce: Option<&mut AllReduce>,
     ) -> Result<Outcome, Error> {
+        #[cfg(feature = "gpu")]
+        let _entered = self.accumulator.map(Accumulator::enter);
         if !self.recompute && all_reduce.is_none() {
             let (exit, end) = forward(self.model, inputs, start, |end| end)?;
             let root = self.loss(inputs, exit)?;
@@ -142,23 +151,34 @@ impl<M: Task> Objective<'_, M> {
     fn forward_in_stages(&self, inputs: &Inputs, start: Option<&ModelState>) -> Result<Forward, Error> {
         let (plain, device) = (self.recompute.then(|| self.model.valid()), self.trainable[0].leaf.device());
         let first_learning = self.first_stages.iter().copied().fold(LOSS_STAGE, usize::min);
-        let interval = checkpoint_interval(self.model.layers());
+        let mut next_entry = 0;
         let (mut activations, mut stages, mut ends) = (Activations::default(), Vec::new(), Vec::new());
         for index in 0..=self.model.layers() {
-            let entry = activations.clone().leaves(&device);
+            // Only recomputation reads the values of an entry or an exit again.
+            let [entry, values] = match self.recompute {
+                true => {
+                    let entry = activations.clone().leaves(&device);
+                    [entry.clone(), entry]
+                }
+                false => activations.clone().hollow_leaves(&device),
+            };
             // Only its graph tells which results of the first layer that learns depend on its weights.
             let plain =
                 plain.as_ref().filter(|_| index >= first_learning && (index == 0 || entry.needs_gradient()));
             let end;
             (activations, end) = match plain {
                 Some(plain) => run_stage(plain, index, inputs, activations.without_autodiff(), start)?,
-                None => run_stage(self.model, index, inputs, entry.clone(), start)
+                None => run_stage(self.model, index, inputs, values, start)
                     .map(|(exit, end)| (exit.tracked_by_graph(), end))?,
             };
             if index >= first_learning {
                 let follows_plain = stages.last().is_some_and(|before: &Stage| before.exit.is_none());
-                let keeps_entry = plain.is_none() || !follows_plain || index % interval == 1 % interval;
+                let keeps_entry = plain.is_none() || !follows_plain || index == next_entry;
+                if keeps_entry {
+                    next_entry = index + checkpoint_interval(index, self.model.layers());
+                }
                 let exit = plain.is_none().then(|| activations.clone());
+                let exit = if self.recompute { exit } else { exit.map(Activations::hollow) };
                 stages.push(Stage { index, entry: keeps_entry.then_some(entry), exit });
             } else if activations.needs_gradient() {
                 return Err(read_too_early("a weight that learns", index));

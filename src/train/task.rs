@@ -102,8 +102,8 @@ pub trait Task: Module + Send + Sync + 'static {
     /// Returns `Ok` to allow graph replay and recomputation, or else the reason against them. The default is against.
     ///
     /// `Ok` promises that the stages depend on nothing but the weights, the [`Inputs`] and the state. They draw no
-    /// random numbers, so there is no dropout. They read nothing back from the device, update no running
-    /// statistics, compute the same after [`valid`](Module::valid), and take an empty state as zeros.
+    /// random numbers, so there is no dropout. They read nothing back from the device, run no backward, update no
+    /// running statistics, compute the same after [`valid`](Module::valid), and take an empty state as zeros.
     fn check_replayable(&self) -> Result<(), String> {
         Err("the module does not implement `Task::check_replayable`".into())
     }
