@@ -82,9 +82,13 @@ impl Settings {
             (None, Some(described)) => described.config.clone().with_precision(precision),
             (None, None) => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
         };
+        // Activations stay f32 on a device that can only multiply bf16.
+        let is_narrow = device.supports_dtype(DType::BF16);
+        let in_memory =
+            if is_narrow { model.clone() } else { model.clone().with_precision(Precision::Input) };
         let footprint = base
             .iter()
-            .fold(Footprint::new(&model, &tuning)?.with_ranks(ranks.count()), Footprint::with_weights_of);
+            .fold(Footprint::new(&in_memory, &tuning)?.with_ranks(ranks.count()), Footprint::with_weights_of);
         let row_tokens = longest_row.unwrap_or(context);
         let (fit, reason) = sizes::fit(flags, &footprint, [recipe.batch_size, row_tokens], device)?;
         let batch_size = fit.batch_size;
@@ -183,10 +187,10 @@ impl Settings {
 }
 
 fn products(flags: &Flags, device: &Device) -> Result<Products> {
-    let usual = if device::has_tensor_cores(device) { Products::Bf16 } else { Products::F32 };
+    let usual = if device::prefers_bf16(device) { Products::Bf16 } else { Products::F32 };
     let products = flags.precision.unwrap_or(usual);
     ensure!(
-        products == Products::F32 || device.supports_dtype(DType::BF16),
+        products == Products::F32 || device::has_bf16(device),
         "this device has no bf16: give --precision f32"
     );
     Ok(products)

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use burn::tensor::DType;
 use burn_recurrent::{
     blocks::Precision,
     checkpoints::{self, AdaptedSidecars, Adapter},
@@ -71,13 +70,9 @@ impl ModelFlags {
             .iter()
             .try_fold(model, checkpoints::apply_start_states)
             .context("cannot load --state")?;
-        let is_bf16 = self
-            .precision
-            .map_or_else(|| device::has_tensor_cores(&device), |chosen| chosen == Products::Bf16);
-        ensure!(
-            !is_bf16 || device.supports_dtype(DType::BF16),
-            "this device has no bf16: give --precision f32"
-        );
+        let is_bf16 =
+            self.precision.map_or_else(|| device::prefers_bf16(&device), |chosen| chosen == Products::Bf16);
+        ensure!(!is_bf16 || device::has_bf16(&device), "this device has no bf16: give --precision f32");
         Ok(model.with_precision(if is_bf16 { Precision::Bf16 } else { Precision::Input }))
     }
 

@@ -30,6 +30,8 @@ pub struct Pass<'a> {
     pub(crate) input_dtype: DType,
     pub(crate) product_dtype: DType,
     pub(crate) wide_dtype: DType,
+    /// Whether products round their f32 operands to bf16 themselves.
+    pub(crate) rounds_operands: bool,
 }
 
 impl Setup {
@@ -83,16 +85,27 @@ impl Setup {
             return invalid("documents", found, &format!("{dims:?}, as `{name}` has"));
         }
         self.check_device(name, device)?;
+        let rounds_operands = self.precision.rounds_operands_on(device);
         let product_dtype = match self.precision {
             Precision::Input => dtype,
             Precision::Bf16 if device.supports_dtype(DType::BF16) => DType::BF16,
+            Precision::Bf16 if rounds_operands => DType::F32,
             Precision::Bf16 => {
                 let reason = "this device has no bf16: use `with_precision(Precision::Input)`";
                 return Err(Error::unsupported(self.name, reason));
             }
         };
         let wide_dtype = if product_dtype == DType::F64 { DType::F64 } else { DType::F32 };
-        Ok(Pass { setup: self, documents, batch, time, input_dtype: dtype, product_dtype, wide_dtype })
+        Ok(Pass {
+            setup: self,
+            documents,
+            batch,
+            time,
+            input_dtype: dtype,
+            product_dtype,
+            wide_dtype,
+            rounds_operands,
+        })
     }
 
     fn check_device(&self, name: &'static str, device: &Device) -> Result<(), Error> {
@@ -116,7 +129,7 @@ impl Pass<'_> {
         self.input_dtype
     }
 
-    /// The dtype of matrix products and of a recurrence's activations.
+    /// The dtype of matrix products and of a recurrence's activations. On Vulkan it is f32 even for [`Precision::Bf16`].
     pub fn product_dtype(&self) -> DType {
         self.product_dtype
     }
@@ -216,6 +229,11 @@ impl Pass<'_> {
         ops::zero_padding(x, &self.sequences())
     }
 
+    /// Whether activations take half the memory of wide ones. Our blocks then keep some that they would compute again.
+    pub(crate) fn is_mixed(&self) -> bool {
+        self.product_dtype != self.wide_dtype
+    }
+
     /// Casts to the [wide dtype](Self::wide_dtype).
     pub fn wide<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         cast(x, self.wide_dtype)
@@ -248,12 +266,22 @@ impl Pass<'_> {
     /// # Panics
     ///
     /// In the backward, if `again` fails or gives another shape, dtype or device.
-    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU is short of memory"))]
     pub fn recomputed<const D: usize, const N: usize>(
         &self,
         values: [Tensor<D>; N],
         again: impl FnOnce(&Pass) -> Result<[Tensor<D>; N], Error> + Send + 'static,
     ) -> [Tensor<D>; N] {
+        let values = self.all_recomputed(values.into(), |pass| again(pass).map(Vec::from));
+        values.try_into().expect("each value comes back")
+    }
+
+    /// [`recomputed`](Self::recomputed), for any number of values.
+    #[cfg_attr(not(feature = "gpu"), expect(unused_variables, reason = "only a GPU is short of memory"))]
+    pub(crate) fn all_recomputed<const D: usize>(
+        &self,
+        values: Vec<Tensor<D>>,
+        again: impl FnOnce(&Pass) -> Result<Vec<Tensor<D>>, Error> + Send + 'static,
+    ) -> Vec<Tensor<D>> {
         #[cfg(feature = "gpu")]
         if values
             .iter()
@@ -264,17 +292,19 @@ impl Pass<'_> {
             let (pass, documents) =
                 (Pass { setup: self.setup.clone(), documents: None, ..*self }, self.documents.cloned());
             let form = |value: &Tensor<D>| (value.dims(), value.dtype(), value.device().without_autodiff());
-            let (forms, name) = (values.each_ref().map(form), self.name());
+            let (forms, name) = (Vec::from_iter(values.iter().map(form)), self.name());
             let again = move || {
                 let values = super::methods::or_panic(again(&Pass { documents: documents.as_ref(), ..pass }));
-                assert_eq!(values.each_ref().map(form), forms, "{name}: `again` must repeat the values");
-                values.map(|value| value.without_autodiff().into_dispatch()).into()
+                assert_eq!(
+                    Vec::from_iter(values.iter().map(form)),
+                    forms,
+                    "{name}: `again` must repeat the values"
+                );
+                values.into_iter().map(|value| value.without_autodiff().into_dispatch()).collect()
             };
-            let mut values =
-                ops::backend::recomputed(values.map(Tensor::into_dispatch).into(), again).into_iter();
-            return std::array::from_fn(|_| {
-                Tensor::from_dispatch(values.next().expect("each value comes back"))
-            });
+            let values =
+                ops::backend::recomputed(values.into_iter().map(Tensor::into_dispatch).collect(), again);
+            return values.into_iter().map(Tensor::from_dispatch).collect();
         }
         values
     }

@@ -40,6 +40,15 @@ impl Pass<'_> {
         Ok(results?.try_into().expect("each layer gives a tensor"))
     }
 
+    fn linears<const N: usize>(
+        &self,
+        x: Tensor<3>,
+        weights: [Tensor<2>; N],
+    ) -> Result<[Tensor<3>; N], Error> {
+        let linears = if self.rounds_operands { ops::rounded_linears_for } else { ops::linears_for };
+        linears(self.name(), x, weights)
+    }
+
     fn products<const N: usize>(&self, x: Tensor<3>, layers: [&Linear; N]) -> Result<Vec<Tensor<3>>, Error> {
         #[cfg(feature = "cuda")]
         if let Some(products) =
@@ -50,7 +59,7 @@ impl Pass<'_> {
         if layers.into_iter().any(lora::is_adapted) {
             return layers.into_iter().map(|layer| self.project_without_bias(x.clone(), layer)).collect();
         }
-        ops::linears_for(self.name(), x, layers.map(|layer| self.operand(layer.weight.val()))).map(Vec::from)
+        self.linears(x, layers.map(|layer| self.operand(layer.weight.val()))).map(Vec::from)
     }
 
     /// Applies a linear layer, and cuts the result into consecutive parts of these widths.
@@ -61,7 +70,7 @@ impl Pass<'_> {
         widths: [usize; N],
     ) -> Result<[Tensor<3>; N], Error> {
         ops::check_widths(self.name(), "widths", &widths, layer.weight.dims()[1])?;
-        if layer.bias.is_some() || lora::is_adapted(layer) {
+        if layer.bias.is_some() || self.rounds_operands || lora::is_adapted(layer) {
             return Ok(ops::split_channels(self.project(x, layer)?, widths));
         }
         ops::linear_in_parts(self.name(), self.for_products(x), self.operand(layer.weight.val()), widths)
@@ -69,7 +78,7 @@ impl Pass<'_> {
 
     /// `x weight`, for a weight of `[inputs, outputs]`.
     pub fn product(&self, x: Tensor<3>, weight: Tensor<2>) -> Result<Tensor<3>, Error> {
-        let [y] = ops::linears_for(self.name(), self.for_products(x), [self.operand(weight)])?;
+        let [y] = self.linears(self.for_products(x), [self.operand(weight)])?;
         Ok(y)
     }
 

@@ -17,11 +17,14 @@ mod rocm;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
-use burn::{backend::DispatchDevice, tensor::Device};
+use burn::{
+    backend::DispatchDevice,
+    tensor::{DType, Device},
+};
 use kernels::common::warn_once;
 
 pub use self::{choice::DeviceChoice, local::local_gpu};
-use crate::Error;
+use crate::{Error, ops::only_multiplies_bf16};
 
 /// Opens a device, without autodiff. A GPU has run a test kernel by the time that it is returned.
 ///
@@ -64,13 +67,23 @@ pub fn name(device: &Device) -> String {
 }
 
 /// Whether bf16 takes the tensor-core path on this device: CUDA, from compute capability 8.0 on.
-/// Elsewhere f32 is the better precision.
 pub fn has_tensor_cores(device: &Device) -> bool {
     match device.clone().without_autodiff().as_dispatch() {
         #[cfg(feature = "gpu")]
         DispatchDevice::Cube(device) => kernels::common::gpu::probe::check_tensor_cores(device).is_ok(),
         _ => false,
     }
+}
+
+/// Whether the blocks accept [`Precision::Bf16`](crate::blocks::Precision::Bf16) on this device.
+pub fn has_bf16(device: &Device) -> bool {
+    device.supports_dtype(DType::BF16) || only_multiplies_bf16(device)
+}
+
+/// Whether that precision is faster than f32 on this device: with [tensor cores](has_tensor_cores), and with the `vulkan`
+/// feature on an adapter that has cooperative matrices for bf16.
+pub fn prefers_bf16(device: &Device) -> bool {
+    has_tensor_cores(device) || only_multiplies_bf16(device)
 }
 
 /// The bytes of memory on a CUDA card. Other devices do not tell.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Error,
     blocks::{Precision, limits::Limits, role::Treatment},
-    ops::{check_linear, linear_unchecked},
+    ops::{check_linear, linear_unchecked, rounded_linears_for},
 };
 
 const NAME: &str = "MuonConfig";
@@ -46,6 +46,8 @@ pub(super) struct Muon {
     config: MuonConfig,
     /// Of the products' operands.
     dtype: DType,
+    /// Whether the products round f32 operands to bf16 themselves.
+    rounds_operands: bool,
     /// For each of its weights, from the first step on.
     momenta: Vec<Tensor<2>>,
 }
@@ -59,7 +61,8 @@ impl MuonConfig {
         limits.size("rounds", self.rounds)?;
         ClippedAdamW::check_rate_factors(trainable)?;
         let (like, device) = (&trainable[0].leaf, trainable[0].leaf.device().without_autodiff());
-        let is_narrow = precision == Precision::Bf16 && device != Device::flex();
+        let rounds_operands = precision.rounds_operands_on(&device);
+        let is_narrow = precision == Precision::Bf16 && device != Device::flex() && !rounds_operands;
         let dtype = if is_narrow { DType::BF16 } else { like.dtype() };
         for weight in trainable.iter().filter(|weight| is_projection(weight)) {
             let dims @ [rows, columns] = weight.leaf.shape().dims();
@@ -74,7 +77,7 @@ impl MuonConfig {
                 "one, or AdamW alone",
             ));
         }
-        Ok(Muon { config: self.clone(), dtype, momenta: Vec::new() })
+        Ok(Muon { config: self.clone(), dtype, rounds_operands, momenta: Vec::new() })
     }
 }
 
@@ -107,8 +110,12 @@ impl Muon {
             let [weight, gradient] = [weight, gradient].map(with_rank::<1, 2>);
             let gradient = gradient / excess.clone() * (1.0 - beta);
             *momentum = or_old(momentum.clone() * beta + gradient.clone(), momentum.clone());
-            let direction =
-                orthogonalised(momentum.clone() * beta + gradient, self.config.rounds, self.dtype);
+            let direction = orthogonalised(
+                momentum.clone() * beta + gradient,
+                self.config.rounds,
+                self.dtype,
+                self.rounds_operands,
+            );
             let rate = learning_rate * UPDATE_SIZE * (weight.dims()[0].max(weight.dims()[1]) as f64).sqrt();
             let new = weight.clone() * (1.0 - learning_rate * decay) - direction * rate;
             assign(with_rank(weight.clone()), with_rank(or_old(new, weight)), owns_weights)
@@ -138,10 +145,15 @@ pub(super) fn is_projection(weight: &Trainable) -> bool {
 }
 
 /// The matrix with its singular values near 1.
-fn orthogonalised(matrix: Tensor<2>, rounds: usize, dtype: DType) -> Tensor<2> {
+fn orthogonalised(matrix: Tensor<2>, rounds: usize, dtype: DType, rounds_operands: bool) -> Tensor<2> {
     let ([rows, columns], wide) = (matrix.dims(), matrix.dtype());
     let product = |left: Tensor<2>, right: Tensor<2>| -> Tensor<2> {
-        linear_unchecked(left.cast(dtype).unsqueeze(), right).squeeze_dim::<2>(0).cast(wide)
+        let left = left.cast(dtype).unsqueeze();
+        let [result] = match rounds_operands {
+            true => rounded_linears_for(NAME, left, [right]).expect("`init` has checked the sizes"),
+            false => [linear_unchecked(left, right)],
+        };
+        result.squeeze_dim::<2>(0).cast(wide)
     };
     let [a, b, c] = QUINTIC;
     let length = squares(&matrix).sqrt().reshape([1, 1]) + EPSILON;
