@@ -10,7 +10,7 @@ use crate::{
     blocks::{
         Block, Precision, State, WithRole,
         methods::forward_methods,
-        norm::add_to_stream,
+        norm::{Kept, add_to_stream},
         parts::{Norm, Pass, Setup},
     },
     ops::{Path, Plan},
@@ -191,7 +191,8 @@ impl Stack {
         let (block, config) = (block.get(), block.get().config());
         let state = residual.started(pass, documents.map_or(pass.batch, Documents::count), state);
         let (addend, norm) = (self.scaled(addend), pre_norm.as_ref().map(|norm| (norm, 1.0)));
-        let (stream, mut x) = add_to_stream(pass, stream, addend, norm, config.precision())?;
+        let kept = if config.recomputes_input() { Kept::Sum } else { Kept::Rounded };
+        let (stream, mut x) = add_to_stream(pass, stream, addend, norm, config.precision(), kept)?;
         if let Some(norm) = pre_norm.as_ref().filter(|_| config.recomputes_input()) {
             x = norm.recomputed(pass, &stream, x);
         }
@@ -221,7 +222,7 @@ impl Stack {
         precision: Precision,
     ) -> Result<Tensor<3>, Error> {
         let norm = Some((&self.final_norm, multiplier));
-        Ok(add_to_stream(pass, flow.stream, self.scaled(flow.addend), norm, precision)?.1)
+        Ok(add_to_stream(pass, flow.stream, self.scaled(flow.addend), norm, precision, Kept::Rounded)?.1)
     }
 
     fn scaled(&self, addend: Option<Tensor<3>>) -> Option<(Tensor<3>, f64)> {

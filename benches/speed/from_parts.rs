@@ -47,7 +47,8 @@ impl UsersGatedDeltaNet {
         let pass = Setup::new("UsersGatedDeltaNet", width, self.step_bias.device()).begin(&x, None)?;
         let [qkv, gate, step, beta] =
             pass.project_each(x, [&self.qkv, &self.gate, &self.step, &self.beta])?;
-        let ([q, k, v], _) = self.conv.forward(&pass, qkv, None, [(width / HEAD_SIZE, HEAD_SIZE); 3])?;
+        let ([q, k, v], _) =
+            self.conv.forward_and_keep(&pass, qkv, None, [(width / HEAD_SIZE, HEAD_SIZE); 3])?;
 
         let formula = pass.formula();
         let step = (formula.tokens(step) + formula.weights(self.step_bias.val())).softplus();

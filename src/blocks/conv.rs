@@ -53,7 +53,7 @@ impl ShortConv {
     }
 
     /// Convolves `[batch, time, channels]` within the pass's documents. Returns the output, cut into parts of
-    /// these `(heads, head size)`, and the new history.
+    /// these `(heads, head size)`, and the new history. A GPU's backward computes the output again, unless the weight is frozen.
     pub fn forward<const N: usize>(
         &self,
         pass: &Pass,
@@ -62,6 +62,17 @@ impl ShortConv {
         parts: [(usize, usize); N],
     ) -> Result<([Tensor<4>; N], Tensor<3>), Error> {
         self.weights().forward(pass, x, history, parts)
+    }
+
+    /// As [`forward`](Self::forward), but the backward keeps the output, which is faster and takes more memory.
+    pub fn forward_and_keep<const N: usize>(
+        &self,
+        pass: &Pass,
+        x: Tensor<3>,
+        history: Option<Tensor<3>>,
+        parts: [(usize, usize); N],
+    ) -> Result<([Tensor<4>; N], Tensor<3>), Error> {
+        self.weights().forward_and_keep(pass, x, history, parts)
     }
 }
 
@@ -80,20 +91,31 @@ impl Weights {
         history: Option<Tensor<3>>,
         parts: [(usize, usize); N],
     ) -> Result<([Tensor<4>; N], Tensor<3>), Error> {
-        let widths = parts.map(|(heads, size)| heads.saturating_mul(size));
-        check_widths(pass.name(), "parts", &widths, self.weight.dims()[0])?;
-        let run = move |Self { weight, bias }, pass: &Pass, x, history| {
-            let call =
-                pass.conv(x, pass.wide(weight)).with_bias(bias.map(|bias| pass.wide(bias))).with_silu(true);
-            let (channels, history) = call.with_state(history).run_in_parts(widths)?;
-            Ok::<_, Error>((from_fn(|part| split_heads(channels[part].clone(), parts[part].1)), history))
-        };
+        if !self.weight.is_tracked() {
+            // A frozen model has no gradients or moments to hold, so time counts for more than memory.
+            return self.forward_and_keep(pass, x, history, parts);
+        }
         let Self { weight, bias } = self.clone();
         let plain = Self { weight: weight.without_autodiff(), bias: bias.map(Tensor::without_autodiff) };
         let plain_x = x.clone().without_autodiff();
         let plain_history = history.clone().map(Tensor::without_autodiff);
-        let (y, history) = run(self, pass, x, history)?;
-        let again = move |pass: &Pass| Ok(run(plain, pass, plain_x, plain_history)?.0);
+        let (y, history) = self.forward_and_keep(pass, x, history, parts)?;
+        let again = move |pass: &Pass| Ok(plain.forward_and_keep(pass, plain_x, plain_history, parts)?.0);
         Ok((pass.recomputed(y, again), history))
+    }
+
+    fn forward_and_keep<const N: usize>(
+        self,
+        pass: &Pass,
+        x: Tensor<3>,
+        history: Option<Tensor<3>>,
+        parts: [(usize, usize); N],
+    ) -> Result<([Tensor<4>; N], Tensor<3>), Error> {
+        let (Self { weight, bias }, widths) = (self, parts.map(|(heads, size)| heads.saturating_mul(size)));
+        check_widths(pass.name(), "parts", &widths, weight.dims()[0])?;
+        let call =
+            pass.conv(x, pass.wide(weight)).with_bias(bias.map(|bias| pass.wide(bias))).with_silu(true);
+        let (channels, history) = call.with_state(history).run_in_parts(widths)?;
+        Ok((from_fn(|part| split_heads(channels[part].clone(), parts[part].1)), history))
     }
 }

@@ -159,8 +159,9 @@ impl GatedDeltaNet {
 
         let layers = [&self.qkv, &self.gate, &self.step, &self.beta];
         let [qkv, gate, step, beta] = pass.project_each(pass.zero_padding(x), layers)?;
+        let convolve = if pass.is_mixed() { ShortConv::forward_and_keep } else { ShortConv::forward };
         let ([q, k, v], history) =
-            self.conv.forward(&pass, qkv, state.take_part("history"), heads.qkv_parts())?;
+            convolve(&self.conv, &pass, qkv, state.take_part("history"), heads.qkv_parts())?;
         let [g, beta] = self.gates(&pass, step, beta)?;
         let call = gated_delta(GatedDeltaInputs { q, k, v, g, beta }).with_l2_norm(L2_NORM_EPSILON);
         let call = pass.recurrence(call.with_head_mapping(self.config.head_mapping));
@@ -202,9 +203,19 @@ impl GatedDeltaNet {
     }
 
     fn norm_then_gate(&self, pass: &Pass, o: Tensor<4>, gate: Tensor<3>) -> Result<Tensor<3>, Error> {
-        let formula = self.norm.formula(pass);
-        let gated = self.norm.of(&formula, formula.tokens(join_heads(o))) * formula.tokens(gate).silu();
-        let [gated] = formula.run([gated.stored(pass.product_dtype())])?;
+        let run = |norm: &Norm, pass: &Pass, [o, gate]: [Tensor<3>; 2]| {
+            let formula = norm.formula(pass);
+            let gated = norm.of(&formula, formula.tokens(o)) * formula.tokens(gate).silu();
+            formula.run([gated.stored(pass.product_dtype())])
+        };
+        let inputs = [join_heads(o), gate];
+        let (norm, plain) = (self.norm.valid(), inputs.clone().map(Tensor::without_autodiff));
+        let gated = run(&self.norm, pass, inputs)?;
+        // This and the stack's rounded stream pay for keeping the convolution. A frozen model has memory to spare.
+        let [gated] = match pass.is_mixed() && self.step_bias.is_require_grad() {
+            true => pass.recomputed(gated, move |pass| run(&norm, pass, plain)),
+            false => gated,
+        };
         Ok(gated)
     }
 }

@@ -170,9 +170,10 @@ impl Stackable for Mamba2Config {
         (self.head_size, self.state_size) = (size, size);
     }
 
-    /// Mamba2's stacks have twice the mixers for their size, and so the most to keep.
+    /// Mamba2's stacks have twice the mixers for their size, and so the most to keep. In bf16 the input and a rounded
+    /// stream take no more memory than the stream itself.
     fn recomputes_input(&self) -> bool {
-        true
+        self.precision != Precision::Bf16
     }
 }
 
@@ -302,7 +303,11 @@ impl Mamba2 {
         };
         let inputs = [join_heads(o), gate];
         let (norm, plain) = (self.norm.valid(), inputs.clone().map(Tensor::without_autodiff));
-        let [normal] = pass.recomputed(run(&self.norm, pass, inputs)?, move |pass| run(&norm, pass, plain));
+        let normal = run(&self.norm, pass, inputs)?;
+        let [normal] = match pass.is_mixed() {
+            true => normal,
+            false => pass.recomputed(normal, move |pass| run(&norm, pass, plain)),
+        };
         Ok(normal)
     }
 }

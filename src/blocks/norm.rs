@@ -50,6 +50,19 @@ impl Norm {
 
     /// The norm of `x`, within a formula that [`formula`](Self::formula) started.
     pub fn of<'f>(&self, formula: &'f Formula, x: Value<'f>) -> Value<'f> {
+        self.of_centred(formula, self.centred(x))
+    }
+
+    fn mean<'f>(&self, x: Value<'f>) -> Value<'f> {
+        x.sum() * (self.group_size as f64).recip()
+    }
+
+    /// All that the norm's backward reads of `x`.
+    fn centred<'f>(&self, x: Value<'f>) -> Value<'f> {
+        if self.bias.is_some() { x - self.mean(x) } else { x }
+    }
+
+    fn of_centred<'f>(&self, formula: &'f Formula, x: Value<'f>) -> Value<'f> {
         if formula.group() != self.group_size {
             formula.refuse(
                 "group",
@@ -60,10 +73,8 @@ impl Norm {
         if !(self.epsilon > 0.0 && self.epsilon.is_finite()) {
             formula.refuse("epsilon", format!("is {}", self.epsilon), "to be positive and finite");
         }
-        let mean = |x: Value<'f>| x.sum() * (self.group_size as f64).recip();
-        let x = if self.bias.is_some() { x - mean(x) } else { x };
         let scaled =
-            x * (mean(x.square()) + self.epsilon).inverse_root() * formula.weights(self.weight.val());
+            x * (self.mean(x.square()) + self.epsilon).inverse_root() * formula.weights(self.weight.val());
         self.bias.iter().fold(scaled, |scaled, bias| scaled + formula.weights(bias.val()))
     }
 
@@ -91,8 +102,23 @@ impl Norm {
         addend: Option<Tensor<3>>,
         precision: Precision,
     ) -> Result<(Tensor<3>, Tensor<3>), Error> {
-        add_to_stream(pass, stream, addend.map(|addend| (addend, 1.0)), Some((self, 1.0)), precision)
+        add_to_stream(
+            pass,
+            stream,
+            addend.map(|addend| (addend, 1.0)),
+            Some((self, 1.0)),
+            precision,
+            Kept::Sum,
+        )
     }
+}
+
+/// What the backward of a norm on the stream reads.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kept {
+    Sum,
+    /// For a reader in bf16, a copy in bf16, which takes half the memory. The norm's gradient is rounded as much.
+    Rounded,
 }
 
 /// [`Norm::after_adding`], with a multiplier for the addend and one for the norm. Without a norm, the reader gets the sum.
@@ -102,12 +128,21 @@ pub(crate) fn add_to_stream(
     addend: Option<(Tensor<3>, f64)>,
     norm: Option<(&Norm, f64)>,
     precision: Precision,
+    kept: Kept,
 ) -> Result<(Tensor<3>, Tensor<3>), Error> {
+    let is_narrow = precision == Precision::Bf16 && !precision.rounds_operands_on(&stream.device());
     let formula = norm.map_or_else(|| pass.formula(), |(norm, _)| norm.formula(pass));
+    let has_backward = stream.is_tracked() || addend.iter().any(|(addend, _)| addend.is_tracked());
     let stream = formula.tokens(stream);
     let sum =
         addend.map_or(stream, |(addend, multiplier)| stream + times(formula.tokens(addend), multiplier));
-    let read = norm.map_or(sum, |(norm, multiplier)| times(norm.of(&formula, sum), multiplier));
-    let dtype = if precision == Precision::Bf16 { DType::BF16 } else { pass.wide_dtype() };
-    formula.run([sum.stored(pass.wide_dtype()).kept(), read.stored(dtype)]).map(Into::into)
+    let centred = norm.map_or(sum, |(norm, _)| norm.centred(sum));
+    let read = norm.map_or(sum, |(norm, multiplier)| times(norm.of_centred(&formula, centred), multiplier));
+    let dtype = if is_narrow { DType::BF16 } else { pass.wide_dtype() };
+    let (sum, read) = (sum.stored(pass.wide_dtype()), read.stored(dtype));
+    if kept == Kept::Rounded && dtype == DType::BF16 && norm.is_some() && has_backward {
+        let [sum, read, _] = formula.run([sum, read, centred.stored(dtype).kept()])?;
+        return Ok((sum, read));
+    }
+    formula.run([sum.kept(), read]).map(Into::into)
 }

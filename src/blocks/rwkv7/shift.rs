@@ -5,6 +5,7 @@ use burn::{module::Param, tensor::Tensor};
 use crate::{
     Error,
     blocks::parts::{Init, Pass},
+    ops::{Stored, Value},
 };
 
 /// How much of the previous token each channel starts with: all in the first, little in the last.
@@ -14,6 +15,8 @@ pub(super) fn start_mix(init: &mut Init, width: usize, power: f64) -> Param<Tens
 
 /// RWKV's token shift, as one kernel. Returns `x + (previous x − x) mix` for each of up to six mixes, in the
 /// products' dtype, and the new history. Padding reads as zeros.
+///
+/// A GPU's backward computes the blends again, if there are several. In half precision it keeps the first third of them.
 ///
 /// # Shapes
 ///
@@ -26,20 +29,29 @@ pub fn shift_and_mix<const N: usize>(
     history: Option<Tensor<3>>,
     mixes: [&Param<Tensor<1>>; N],
 ) -> Result<([Tensor<3>; N], Tensor<3>), Error> {
-    let run = |pass: &Pass, x, history: Option<Tensor<3>>, mixes: [Tensor<1>; N]| {
-        let formula = pass.formula();
-        let [x, previous] = formula.tokens_and_previous(x, history.clone());
-        let blends =
-            mixes.map(|mix| (x + (previous - x) * formula.weights(mix)).stored(pass.product_dtype()));
-        formula.run_with_state(blends, x, history)
-    };
     let (mixes, history) = (mixes.map(Param::val), history.map(|history| pass.wide(history)));
     // A single blend saves too little memory for its time.
-    if N == 1 {
-        return run(pass, x, history, mixes);
-    }
-    let (plain_x, plain_mixes) = (x.clone().without_autodiff(), mixes.clone().map(Tensor::without_autodiff));
-    let plain_history = history.clone().map(Tensor::without_autodiff);
-    let (blends, history) = run(pass, x, history, mixes)?;
-    Ok((pass.recomputed(blends, move |pass| Ok(run(pass, plain_x, plain_history, plain_mixes)?.0)), history))
+    let kept = if N == 1 || pass.is_mixed() { N.div_ceil(3) } else { 0 };
+    let (plain_x, plain_history) =
+        (x.clone().without_autodiff(), history.clone().map(Tensor::without_autodiff));
+    let plain_mixes = Vec::from_iter(mixes[kept..].iter().cloned().map(Tensor::without_autodiff));
+    let again = move |pass: &Pass| {
+        let formula = pass.formula();
+        let pair = formula.tokens_and_previous(plain_x, plain_history);
+        formula.run_all(&Vec::from_iter(
+            plain_mixes.into_iter().map(|mix| blend(pass, pair, formula.weights(mix))),
+        ))
+    };
+
+    let formula = pass.formula();
+    let pair @ [x, _] = formula.tokens_and_previous(x, history.clone());
+    let (mut blends, history) =
+        formula.run_with_state(mixes.map(|mix| blend(pass, pair, formula.weights(mix))), x, history)?;
+    let recomputed = pass.all_recomputed(blends[kept..].into(), again);
+    blends[kept..].clone_from_slice(&recomputed);
+    Ok((blends, history))
+}
+
+fn blend<'f>(pass: &Pass, [x, previous]: [Value<'f>; 2], mix: Value<'f>) -> Stored<'f> {
+    (x + (previous - x) * mix).stored(pass.product_dtype())
 }

@@ -12,7 +12,7 @@ use crate::{
         methods::block_methods,
         parts::{Norm, Pass, Setup, join_heads, split_heads},
     },
-    ops::{Operation, Path, Plan, Value, Wkv7Inputs, wkv7},
+    ops::{Formula, Operation, Path, Plan, Value, Wkv7Inputs, wkv7},
 };
 
 const NAME: &str = "Rwkv7TimeMix";
@@ -99,6 +99,17 @@ impl LowRank {
         }
         pass.project_without_bias(hidden, &self.up)
     }
+
+    /// The sigmoid of the whole layer.
+    fn share<'f>(
+        &self,
+        pass: &Pass,
+        formula: &'f Formula,
+        x: Tensor<3>,
+        activation: Option<fn(Value) -> Value>,
+    ) -> Result<Value<'f>, Error> {
+        Ok(formula.with_bias(self.product(pass, x, activation)?, &self.up).sigmoid())
+    }
 }
 
 impl Rwkv7TimeMix {
@@ -145,17 +156,14 @@ impl Rwkv7TimeMix {
             &self.gate_mix,
         ];
         let ([xr, xw, xk, xv, xa, xg], history) = shift_and_mix(&pass, x, state.take_part("history"), mixes)?;
-        let r = pass.project(xr, &self.receptance)?;
-        let [w, k, a, b, bonus_k] = self.decay_and_keys(&pass, xw, xk, xa)?;
-        let [v, bonus_v, v_first] =
-            self.values(&pass, xv, v_first.map(|v_first| pass.zero_padding(v_first)))?;
+        let [r, k, a, b, bonus] = self.receptance_and_keys(&pass, xr, xk, xa)?;
+        let [w, v, bonus_v, v_first] =
+            self.decay_and_values(&pass, xw, xv, v_first.map(|v_first| pass.zero_padding(v_first)))?;
 
-        let bonus_r = r.clone();
         let [r, w, k, v, a, b] = [r, w, k, v, a, b].map(|x| split_heads(x, head_size));
         let call = pass.recurrence(wkv7(Wkv7Inputs { r, w, k, v, a, b }).with_min_log_decay(MIN_LOG_DECAY));
         let (o, recurrent) = call.with_state(state.take_part("recurrent")).run()?;
-        let y =
-            pass.project(self.norm_bonus_and_gate(&pass, o, [bonus_r, bonus_k, bonus_v], xg)?, &self.output)?;
+        let y = pass.project(self.norm_bonus_and_gate(&pass, o, bonus, bonus_v, xg)?, &self.output)?;
         Ok((
             pass.output(y),
             pass.output(v_first),
@@ -187,55 +195,62 @@ impl Rwkv7TimeMix {
         Setup::new(NAME, width, self.bonus.device()).with_precision(precision).with_path(self.path)
     }
 
-    /// Returns `w`, `k`, `a` and `b` for the recurrence, and `k` again for the bonus.
-    fn decay_and_keys(
+    /// Returns `r`, `k`, `a` and `b` for the recurrence, and each head's `Σ(r k bonus)`. With that sum, no later
+    /// formula reads `r` or `k`.
+    fn receptance_and_keys(
         &self,
         pass: &Pass,
-        xw: Tensor<3>,
+        xr: Tensor<3>,
         xk: Tensor<3>,
         xa: Tensor<3>,
     ) -> Result<[Tensor<3>; 5], Error> {
         let formula = pass.formula().in_groups(self.config.head_size);
-        let share = |layer: &LowRank, x, activation| {
-            Ok::<_, Error>(formula.with_bias(layer.product(pass, x, activation)?, &layer.up).sigmoid())
-        };
-        let w = share(&self.decay_low_rank, xw, Some(|x| x.tanh()))? * MIN_LOG_DECAY;
-        let rate = share(&self.rate_low_rank, xa, None)?;
+        let rate = self.rate_low_rank.share(pass, &formula, xa, None)?;
+        let r = formula.tokens(pass.project(xr, &self.receptance)?);
         let k = formula.tokens(pass.project(xk, &self.key)?);
         let removal = k * formula.weights(self.removal_scale.val());
         // Clamping before the root keeps a zero key's gradient finite.
         let removal = removal * removal.square().sum().at_least(MIN_KEY_NORM * MIN_KEY_NORM).inverse_root();
         let k = k * ((rate - 1.0) * formula.weights(self.rate_blend.val()) + 1.0);
-        let [k, a, b] = [k, -removal, removal * rate].map(|x| x.stored(pass.product_dtype()));
-        formula.run([w.stored(pass.wide_dtype()), k, a, b, k])
+        let bonus = (r * k * formula.weights(self.bonus.val())).stored_sum();
+        let [r, k, a, b] = [r, k, -removal, removal * rate].map(|x| x.stored(pass.product_dtype()));
+        formula.run([r, k, a, b, bonus])
     }
 
-    /// Returns `v` for the recurrence, `v` again for the bonus, and `v_first`.
-    fn values(&self, pass: &Pass, x: Tensor<3>, v_first: Option<Tensor<3>>) -> Result<[Tensor<3>; 3], Error> {
+    /// Returns `w` and `v` for the recurrence, `v` again for the bonus, and `v_first`.
+    fn decay_and_values(
+        &self,
+        pass: &Pass,
+        xw: Tensor<3>,
+        xv: Tensor<3>,
+        v_first: Option<Tensor<3>>,
+    ) -> Result<[Tensor<3>; 4], Error> {
         let formula = pass.formula();
+        let w = self.decay_low_rank.share(pass, &formula, xw, Some(|x| x.tanh()))? * MIN_LOG_DECAY;
+        let w = w.stored(pass.wide_dtype());
         let Some((residual, v_first)) = self.residual_low_rank.as_ref().zip(v_first) else {
-            return formula
-                .run([formula.tokens(pass.project(x, &self.value)?).stored(pass.product_dtype()); 3]);
+            let v = formula.tokens(pass.project(xv, &self.value)?).stored(pass.product_dtype());
+            return formula.run([w, v, v, v]);
         };
-        let [v, hidden] = pass.project_each(x, [&self.value, &residual.down])?;
+        let [v, hidden] = pass.project_each(xv, [&self.value, &residual.down])?;
         let share =
             formula.with_bias(pass.project_without_bias(hidden, &residual.up)?, &residual.up).sigmoid();
         let (first_dtype, v, v_first) = (v_first.dtype(), formula.tokens(v), formula.tokens(v_first));
         let v = (v + (v_first - v) * share).stored(pass.product_dtype());
-        formula.run([v, v, v_first.stored(first_dtype)])
+        formula.run([w, v, v, v_first.stored(first_dtype)])
     }
 
     fn norm_bonus_and_gate(
         &self,
         pass: &Pass,
         o: Tensor<4>,
-        rkv: [Tensor<3>; 3],
+        bonus: Tensor<3>,
+        v: Tensor<3>,
         xg: Tensor<3>,
     ) -> Result<Tensor<3>, Error> {
         let formula = self.norm.formula(pass);
         let gate = formula.tokens(self.gate_low_rank.product(pass, xg, Some(|x| x.sigmoid()))?);
-        let [r, k, v] = rkv.map(|x| formula.tokens(x));
-        let bonus = (r * k * formula.weights(self.bonus.val())).sum() * v;
+        let bonus = formula.groups(bonus) * formula.tokens(v);
         let gated = (self.norm.of(&formula, formula.tokens(join_heads(o))) + bonus) * gate;
         let [gated] = formula.run([gated.stored(pass.product_dtype())])?;
         Ok(gated)

@@ -186,7 +186,8 @@ impl Formula {
         inputs.len() - 1
     }
 
-    fn run_all(&self, results: &[Stored]) -> Result<Vec<Tensor<3>>, Error> {
+    /// [`run`](Self::run), for any number of results.
+    pub(crate) fn run_all(&self, results: &[Stored]) -> Result<Vec<Tensor<3>>, Error> {
         if results.iter().any(|result| !ptr::eq(result.formula, self)) {
             self.refuse_foreign_value();
         }

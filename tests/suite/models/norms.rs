@@ -2,13 +2,13 @@
 
 use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
-    blocks::GatedMlpConfig,
-    models::{Architecture, LanguageModel, LanguageModelConfig},
+    blocks::{GatedMlpConfig, Precision},
+    models::{Architecture, LanguageModel, LanguageModelConfig, NormKind},
 };
 
 use super::{stack::oracle_of, tokens, with_random_weights};
 use crate::{
-    blocks::harness::{leaves, weights},
+    blocks::harness::{leaves, set_weights, weights},
     ops::harness::Tensors,
     support::{Array, Arrays, Random, Report, Tolerance, backward, devices, gradient, track},
 };
@@ -35,19 +35,41 @@ fn expected(model: &LanguageModel, ids: &[i32]) -> Arrays {
 fn norms_and_their_gradients_follow_the_oracle_and_repeat() {
     let (mut report, ids) = (Report::default(), Vec::from_iter((0..19).map(|place| place * place % 5)));
     // Part of a plane, several planes with spare lanes, and more than a cube of vectors or of single numbers.
-    let layer_norms = [(Architecture::Rwkv7, 21), (Architecture::Rwkv7, 2056)];
-    for (architecture, width) in
-        layer_norms.into_iter().chain([264, 261].map(|width| (Architecture::Mamba2, width)))
+    for (norm, width) in
+        [(NormKind::Layer, 21), (NormKind::Layer, 2056), (NormKind::Rms, 264), (NormKind::Rms, 261)]
     {
         let block = GatedMlpConfig::new(width).with_hidden_width(Some(8)).into();
-        let config = LanguageModelConfig::new(architecture, VOCABULARY, width, vec![block]);
+        let config =
+            LanguageModelConfig::new(Architecture::Mamba2, VOCABULARY, width, vec![block]).with_norm(norm);
         for (name, device) in devices() {
             let model = with_random_weights(&config, &device.clone().autodiff(), DType::F32);
             let run =
                 || results(model.forward(tokens(1, ids.clone(), &device), None).0, &Tensors(leaves(&model)));
-            let (case, first) = (format!("{architecture} of width {width}"), run());
+            let (case, first) = (format!("{norm:?} of width {width}"), run());
             report.compare(&case, name, &first, &expected(&model, &ids), |_| Tolerance::F32);
             (1..5).for_each(|_| report.compare(&case, name, &run(), &first, |_| Tolerance::Identical));
+        }
+    }
+}
+
+/// The backward reads the stream in bf16 there. A layer norm's rounding must not grow with the stream's mean.
+#[test]
+fn gradients_in_bf16_follow_the_oracle() {
+    let (mut report, ids) = (Report::default(), Vec::from_iter((0..19).map(|place| place * place % 5)));
+    for (norm, offset) in [(NormKind::Rms, 0.0), (NormKind::Layer, 300.0)] {
+        let block = GatedMlpConfig::new(64).into();
+        let config = LanguageModelConfig::new(Architecture::Mamba2, VOCABULARY, 64, vec![block]);
+        let config = config.with_norm(norm).with_precision(Precision::Bf16);
+        for (name, device) in devices().into_iter().filter(|(name, _)| *name != "wgpu") {
+            let model = with_random_weights(&config, &device.clone().autodiff(), DType::F32);
+            let mut shifted = weights(&model);
+            let embedding = shifted.get_mut("embedding.weight").unwrap();
+            *embedding = embedding.map(|value| value + offset);
+            let model = set_weights(model, &shifted, DType::F32);
+            let got =
+                results(model.forward(tokens(1, ids.clone(), &device), None).0, &Tensors(leaves(&model)));
+            report
+                .compare(format!("{norm:?}"), name, &got, &expected(&model, &ids), |_| Tolerance::Rms(0.02));
         }
     }
 }
