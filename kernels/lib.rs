@@ -17,3 +17,5 @@ pub mod orthogonal;
 pub mod recurrence;
 pub mod rnn;
 pub mod rotary;
+#[cfg(feature = "gpu")]
+pub mod sampling;

@@ -1,18 +1,16 @@
-use std::{
-    collections::{BTreeSet, VecDeque},
-    iter::FusedIterator,
-};
+use std::{collections::VecDeque, iter::FusedIterator};
 
 use rand::{SeedableRng, rngs::StdRng};
 use rayon::prelude::*;
 
-#[cfg(feature = "gpu")]
-use super::replay::Replay;
 use super::{
     GenerationConfig, NAME, Prompt,
     passes::{Front, Passes},
-    sampling::Sampler,
+    sampling::{Draw, Sampler},
+    sequence::{Sequence, compact},
 };
+#[cfg(feature = "gpu")]
+use super::{gpu_rounds::GpuRounds, replay::Replay};
 use crate::{
     Error,
     models::{LanguageModel, ModelState},
@@ -46,7 +44,7 @@ pub enum Finish {
 #[derive(Debug)]
 pub struct Generator {
     #[cfg(feature = "gpu")]
-    replay: Option<Replay>,
+    gpu: Option<GpuRounds>,
     passes: Passes,
     sampler: Sampler,
     end_tokens: Vec<u32>,
@@ -60,32 +58,25 @@ pub struct Generator {
     drawn: VecDeque<Token>,
 }
 
-#[derive(Debug)]
-struct Sequence {
-    index: usize,
-    random: StdRng,
-    /// Its tokens so far, with its prompt's. Only a repetition penalty needs them.
-    seen: Option<BTreeSet<u32>>,
-    /// Its row of the state, and the token that the state has yet to read.
-    row: usize,
-    last_token: u32,
-}
-
 impl Generator {
     pub(super) fn new(
         config: &GenerationConfig,
         model: &LanguageModel,
         prompts: &[Prompt],
     ) -> Result<Self, Error> {
+        let start = || Self::after_prompts(config, model, prompts);
         #[cfg(feature = "gpu")]
-        if let Some(replay) = config.replay.then(|| Replay::new(model)).flatten() {
-            let generator = replay.stream.executes(|| Self::without_replay(config, model, prompts))?;
-            return Ok(Self { replay: Some(replay), ..generator });
+        {
+            let replay = config.replay.then(|| Replay::new(model)).flatten();
+            let generator = replay.as_ref().map_or_else(start, |replay| replay.stream.executes(start))?;
+            Ok(Self { gpu: GpuRounds::new(&generator.passes, &generator.sampler, replay), ..generator })
         }
-        Self::without_replay(config, model, prompts)
+        #[cfg(not(feature = "gpu"))]
+        start()
     }
 
-    fn without_replay(
+    /// Reads the prompts, and draws the first round on the host.
+    fn after_prompts(
         config: &GenerationConfig,
         model: &LanguageModel,
         prompts: &[Prompt],
@@ -104,7 +95,7 @@ impl Generator {
         };
         let mut generator = Self {
             #[cfg(feature = "gpu")]
-            replay: None,
+            gpu: None,
             passes: Passes::new(model),
             sampler,
             end_tokens: config.end_tokens.clone(),
@@ -136,18 +127,13 @@ impl Generator {
     }
 
     fn advance(&mut self, state: ModelState) -> Result<(), Error> {
-        let (rows, tokens): (Vec<_>, Vec<_>) =
-            self.live.iter().map(|live| (live.row, live.last_token)).unzip();
-        let has_finished_rows = state.sequences().is_some_and(|count| count > rows.len());
-        let live_state = || if has_finished_rows { state.select(&rows) } else { Ok(state) };
         #[cfg(feature = "gpu")]
-        if let Some(replay) = &mut self.replay {
-            let front = replay
-                .stream
-                .executes(|| replay.step(&self.passes, &tokens, live_state()?, self.tokens_left))?;
-            return self.draw(front);
+        if let Some(gpu) = &mut self.gpu {
+            let (draws, state) = gpu.draw(&self.passes, &mut self.live, state, self.tokens_left)?;
+            return self.accept(&draws, state);
         }
-        self.draw(self.passes.step(&tokens, live_state()?)?)
+        let (tokens, state) = compact(&mut self.live, state)?;
+        self.draw(self.passes.step(&tokens, state)?)
     }
 
     fn draw(&mut self, Front { mut logits, state }: Front) -> Result<(), Error> {
@@ -158,12 +144,16 @@ impl Generator {
             }
             self.sampler.draw(logits, &mut live.random)
         };
-        let ids: Vec<_> = logits.par_chunks_exact_mut(vocabulary).zip(&mut self.live).map(draw).collect();
-        self.tokens_left -= 1;
+        let draws: Vec<_> = logits.par_chunks_exact_mut(vocabulary).zip(&mut self.live).map(draw).collect();
+        self.accept(&draws, state)
+    }
 
+    /// Takes a round, which has a draw for each row of its state.
+    fn accept(&mut self, draws: &[Draw], state: ModelState) -> Result<(), Error> {
+        self.tokens_left -= 1;
         let mut round = VecDeque::new();
-        for (row, (live, id)) in self.live.iter_mut().zip(ids).enumerate() {
-            let id = id.map_err(|logit| {
+        for live in &mut self.live {
+            let id = draws[live.row].map_err(|logit| {
                 let found = format!("gave sequence {} a logit of {logit}", live.index);
                 Error::invalid(NAME, "model", found, "weights and a state that are finite")
             })?;
@@ -171,13 +161,14 @@ impl Generator {
                 true => Some(Finish::EndToken),
                 false => (self.tokens_left == 0).then_some(Finish::MaxTokens),
             };
-            (live.row, live.last_token) = (row, id);
+            live.last_token = id;
             if let Some(seen) = &mut live.seen {
                 seen.insert(id);
             }
             round.push_back(Token { sequence: live.index, id, finish });
         }
-        self.live.retain(|live| round[live.row].finish.is_none());
+        let mut tokens = round.iter();
+        self.live.retain(|_| tokens.next().is_some_and(|token| token.finish.is_none()));
         (self.drawn, self.state) = (round, (!self.live.is_empty()).then_some(state));
         Ok(())
     }

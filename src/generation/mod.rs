@@ -23,12 +23,15 @@
 
 mod config;
 mod generator;
+#[cfg(feature = "gpu")]
+mod gpu_rounds;
 mod passes;
 mod prefix_cache;
 #[cfg(feature = "gpu")]
 mod replay;
 mod reply;
 mod sampling;
+mod sequence;
 mod special_tokens;
 
 pub use config::{GenerationConfig, Prompt};

@@ -1,5 +1,7 @@
 //! The model's passes over prompts and over new tokens, which make logits only for the last token.
 
+use std::fmt::Display;
+
 use burn::{
     module::Module,
     tensor::{DType, Device, Tensor, TensorData},
@@ -27,7 +29,7 @@ pub(super) struct Front {
 #[derive(Debug)]
 pub(super) struct Passes {
     pub model: LanguageModel,
-    device: Device,
+    pub device: Device,
 }
 
 impl Passes {
@@ -116,7 +118,10 @@ impl Passes {
     }
 }
 
-/// The only place where the host waits for the device.
-pub(super) fn download(logits: Tensor<3>) -> Result<Vec<f32>, Error> {
-    logits.try_into_vec_as().map_err(|error| Error::unsupported(NAME, format!("the device failed: {error}")))
+fn download(logits: Tensor<3>) -> Result<Vec<f32>, Error> {
+    logits.try_into_vec_as().map_err(device_failure)
+}
+
+pub(super) fn device_failure(error: impl Display) -> Error {
+    Error::unsupported(NAME, format!("the device failed: {error}"))
 }

@@ -8,14 +8,13 @@ use burn::{
 };
 use kernels::common::{Sequences, warn_once};
 
-use super::{
-    NAME,
-    passes::{Front, Passes, download},
-};
+use super::{NAME, passes::Passes};
 use crate::{
     Error,
     models::{LanguageModel, ModelState},
-    ops::backend::graph::{Graph, check_streams, duplicate, home_stream, overwrite, refill_tables},
+    ops::backend::graph::{
+        Graph, check_streams, duplicate, home_stream, overwrite, overwrite_all, refill_tables,
+    },
 };
 
 /// A recording costs a few rounds. It waits for this many with the same sequences, and needs as many to come.
@@ -43,30 +42,36 @@ impl Replay {
         })
     }
 
-    /// As [`Passes::step`]. `state` must be that of the last round, less any finished sequences.
+    pub fn is_recorded(&self) -> bool {
+        self.recording.is_some()
+    }
+
+    /// As [`Passes::launch_step`]. `state` must be that of the last round, less any finished sequences. The next
+    /// round may overwrite both results, so whatever reads them must be queued before it.
     pub fn step(
         &mut self,
         passes: &Passes,
-        tokens: &[u32],
+        ids: Tensor<2>,
         state: ModelState,
         rounds_left: usize,
-    ) -> Result<Front, Error> {
+    ) -> Result<(Tensor<3>, ModelState), Error> {
         assert!(StreamId::current() == self.stream, "a generator keeps to one stream");
-        let repeats = self.last.filter(|&(last, _)| last == tokens.len()).map_or(0, |(_, repeats)| repeats);
-        self.last = Some((tokens.len(), repeats + 1));
+        let [rows, _] = ids.dims();
+        let repeats = self.last.filter(|&(last, _)| last == rows).map_or(0, |(_, repeats)| repeats);
+        self.last = Some((rows, repeats + 1));
         let is_spent = self.recording.as_ref().is_some_and(Recording::is_spent);
         if repeats == 0 || is_spent {
             self.recording = None;
         }
         if (repeats == PATIENCE || repeats > PATIENCE && is_spent) && rounds_left >= PATIENCE {
             self.recording = (passes.model.check_blocks_replayable())
-                .and_then(|()| Recording::new(passes, tokens, &state, rounds_left))
+                .and_then(|()| Recording::new(passes, ids.clone(), &state, rounds_left))
                 .inspect_err(|reason| warn_once(format!("new tokens are not replayed as a graph: {reason}")))
                 .ok();
         }
         match &mut self.recording {
-            Some(recording) => recording.replay(passes, tokens),
-            None => passes.step(tokens, state),
+            Some(recording) => recording.replay(ids),
+            None => passes.launch_step(ids, state),
         }
     }
 }
@@ -114,16 +119,14 @@ fn one_longer(sequences: &Sequences) -> Sequences {
 }
 
 impl Recording {
-    fn new(passes: &Passes, tokens: &[u32], start: &ModelState, rounds_left: usize) -> Result<Self, String> {
+    fn new(passes: &Passes, ids: Tensor<2>, start: &ModelState, rounds_left: usize) -> Result<Self, String> {
         check_streams(&passes.model)?;
         let fixed_parts = |state: &ModelState| state.clone().without_caches().parts();
-        let ids =
-            Tensor::<2>::from_dispatch(duplicate(passes.upload(tokens, [tokens.len(), 1]).into_dispatch()));
+        let ids = Tensor::<2>::from_dispatch(duplicate(ids.into_dispatch()));
         let (growth, roomy) = Growth::new(start, rounds_left)?.unzip();
         let state = roomy.unwrap_or_else(|| start.clone()).map_parts(duplicate);
-        let replace_state = |new: &ModelState| {
-            zip(fixed_parts(&state), fixed_parts(new)).for_each(|(old, new)| overwrite(old, Some(new)))
-        };
+        let replace_state =
+            |new: &ModelState| overwrite_all(zip(fixed_parts(&state), fixed_parts(new)).map(Into::into));
         let (graph, logits) = Graph::record(&ids.device(), || {
             let (logits, end) = passes.launch_step(ids.clone(), state.clone())?;
             let mut is_in_place = true;
@@ -145,22 +148,19 @@ impl Recording {
         self.growth.as_ref().is_some_and(|growth| growth.room == 0)
     }
 
-    fn replay(&mut self, passes: &Passes, tokens: &[u32]) -> Result<Front, Error> {
+    fn replay(&mut self, ids: Tensor<2>) -> Result<(Tensor<3>, ModelState), Error> {
         log::trace!("a round of new tokens is replayed");
-        overwrite(
-            self.ids.clone().into_dispatch(),
-            Some(passes.upload(tokens, self.ids.dims()).into_dispatch()),
-        );
+        overwrite(self.ids.clone().into_dispatch(), Some(ids.into_dispatch()));
         let mut state = self.state.clone();
         if let Some(Growth { recorded, now, room }) = &mut self.growth {
             (*now, *room) = (one_longer(now), *room - 1);
             refill_tables(recorded, now, self.ids.clone().into_dispatch());
             state = state.map_caches(|cache| cache.holding(now));
         }
-        // SAFETY: `self` holds what the graph reads and writes, and `passes` holds the weights. The generator
-        // uses its clone of the state only once the logits have arrived. `step` has checked the stream.
+        // SAFETY: `self` holds what the graph reads and writes, and the generator holds the weights. Whatever uses the
+        // results is queued on this stream between two replays. `step` has checked the stream.
         unsafe { self.graph.replay(NAME) }?;
-        Ok(Front { logits: download(self.logits.clone())?, state })
+        Ok((self.logits.clone(), state))
     }
 }
 

@@ -1,10 +1,13 @@
-//! Draws a token from a row of logits.
+//! Draws a token from a row of logits on the host.
 
 use std::collections::BTreeSet;
 
 use rand::{RngExt, rngs::StdRng};
 
 use super::GenerationConfig;
+
+/// A token, or else an allowed logit that is not finite.
+pub(super) type Draw = Result<u32, f32>;
 
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -33,6 +36,15 @@ impl Sampler {
         (!allowed.is_empty()).then(|| Self { config: config.clone(), allowed })
     }
 
+    /// The same draws by a GPU's kernels, from logits of this many tokens.
+    #[cfg(feature = "gpu")]
+    pub fn for_gpu(&self, rows: usize) -> kernels::sampling::Sampling {
+        let GenerationConfig { repetition_penalty, temperature, top_k, top_p, .. } = self.config;
+        let allowed = kernels::sampling::TokenSet::new(rows, self.allowed.iter().copied());
+        let top_k = top_k.filter(|&count| count < self.allowed.len());
+        kernels::sampling::Sampling { allowed, repetition_penalty, temperature, top_k, top_p }
+    }
+
     /// Applies the repetition penalty for the tokens that a sequence has.
     pub fn penalise(&self, logits: &mut [f32], seen: &BTreeSet<u32>) {
         let penalty = self.config.repetition_penalty as f32;
@@ -42,8 +54,7 @@ impl Sampler {
         }
     }
 
-    /// Fails with the first allowed logit that is not finite.
-    pub fn draw(&self, logits: &[f32], random: &mut StdRng) -> Result<u32, f32> {
+    pub fn draw(&self, logits: &[f32], random: &mut StdRng) -> Draw {
         let GenerationConfig { temperature, top_k, top_p, .. } = self.config;
         let all = self.allowed.iter().map(|&token| Candidate { token, score: logits[token as usize] });
         let mut best = Candidate { token: 0, score: f32::NEG_INFINITY };

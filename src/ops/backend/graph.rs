@@ -106,6 +106,17 @@ pub(crate) fn overwrite(target: DispatchTensor, source: Option<DispatchTensor>) 
     });
 }
 
+/// [`overwrite`] for each `[target, source]` of equal sizes, in few launches.
+pub(crate) fn overwrite_all(copies: impl Iterator<Item = [DispatchTensor; 2]>) {
+    let tensors = Vec::from_iter(copies.flatten());
+    if !tensors.is_empty() {
+        on_gpu("overwrite_all", tensors, Vec::new(), |tensors| {
+            copy::overwrite_all(tensors.as_chunks().0.to_vec());
+            Vec::new()
+        });
+    }
+}
+
 /// Gives the tables of `recorded` sequences those of `others`. A replay must follow, as for [`overwrite`].
 pub(crate) fn refill_tables(recorded: &Sequences, others: &Sequences, beside: DispatchTensor) {
     let (recorded, others) = (recorded.clone(), others.clone());

@@ -4,10 +4,10 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
     blocks::{GatedMlpConfig, Precision},
     generation::Prompt,
-    ops::{HeadMapping, Path},
+    ops::{HeadMapping, Path, linears},
 };
 
-use super::greedy;
+use super::{gpus, greedy};
 use crate::{
     blocks::harness::{randomised, set_weights, weights},
     models::{hybrid, with_random_weights},
@@ -79,7 +79,7 @@ fn a_step_leaves_a_shared_state_as_it_was() {
 #[test]
 fn products_of_few_rows_match_the_cpu() {
     let mut report = Report::needing(GPUS);
-    for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+    for (name, device) in gpus() {
         for [batch, width, hidden] in [[1, 1, 7], [2, 16, 256], [7, 257, 33], [16, 40, 530], [17, 40, 24]] {
             let config = GatedMlpConfig::new(width).with_hidden_width(Some(hidden));
             let (block, mut random) = (config.init_with_seed(0, &Device::flex()), Random::new(0));
@@ -104,6 +104,65 @@ fn products_of_few_rows_match_the_cpu() {
                     &want,
                     |_| tolerance,
                 );
+            }
+        }
+    }
+}
+
+/// Each width of strip, several rounds of loads, weights that lie by columns, and f32 weights beside others.
+#[test]
+fn products_of_few_rows_are_exact_and_ignore_the_other_rows() {
+    let sizes = [[4200, 24, 8], [520, 2600, 4], [72, 9000, 16], [300, 41, 3], [1040, 40, 6]];
+    for (name, device) in gpus() {
+        let halves = [DType::F16, DType::BF16].into_iter().filter(|&dtype| device.supports_dtype(dtype));
+        let dtypes = halves.flat_map(|half| [[half, half], [DType::F32, half], [half, DType::F32]]);
+        for [x_dtype, dtype] in dtypes.chain([[DType::F32; 2]]) {
+            for ([depth, wide, narrow], by_columns) in
+                sizes.into_iter().zip([false, false, false, false, true])
+            {
+                // Each case compiles two kernels.
+                if x_dtype != dtype && depth < 1000 {
+                    continue;
+                }
+                let whole = |at: &[usize]| ((at[0] * 31 + at[1] * 17 + at[1] * at[0] / 7) % 5) as f64 - 2.0;
+                let weight = |columns: usize, shift: usize| {
+                    Array::from_fn(&[depth, columns], |at| whole(&[at[0] + shift, at[1]]))
+                };
+                let arrays = [weight(wide, 0), weight(wide, 1), weight(narrow, 2), weight(narrow, 3)];
+                let weights: [Tensor<2>; 4] = std::array::from_fn(|index| {
+                    let dtype = if index < 2 { dtype } else { DType::F32 };
+                    let array = &arrays[index];
+                    let columns = array.shape[1];
+                    if !by_columns {
+                        return array.to_tensor(&device, dtype);
+                    }
+                    let turned =
+                        Array::from_fn(&[columns, depth], |at| array.values[at[1] * columns + at[0]]);
+                    turned.to_tensor::<2>(&device, dtype).transpose()
+                });
+                let multiply = |x: &Array| {
+                    linears(x.to_tensor(&device, x_dtype), weights.clone()).unwrap().map(Array::from_tensor)
+                };
+                let label = format!("{depth} × {wide} on {name}, {x_dtype:?} by {dtype:?}");
+
+                // Small whole numbers have one sum in any order.
+                let x = Array::from_fn(&[5, 1, depth], |at| whole(&[at[0] + 9, at[2] + at[2] / 11]));
+                for (got, weight) in multiply(&x).into_iter().zip(&arrays) {
+                    let columns = weight.shape[1];
+                    let want = Array::from_fn(&[5, 1, columns], |at| {
+                        let term =
+                            |term| x.values[at[0] * depth + term] * weight.values[term * columns + at[2]];
+                        (0..depth).map(term).sum()
+                    });
+                    let want = Array::from_tensor(want.to_tensor::<3>(&Device::flex(), x_dtype));
+                    assert!(got.values == want.values, "{label}");
+                }
+
+                let x = Random::new(0).normal(&[5, 1, depth]);
+                let last = Array::from_fn(&[1, 1, depth], |at| x.values[4 * depth + at[2]]);
+                for (all, alone) in multiply(&x).into_iter().zip(multiply(&last)) {
+                    assert!(all.values.ends_with(&alone.values), "the last row of {label}");
+                }
             }
         }
     }
