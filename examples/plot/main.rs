@@ -10,7 +10,7 @@ mod console;
 use std::{fs, io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use burn_recurrent::run::plot_runs;
+use burn_recurrent::run::{SavedRun, plot_runs};
 use clap::Parser;
 
 /// Plots several runs against the tokens that they were trained on.
@@ -38,5 +38,18 @@ pub fn plot(Command { runs, field, out }: &Command, messages: &mut impl Write) -
     ensure!(is_svg, "--out is {}, but needs to end in .svg", out.display());
     fs::write(out, plot_runs(runs, field)?)
         .with_context(|| format!("cannot write --out {}", out.display()))?;
+    if is_weighted_differently(runs, field)? {
+        writeln!(
+            messages,
+            "note     these runs mix their sources differently, so {field} does not compare unless it is on the same --val-data: plot val_loss/SOURCE"
+        )?;
+    }
     Ok(writeln!(messages, "saved    {}", out.display())?)
+}
+
+/// Whether the field is a mean over sources, to which the runs give different shares.
+fn is_weighted_differently(runs: &[PathBuf], field: &str) -> Result<bool> {
+    let saved = runs.iter().map(SavedRun::open).collect::<Result<Vec<_>, _>>()?;
+    let is_mean = field.ends_with("loss") || field.ends_with("bits_per_byte");
+    Ok(is_mean && saved.windows(2).any(|pair| pair[0].fact("row_shares") != pair[1].fact("row_shares")))
 }

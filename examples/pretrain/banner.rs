@@ -8,6 +8,7 @@ use burn_recurrent::{
     blocks::Precision,
     data::Share,
     device,
+    models::{BlockConfig, LanguageModelConfig},
     run::{Recipe, Run, SavedRun},
     train::{Schedule, Trainer, Tuning},
 };
@@ -35,10 +36,7 @@ pub fn lines(
     plans.dedup();
     let plans: Vec<_> = plans.iter().map(ToString::to_string).collect();
     let precision = if model.config().precision == Precision::Bf16 { "bf16" } else { "f32" };
-    let attention = flags
-        .attention_every
-        .map(|period| format!(" with attention in 1 of {period} mixers"))
-        .unwrap_or_default();
+    let attention = attention(model.config());
     let mut lines = vec![
         format!("device   {}", device::name(device)),
         format!("kernels  {}, in {precision}", plans.join(", ")),
@@ -66,7 +64,8 @@ pub fn lines(
         }
         lines.push(format!("data     {}", part.training.summary()));
         if part.skipped > 0 {
-            lines.push(format!("         from where earlier stages left it, after {} tokens", part.skipped));
+            let (skipped, passes) = (part.skipped, part.skipped as f64 / part.training.tokens() as f64);
+            lines.push(format!("         from where earlier stages left it, after {skipped} tokens: they read it {passes:.2} times"));
         }
         lines.push(match &part.held_out {
             Some(held_out) => format!("held out {}", held_out.summary()),
@@ -105,6 +104,19 @@ pub fn lines(
     Ok(lines)
 }
 
+/// How many of the model's mixers have attention, if any has.
+fn attention(model: &LanguageModelConfig) -> String {
+    use BlockConfig::{GatedAttention, ParallelHybrid, SelfAttention};
+
+    let attends =
+        |block: &&BlockConfig| matches!(block, GatedAttention(_) | SelfAttention(_) | ParallelHybrid(_));
+    let mixers = Recipe::fine_tuning(model, &Tuning::default()).layers;
+    match model.blocks.iter().filter(attends).count() {
+        0 => String::new(),
+        count => format!(" with attention in {count} of {mixers} mixers"),
+    }
+}
+
 /// A run's optimizer and rate do not carry over to one that starts from its weights.
 fn origin(source: &Path) -> String {
     let settings = SavedRun::open(source).map(|saved| {
@@ -138,7 +150,10 @@ fn optimizer(has_muon: bool) -> &'static str {
 fn course(schedule: &Schedule) -> String {
     let &Schedule { decay, peak, warm_up_steps, steps, .. } = schedule;
     let last = schedule.learning_rate(steps);
-    format!(
-        "{decay}: a learning rate of {peak:.2e} after a warm-up to step {warm_up_steps}, and {last:.2e} at the end"
-    )
+    let start = if warm_up_steps == 0 {
+        "at the start".into()
+    } else {
+        format!("after a warm-up to step {warm_up_steps}")
+    };
+    format!("{decay}: a learning rate of {peak:.2e} {start}, and {last:.2e} at the end")
 }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fs, num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn_recurrent::{
+    checkpoints::{self, CONFIG_FILE},
     run::{Parent, SavedRun},
     train::Decay,
 };
@@ -30,12 +31,27 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
         path.exists(),
         "the checkpoint is not in the folder of a run of `pretrain`, which has a {FLAGS_FILE}"
     );
+    if let Some(arch) = own.arch {
+        let parents = checkpoints::load_config(parent.checkpoint().join(CONFIG_FILE))?.architecture;
+        ensure!(
+            arch == parents,
+            "--arch is {arch}, but a branch keeps its parent's model, which is {parents}: leave out --arch, \
+             or leave out --branch-from to train a new model"
+        );
+    }
     let mut inherited = Flags::read(&path).with_context(|| path.display().to_string())?;
     (inherited.steps, inherited.epochs, inherited.learning_rate, inherited.warm_up) =
         (None, None, None, None);
     (inherited.decay_steps, inherited.val_every, inherited.save_every) = (None, None, None);
     if own.data.is_some() || own.source.is_some() {
+        let was_mixed = inherited.mix.is_some() || inherited.source.as_ref().is_some_and(|all| all.len() > 1);
         inherited.mix = own.data.as_deref().and_then(|data| weights_of(data, &inherited));
+        // Joined into one corpus, they would lose their places and their held-out parts.
+        let would_join = own.data.as_ref().is_some_and(|data| data.len() > 1) && own.mix.is_none();
+        ensure!(
+            !(was_mixed && would_join && inherited.mix.is_none()),
+            "the parent is a mixture, and has no --mix weight for some of this --data: give --mix, with one for each"
+        );
         (inherited.exclude, inherited.text_field, inherited.messages_field) = (None, None, None);
         (inherited.prompt_field, inherited.answer_field) = (None, None);
     }

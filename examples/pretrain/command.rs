@@ -30,7 +30,7 @@ pub struct Command {
     /// Starts from a checkpoint, or a run's newest, with its optimizer's state and its flags. By default it anneals
     #[arg(long, value_name = "PATH", conflicts_with = "resume")]
     branch_from: Option<PathBuf>,
-    /// Saves and stops after this step, without changing the schedule
+    /// Saves, validates and stops after this step, without changing the schedule
     #[arg(long, value_name = "N")]
     pub stop_after: Option<NonZeroUsize>,
     /// A TOML file of the flags after this one, such as `batch-size = 8`. The command line overrides it

@@ -36,7 +36,7 @@ use burn::tensor::Device;
 use burn_recurrent::{
     data::DataError,
     device,
-    run::{Ending, RunError, with_memory_advice},
+    run::{Ending, Recipe, RunError, with_memory_advice},
     train::{Batch, Ranks},
 };
 
@@ -97,6 +97,12 @@ fn train(command: &Command, data: Data, device: Device, ranks: Ranks) -> Result<
         }
     }
 
+    let (step, &Recipe { steps, interval, .. }) = (run.steps_taken(), &settings.recipe);
+    if run.ending() == Some(Ending::Stopped) && !step.is_multiple_of(interval) && ranks.index() == 0 {
+        // Only printed, so that a run's metrics do not depend on where it was stopped.
+        let figures = settings.validator.run(trainer.borrow_model(), false)?;
+        run.say(&format!("step {step}/{steps}  {figures}"));
+    }
     if run.ending() != Some(Ending::Finished) {
         run.say(&format!(
             "stopped  after step {}: go on with --resume and the same --out",
@@ -128,6 +134,14 @@ fn with_resume_advice(error: anyhow::Error, command: &Command) -> anyhow::Error 
             if differences.iter().all(|phrase| phrase.starts_with("`schedule")) =>
         {
             return anyhow!("{error}. To change the schedule, add --new-schedule");
+        }
+        (Some(RunError::Differs { differences, .. }), _)
+            if differences.iter().all(|phrase| phrase.contains(branch::ROW_SHARES)) =>
+        {
+            return anyhow!(
+                "{error}. To go on with another --mix, use --branch-from {} and a new --out, in place of --resume",
+                out.display()
+            );
         }
         (Some(RunError::Differs { has_other_tokens: true, .. }), _) => {
             match earlier_order(out, &command.flags) {

@@ -3,9 +3,14 @@
 use std::fs;
 
 use burn_recurrent::run::{SavedRun, plot_runs};
+use clap::Parser;
 
 use super::{assert_same, files, metrics, mixtures::desk, process::failed, series};
 use crate::blocks::harness::refused;
+
+#[path = "../../../examples/plot/main.rs"]
+#[allow(dead_code, clippy::duplicate_mod, reason = "only `main` uses its console")]
+mod plot;
 
 const FLAT: &str = "--schedule wsd --warm-up 0 --decay-steps 1 --final-share 1 --learning-rate 0.02";
 
@@ -37,7 +42,7 @@ fn a_branch_anneals_on_other_data_records_its_parent_and_resumes_without_it() {
         (files(&desk.path("parent")), "--branch-from parent --data cubes.jsonl --context 16 --batch-size 1");
     assert!(desk.run(&format!("{job} --out whole")).contains("step-00000060, after 1920 tokens"));
     desk.run(&format!("{job} --out broken --stop-after 2"));
-    desk.run("--branch-from whole --steps 2 --learning-rate 0.001 --out grandchild");
+    desk.run("--branch-from whole --arch mamba2 --steps 2 --learning-rate 0.001 --out grandchild");
     assert!(files(&desk.path("parent")) == before);
 
     let rates =
@@ -61,6 +66,10 @@ fn a_branch_anneals_on_other_data_records_its_parent_and_resumes_without_it() {
 
     for (flags, phrases) in [
         ("--branch-from parent --width 16", &["`model.width` was 8 and is now 16"][..]),
+        (
+            "--branch-from parent --arch kda",
+            &["--arch is kda", "parent's model, which is mamba2", "leave out"],
+        ),
         ("--branch-from parent --optimizer muon", &["muon"]),
         ("--branch-from cache", &["cache", "is no checkpoint"]),
     ] {
@@ -93,6 +102,35 @@ fn a_branch_that_names_its_parent_s_sources_keeps_their_weights() {
         text.contains("cubes: 25.0% of the tokens") && text.contains("squares: 75.0% of the tokens"),
         "{text}"
     );
+
+    fs::copy(desk.path("cubes.jsonl"), desk.path("new.jsonl")).unwrap();
+    let unweighted = "--branch-from parent --data new.jsonl squares.jsonl --out bad";
+    refused(failed(desk.command(&[], unweighted).output().unwrap()), &["is a mixture", "give --mix"]);
+}
+
+#[test]
+fn a_plot_says_when_the_runs_weight_its_field_differently() {
+    let desk = desk();
+    desk.run("--config job.toml --data squares.jsonl cubes.jsonl --mix 3 1 --steps 2 --out parent");
+    desk.run("--branch-from parent --steps 1 --out same");
+    desk.run("--branch-from parent --mix 1 3 --steps 1 --out other");
+    for (branch, field, has_note) in
+        [("other", "val_loss", true), ("other", "val_loss/cubes", false), ("same", "val_loss", false)]
+    {
+        let [parent, branch, out] =
+            ["parent", branch, "runs.svg"].map(|name| desk.path(name).display().to_string());
+        let mut messages = Vec::new();
+        plot::plot(
+            &plot::Command::parse_from(["plot", &parent, &branch, "--field", field, "--out", &out]),
+            &mut messages,
+        )
+        .unwrap();
+        assert_eq!(
+            String::from_utf8(messages).unwrap().contains("does not compare"),
+            has_note,
+            "{field} of {branch}"
+        );
+    }
 }
 
 #[test]

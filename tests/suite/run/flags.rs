@@ -96,7 +96,8 @@ fn bad_flags_are_named() {
     if cfg!(unix) {
         refused(settings(&["--width", "1000000"]), &["the model needs at least", "--width"]);
         refused(settings(&["--width", "4194304", "--layers", "1024"]), &["the model needs at least"]);
-        let deep = ["--batch-size", "131072", "--width", "256", "--layers", "1000"];
+        // Terabytes, which recomputation would bring within a large machine.
+        let deep = ["--batch-size", "131072", "--recompute", "false", "--width", "256", "--layers", "1000"];
         refused(settings(&deep), &["a step needs at least", "--batch-size"]);
     }
     refused(settings(&["--steps", "0"]), &["--steps"]);

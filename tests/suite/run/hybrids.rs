@@ -61,6 +61,16 @@ fn every_architecture_learns_resumes_and_exports_to_its_family() {
 }
 
 #[test]
+fn the_banner_counts_attention_however_the_model_was_given() {
+    let (desk, job) = (Desk::new(), "--config job.toml --arch gated-delta --layers 5 --steps 1");
+    for flags in ["--attention-every 2 --out new", "--init-from new", "--model-config new"] {
+        let text = desk.run(&format!("{job} {flags}"));
+        assert!(text.contains("gated-delta with attention in 2 of 5 mixers, "), "{text}");
+    }
+    assert!(!desk.run(job).contains("attention"));
+}
+
+#[test]
 fn a_published_config_starts_from_random_weights_and_exports_to_its_family() {
     let desk = Desk::new();
     for (name, family) in

@@ -52,7 +52,10 @@ fn each_source_has_its_own_loss_which_follows_its_weight() {
     assert_eq!(series(&desk.path("whole"), "normalised_accuracy/piqa").last(), Some(&(40, 0.75)));
 
     desk.run(&format!("{JOB} --mix 9 1 --task piqa.jsonl --out broken --stop-after 13"));
-    refused(failed(desk.command(&[], "--resume --out broken --mix 1 1").output().unwrap()), &["row_shares"]);
+    refused(
+        failed(desk.command(&[], "--resume --out broken --mix 1 1").output().unwrap()),
+        &["row_shares", "another --mix", "--branch-from broken"],
+    );
     desk.run("--resume --out broken");
     assert_same(&desk.path("broken"), &desk.path("whole"));
 }

@@ -109,6 +109,19 @@ fn a_narrow_terminal_gets_a_progress_bar_with_every_figure() {
 }
 
 #[test]
+fn a_run_that_is_stopped_prints_one_validation_of_its_last_step() {
+    let (desk, job) = (Desk::new(), "--config job.toml --steps 30");
+    desk.run(&format!("{job} --val-every 1 --stop-after 4 --out often"));
+    let often = metrics(&desk.path("often"));
+    for step in [3, 4] {
+        let text = desk.run(&format!("{job} --val-every 2 --stop-after {step} --out run-{step}"));
+        let figure = format!("{:.3} bits per byte", often[step - 1]["val_bits_per_byte"].as_f64().unwrap());
+        let is_wanted = |line: &&str| line.starts_with(&format!("step {step}/30")) && line.contains(&figure);
+        assert_eq!(text.lines().filter(is_wanted).count(), 1, "{figure} in {text}");
+    }
+}
+
+#[test]
 fn a_run_prints_plain_lines_and_leaves_a_model() {
     if let Ok(flags) = env::var(ARGUMENTS) {
         let arguments = ["pretrain"].into_iter().chain(flags.split_whitespace());
