@@ -10,7 +10,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 def read_table() -> list[dict[str, str]]:
-    lines = dropwhile(lambda line: "| Peer |" not in line, (DOCS / "performance.md").read_text().splitlines())
+    lines = dropwhile(lambda line: "| Its forward |" not in line, (DOCS / "performance.md").read_text().splitlines())
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in takewhile(bool, lines))
     return [dict(zip(header, row, strict=True)) for row in rows]
 

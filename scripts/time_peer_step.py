@@ -19,7 +19,7 @@ from typing import Any
 
 import fla.models
 import torch
-from fla.modules import FusedCrossEntropyLoss
+from fla.modules import FusedCrossEntropyLoss, GatedMLP, RMSNorm
 from torch import Tensor, nn
 
 LENGTH = 2048
@@ -32,7 +32,7 @@ FLA_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "gated-delta": ("GatedDeltaNet", DELTA_RULE),
     "kda": ("KDA", DELTA_RULE),
     "mamba2": ("Mamba2", {"num_hidden_layers": 24, "chunk_size": 256}),
-    "mamba3": ("Mamba3", {"num_hidden_layers": 24}),
+    "mamba3": ("Mamba3", {"num_hidden_layers": 12, "tie_word_embeddings": True}),
 }
 QWEN: dict[str, Any] = {
     "vocab_size": 248320,
@@ -54,10 +54,25 @@ LORA_TARGETS = r".*\.(in_proj_qkv|in_proj_z|(out|q|k|v|o|up|gate|down)_proj)"
 Job = tuple[nn.Module, Callable[[], Tensor], int]
 
 
+class WithMlp(nn.Module):
+    """Mamba-3's authors follow each mixer with a gated MLP, as our preset does. flash-linear-attention's has none."""
+
+    def __init__(self, mixer: nn.Module, width: int) -> None:
+        super().__init__()
+        self.mixer, self.norm, self.mlp = mixer, RMSNorm(width), GatedMLP(width, intermediate_size=2 * width)
+
+    def forward(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+        hidden, *rest = self.mixer(*arguments, **options)
+        return hidden + self.mlp(self.norm(hidden)), *rest
+
+
 def pretraining(name: str, overrides: dict[str, int]) -> Job:
     family, sizes = FLA_MODELS[name]
     config = getattr(fla.models, f"{family}Config")(**(FLA_COMMON | sizes | overrides))
-    model = getattr(fla.models, f"{family}ForCausalLM")(config).to("cuda", torch.bfloat16).train()
+    model = getattr(fla.models, f"{family}ForCausalLM")(config)
+    if name == "mamba3":
+        model.backbone.layers = nn.ModuleList(WithMlp(layer, config.hidden_size) for layer in model.backbone.layers)
+    model.to("cuda", torch.bfloat16).train()
     tokens = torch.randint(config.vocab_size, (8, LENGTH), device="cuda")
     return model, lambda: model(input_ids=tokens, labels=tokens).loss, tokens.numel()
 
