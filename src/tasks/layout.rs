@@ -127,7 +127,7 @@ impl Layout {
                 Ok(Prompts { pairs, lengths: vec![1; 2], gold: index(record, "answer", 1, 2)? })
             }
             Self::Lambada => {
-                let words = field("text")?.rsplit_once(' ').filter(|(_, word)| !word.is_empty());
+                let words = field("text")?.trim_end().rsplit_once(' ');
                 let (context, word) = words.ok_or("`text` needs to end with a space and a word")?;
                 choice_of(context, &[word], 0)
             }
@@ -165,10 +165,13 @@ fn plain(value: &Value) -> String {
 
 /// The place of the right choice among `count`, whose numbers start at `first`.
 fn index(record: &Value, name: &str, first: usize, count: usize) -> Result<usize, String> {
-    let place = plain(&record[name]).parse::<usize>().ok().and_then(|number| number.checked_sub(first));
+    // pandas writes a column of whole numbers as `1.0` if it has ever had a gap.
+    let number = plain(&record[name]).trim_end_matches(".0").parse::<usize>();
+    let place = number.ok().and_then(|number| number.checked_sub(first));
     place.filter(|&place| place < count).ok_or_else(|| {
         let (found, last) = (&record[name], first + count - 1);
-        format!("`{name}` is {found}, but needs to be from {first} to {last}. A test split may have no answers: take the validation split")
+        let beside = if found.is_null() { ", here or in a NAME-labels.lst beside this file" } else { "" };
+format!("`{name}` is {found}, but needs to be from {first} to {last}{beside}. A test split may have no answers: take the validation split")
     })
 }
 

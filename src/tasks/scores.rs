@@ -89,7 +89,13 @@ impl Estimate {
 /// In per cent.
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.1}% ± {:.1}", 100.0 * self.mean, 100.0 * self.standard_error)
+        write!(f, "{:.1}%", 100.0 * self.mean)?;
+        // One question has no standard error.
+        if self.standard_error.is_nan() {
+            Ok(())
+        } else {
+            write!(f, " ± {:.1}", 100.0 * self.standard_error)
+        }
     }
 }
 

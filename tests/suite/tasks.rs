@@ -138,6 +138,7 @@ fn a_task_as_people_save_it_scores_as_its_clean_twin() {
     for (name, text) in [
         ("array.json", format!("\u{feff}{:#}", json!([piqa("a", "b, c"), piqa("d", "a")]))),
         ("sheet.csv", "goal,sol1,sol2,label\r\nGo,\"b, c\",a,1\r\nGo,a,d,1\r\n".into()),
+        ("floats.csv", "goal,sol1,sol2,label\nGo,\"b, c\",a,1.0\nGo,a,d,1.0\n".into()),
         (
             "valid.jsonl",
             lines(&[
@@ -150,6 +151,21 @@ fn a_task_as_people_save_it_scores_as_its_clean_twin() {
         fs::write(folder.path().join(name), text).unwrap();
         let questions = Questions::open(folder.path().join(name), &Tokenizer::bytes()).unwrap();
         assert_eq!(questions.score(&fond_of_a()).unwrap(), want, "{name}");
+    }
+}
+
+#[test]
+fn a_passage_s_last_word_is_the_same_however_it_is_saved() {
+    let score = |name: &str, text: &str| open(name, text).unwrap().score(&fond_of_a()).unwrap();
+    let passage = |text: &str| lines(&[json!({"text": text})]);
+    let want = score("clean.jsonl", &passage("Well, it is a"));
+    assert!(!want.accuracy.to_string().contains("NaN"));
+    for (name, text) in [
+        ("line.jsonl", passage("Well, it is a\r\n")),
+        ("space.jsonl", passage("Well, it is a ")),
+        ("column.tsv", "text\nWell, it is a\n".into()),
+    ] {
+        assert_eq!(score(name, &text).answers, want.answers, "{name}");
     }
 }
 

@@ -15,13 +15,14 @@ use super::{
 };
 use crate::data::{
     error::{DataError, Result},
+    sources::inner_extension,
     summary::count,
     text::{self, Decoded, Place},
 };
 
 pub fn read(path: &Path, fields: &[Field], read: &AtomicU64, emit: Emit) -> Result<()> {
     let start = text::read_start(path)?;
-    let Some(header) = Header::find(&start, fields) else { return Ok(()) };
+    let Some(header) = Header::find(&start, &inner_extension(path), fields) else { return Ok(()) };
     // A table without rows lacks nothing.
     let mut columns = find_columns(&header.names, fields).map_err(|reason| match text::fault(&start) {
         Some((at, reason)) => DataError::invalid_at(path, Place::START.after(&start[..at]), reason),

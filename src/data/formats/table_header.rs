@@ -21,8 +21,13 @@ pub struct Header {
 
 impl Header {
     /// Of the rows in the file's `start` that have only titles above them, the first that names most of the
-    /// fields.
-    pub fn find(start: &[u8], fields: &[Field]) -> Option<Self> {
+    /// fields. A header of one column shows no separator, so it gets the one that the file's `extension` names.
+    pub fn find(start: &[u8], extension: &str, fields: &[Field]) -> Option<Self> {
+        let named = match extension {
+            "tsv" | "tab" => b'\t',
+            "psv" => b'|',
+            _ => b',',
+        };
         let mut candidates = Vec::new();
         for separator in SEPARATORS {
             let rows = parser(separator).from_reader(start).into_byte_records().map_while(Result::ok);
@@ -40,7 +45,12 @@ impl Header {
         }
         candidates.into_iter().min_by_key(|header| {
             let is_named = |field: &&Field| header.names.iter().any(|name| is_same_name(name, field.name));
-            (Reverse(fields.iter().filter(is_named).count()), header.row, Reverse(header.names.len()))
+            (
+                Reverse(fields.iter().filter(is_named).count()),
+                header.row,
+                Reverse(header.names.len()),
+                header.separator != named,
+            )
         })
     }
 
