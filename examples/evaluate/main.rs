@@ -28,7 +28,7 @@ use burn_recurrent::{
     run::with_memory_advice,
     train::EvaluationConfig,
 };
-use clap::{ArgAction, Parser};
+use clap::{ArgAction, ArgGroup, Parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use self::{model::ModelFlags, report::Report};
@@ -36,14 +36,15 @@ use self::{model::ModelFlags, report::Report};
 /// Prints models' loss and bits per byte on some data, and their scores on tasks.
 #[derive(Parser)]
 #[command(name = "evaluate", mut_arg("model", |model| model.num_args(1..).action(ArgAction::Append)))]
+#[command(group = ArgGroup::new("material").required(true).multiple(true))]
 pub struct Command {
     #[command(flatten)]
     model: ModelFlags,
     /// Files and folders, in any format that `pretrain` reads
-    #[arg(long, value_name = "PATH", num_args = 1.., required_unless_present = "task")]
+    #[arg(long, value_name = "PATH", num_args = 1.., group = "material")]
     data: Vec<PathBuf>,
     /// Files of questions in the layout of HellaSwag, PIQA, ARC, WinoGrande or LAMBADA. NAME=FILE names one
-    #[arg(long, value_name = "FILE", num_args = 1..)]
+    #[arg(long, value_name = "FILE", num_args = 1.., group = "material")]
     task: Vec<PathBuf>,
     /// Scores only the first N questions of each task
     #[arg(long, value_name = "N", requires = "task")]
@@ -102,11 +103,14 @@ pub fn evaluate(command: &Command, out: &mut impl Write) -> Result<()> {
     }
     let mut answers = None;
     for (index, (flags, tokenizer)) in models.iter().zip(&tokenizers).enumerate() {
+        if index > 0 && !command.json {
+            writeln!(out)?;
+        }
         let report = command.report(flags, tokenizer)?;
         if command.json {
             writeln!(out, "{}", report.json(models.len() > 1))?;
         } else {
-            write!(out, "{}{}", if index > 0 { "\n" } else { "" }, report.text(models.len() > 1))?;
+            write!(out, "{}", report.text(models.len() > 1))?;
         }
         if let Some(path) = &command.log_likelihoods {
             let mut write = || {

@@ -54,7 +54,8 @@ pub fn lines(
         lines.push(format!("tuning   {tuning}: {} parameters", trainer.trainable_parameters()));
     }
 
-    for (part, epochs) in data.parts.iter().zip(settings.training.epochs(steps as u64)) {
+    let passes = settings.training.epochs(steps as u64).into_iter().zip(settings.training.skipped_epochs());
+    for (part, (epochs, passes)) in data.parts.iter().zip(passes) {
         if data.parts.len() > 1 {
             lines.push(format!(
                 "source   {}: {:.1}% of the tokens, read {epochs:.2} times",
@@ -64,12 +65,12 @@ pub fn lines(
         }
         lines.push(format!("data     {}", part.training.summary()));
         if part.skipped > 0 {
-            let (skipped, passes) = (part.skipped, part.skipped as f64 / part.training.tokens() as f64);
+            let skipped = part.skipped;
             lines.push(format!("         from where earlier stages left it, after {skipped} tokens: they read it {passes:.2} times"));
         }
         lines.push(match &part.held_out {
             Some(held_out) => format!("held out {}", held_out.summary()),
-            None => "held out nothing, since an earlier stage learnt all of it".into(),
+            None => "held out nothing, since an earlier stage or another source learns its text".into(),
         });
         if data.parts.len() == 1 {
             lines.extend(sources(part));
@@ -150,6 +151,11 @@ fn optimizer(has_muon: bool) -> &'static str {
 fn course(schedule: &Schedule) -> String {
     let &Schedule { decay, peak, warm_up_steps, steps, .. } = schedule;
     let last = schedule.learning_rate(steps);
+    if warm_up_steps > steps {
+        return format!(
+            "a warm-up to step {warm_up_steps}, so the run ends at a learning rate of {last:.2e}, short of {peak:.2e}"
+        );
+    }
     let start = if warm_up_steps == 0 {
         "at the start".into()
     } else {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, num::NonZeroUsize, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use burn_recurrent::{
     checkpoints::{self, CONFIG_FILE},
     run::{Parent, SavedRun},
@@ -14,11 +14,14 @@ use super::{
     command::Command,
     corpus::saved_parts,
     flags::{FLAGS_FILE, Flags},
+    learnt::Learnt,
+    sources::Source,
 };
 
 /// The names of facts in a run's folder. The first has a number for each source.
 pub const ROW_SHARES: &str = "row_shares";
 pub const READ_BY_ANCESTORS: &str = "read_by_ancestors";
+pub const LEARNT_BY_ANCESTORS: &str = "learnt_by_ancestors";
 pub const CARRY: &str = "carry";
 /// By default a branch has one step for this many of its parent's, and warms up for one in this many of its own.
 const ANNEALING_PARTS: usize = 10;
@@ -26,11 +29,14 @@ const ANNEALING_PARTS: usize = 10;
 /// The parent's flags fill in what the user's leave open, but for its schedule. The default one is an anneal: it
 /// falls from the parent's last rate, with no warm-up.
 pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
-    let path = parent.checkpoint().ancestors().nth(2).unwrap_or(parent.checkpoint()).join(FLAGS_FILE);
-    ensure!(
-        path.exists(),
-        "the checkpoint is not in the folder of a run of `pretrain`, which has a {FLAGS_FILE}"
-    );
+    let mut inherited = flags_of(parent)?;
+    let changed = [
+        ("--init-from", own.init_from.is_some() && inherited.init_from.is_none()),
+        ("--preset", own.preset.is_some() && own.preset != inherited.preset),
+    ];
+    if let Some((flag, _)) = changed.iter().find(|(_, is_changed)| *is_changed) {
+        bail!("a branch keeps its parent's model: leave out {flag}, or leave out --branch-from");
+    }
     if let Some(arch) = own.arch {
         let parents = checkpoints::load_config(parent.checkpoint().join(CONFIG_FILE))?.architecture;
         ensure!(
@@ -39,7 +45,6 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
              or leave out --branch-from to train a new model"
         );
     }
-    let mut inherited = Flags::read(&path).with_context(|| path.display().to_string())?;
     (inherited.steps, inherited.epochs, inherited.learning_rate, inherited.warm_up) =
         (None, None, None, None);
     (inherited.decay_steps, inherited.val_every, inherited.save_every) = (None, None, None);
@@ -72,6 +77,15 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
     Ok(flags)
 }
 
+fn flags_of(parent: &Parent) -> Result<Flags> {
+    let path = parent.checkpoint().ancestors().nth(2).unwrap_or(parent.checkpoint()).join(FLAGS_FILE);
+    ensure!(
+        path.exists(),
+        "the checkpoint is not in the folder of a run of `pretrain`, which has a {FLAGS_FILE}"
+    );
+    Flags::read(&path).with_context(|| path.display().to_string())
+}
+
 /// The parent's weight for each of these sources, if it mixed them all.
 fn weights_of(data: &[PathBuf], parent: &Flags) -> Option<Vec<f64>> {
     let (paths, weights) = (parent.data.as_ref()?, parent.mix.as_ref()?);
@@ -93,6 +107,17 @@ pub fn read_by_ancestors(command: &Command) -> Option<BTreeMap<String, u64>> {
         *read.entry(part.fingerprint.clone()).or_insert(0) += (tokens * share).ceil() as u64;
     }
     Some(read)
+}
+
+/// The sources of all the run's ancestors. `None` unless the run is a branch.
+pub fn learnt_by_ancestors(command: &Command) -> Result<Option<Vec<Learnt>>> {
+    let Some(parent) = &command.parent else {
+        return Ok(command.saved.as_ref().and_then(|saved| fact(saved, LEARNT_BY_ANCESTORS)));
+    };
+    let (sources, saved) = (Source::all(&flags_of(parent)?)?, parent.saved());
+    let mut learnt: Vec<_> = fact(saved, LEARNT_BY_ANCESTORS).unwrap_or_default();
+    learnt.extend(sources.iter().zip(saved_parts(saved)).map(|(source, part)| Learnt::new(source, part)));
+    Ok(Some(learnt))
 }
 
 fn fact<T: DeserializeOwned>(saved: &SavedRun, name: &str) -> Option<T> {

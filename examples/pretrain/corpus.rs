@@ -1,6 +1,10 @@
 //! The text to learn from.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    iter::zip,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 use burn_recurrent::{
@@ -9,7 +13,13 @@ use burn_recurrent::{
 };
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{branch, command::Command, language::Language, sources::Source};
+use super::{
+    branch,
+    command::Command,
+    language::Language,
+    learnt::{Learnt, files_learnt_elsewhere},
+    sources::Source,
+};
 
 /// The names of a source's corpora in the run's folder.
 pub const DATA_ROLE: &str = "data";
@@ -38,7 +48,7 @@ pub struct Part {
     /// Its share of the tokens.
     pub share: f64,
     pub training: Corpus,
-    /// Unless the run is a branch, and an ancestor has learnt the whole source.
+    /// Unless an ancestor or another source learns what it would hold out.
     pub held_out: Option<Corpus>,
     /// The tokens that the run's ancestors have read of it.
     pub skipped: u64,
@@ -76,28 +86,16 @@ impl Data {
         language.adopt_variables(&corpora);
 
         let (mut parts, read) = (Vec::new(), branch::read_by_ancestors(command).unwrap_or_default());
-        for (source, corpus) in sources.iter().zip(corpora) {
-            let (training, held_out) = match (&source.val_data, &source.data) {
+        let splits = splits(command, &sources, &corpora, &read)?;
+        for ((source, corpus), split) in sources.iter().zip(corpora).zip(splits) {
+            let (training, held_out) = match (&source.val_data, &source.data, split) {
+                (.., Some((training, held_out))) => (training, Some(held_out)),
                 // Training files may lie inside a held-out folder, too.
-                (Some(paths), _) => {
+                (Some(paths), ..) => {
                     (corpus, Some(reader.read("--val-data", source, paths, &learnt, &language)?))
                 }
-                (None, Some(_)) if read.contains_key(&corpus.summary().fingerprint) => {
-                    let name = &corpus.summary().name;
-                    ensure!(
-                        flags.val_data.is_some(),
-                        "an earlier stage learnt all of {name}, so none can be held out: give --val-data"
-                    );
-                    (corpus, None)
-                }
-                (None, Some(_)) => {
-                    let (training, held_out) = split(
-                        &corpus,
-                        command.saved.as_ref().or(command.parent.as_ref().map(Parent::saved)),
-                    )?;
-                    (training, Some(held_out))
-                }
-                (None, None) => {
+                (None, Some(_), _) => (corpus, None),
+                (None, None, _) => {
                     (corpus, Some(Corpus::from_texts("Persuasion", &[HELD_OUT_NOVEL], &language.tokenizer)?))
                 }
             };
@@ -134,6 +132,51 @@ pub fn saved_parts(saved: &SavedRun) -> impl Iterator<Item = &Summary> {
         .corpus(DATA_ROLE)
         .into_iter()
         .chain((1..).map_while(|number| saved.corpus(&format!("{DATA_ROLE}-{number}"))))
+}
+
+/// The training and the held-out part of each source that has no held-out data of its own. One whose text is learnt
+/// elsewhere can spare none.
+fn splits(
+    command: &Command,
+    sources: &[Source],
+    corpora: &[Corpus],
+    read_by_ancestors: &BTreeMap<String, u64>,
+) -> Result<Vec<Option<(Corpus, Corpus)>>> {
+    let (resumed, mut splits) = (command.saved.as_ref(), Vec::new());
+    for (source, corpus) in zip(sources, corpora) {
+        let Summary { name, fingerprint, .. } = corpus.summary();
+        let is_split = source.val_data.is_none() && source.data.is_some();
+        let is_learnt_whole = read_by_ancestors.contains_key(fingerprint)
+            || resumed.into_iter().flat_map(saved_parts).any(|part| part.fingerprint == *fingerprint);
+        ensure!(
+            !(is_split && is_learnt_whole) || command.flags.val_data.is_some(),
+            "an earlier stage learnt all of {name}, so none can be held out: give --val-data"
+        );
+        let earlier = resumed.or(command.parent.as_ref().map(Parent::saved));
+        splits.push((is_split && !is_learnt_whole).then(|| split(corpus, earlier)).transpose()?);
+    }
+    // A resumed run has made these choices, and its files may have moved since.
+    if resumed.is_some() || splits.iter().all(Option::is_none) {
+        return Ok(splits);
+    }
+    let learnt = Vec::from_iter(zip(zip(sources, corpora), &splits).map(|((source, corpus), split)| {
+        Learnt::new(source, split.as_ref().map_or(corpus, |(training, _)| training).summary())
+    }));
+    let shared = files_learnt_elsewhere(&learnt, &branch::learnt_by_ancestors(command)?.unwrap_or_default());
+    for ((corpus, split), file) in zip(zip(corpora, &mut splits), shared) {
+        if let Some(file) = file
+            && split.take().is_some()
+        {
+            ensure!(
+                command.flags.val_data.is_some(),
+                "nothing can be held out of {}, since an earlier stage or another source has {} among other text: \
+                 give --val-data",
+                corpus.summary().name,
+                file.display()
+            );
+        }
+    }
+    Ok(splits)
 }
 
 /// As the saved run split these tokens, if it had them. What it held out must not be learnt now.

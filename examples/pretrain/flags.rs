@@ -12,7 +12,7 @@ use burn_recurrent::{device::DeviceChoice, models::Architecture, run::Preset, tr
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{sources::Source, tasks::name_and_file};
+use super::{precision::Products, sources::Source, tasks::name_and_file};
 
 /// The flags that a run was given, as a config file in its folder.
 pub const FLAGS_FILE: &str = "flags.toml";
@@ -32,13 +32,6 @@ pub enum Optimizer {
 pub enum Targets {
     Peft,
     All,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Products {
-    F32,
-    Bf16,
 }
 
 // Each is optional, so that one source of them can lie over another.

@@ -16,7 +16,10 @@ pub mod console;
 pub mod corpus;
 pub mod flags;
 mod language;
+mod learnt;
 mod model;
+#[path = "../shared/precision.rs"]
+mod precision;
 mod sample;
 pub mod settings;
 mod sizes;
@@ -155,10 +158,11 @@ fn with_resume_advice(error: anyhow::Error, command: &Command) -> anyhow::Error 
             }
         }
         (_, Some(DataError::Io { path, error: cause, .. })) if cause.kind() == ErrorKind::NotFound => {
-            let name = path.display();
-            return anyhow!(
-                "{error:#}\n\nIf {name} has moved, keep --resume and give that flag again, with all its paths in their old order"
-            );
+            let advice = match command.flags.source {
+                Some(_) => "give --config again, with the new paths in its [[source]] tables",
+                None => "give that flag again, with all its paths in their old order",
+            };
+            return anyhow!("{error:#}\n\nIf {} has moved, keep --resume and {advice}", path.display());
         }
         // An earlier release may have read what this one refuses.
         (_, Some(DataError::Invalid { .. } | DataError::Unusable { .. })) => true,

@@ -9,9 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 use burn_recurrent::{
-    blocks::Precision,
     checkpoints::Adapter,
     data::{Corpus, LoaderConfig, Mixture},
     device,
@@ -21,11 +20,12 @@ use burn_recurrent::{
 };
 
 use super::{
-    branch::{self, CARRY, READ_BY_ANCESTORS, ROW_SHARES},
+    branch::{self, CARRY, LEARNT_BY_ANCESTORS, READ_BY_ANCESTORS, ROW_SHARES},
     command::Command,
     corpus::{DATA_ROLE, Data},
-    flags::{FLAGS_FILE, Flags, Optimizer, Products},
+    flags::{FLAGS_FILE, Flags, Optimizer},
     model::{Described, MODEL_CONFIG_FILE},
+    precision::Products,
     sizes,
     tuning::{base, tuning},
     validation::Validator,
@@ -52,8 +52,8 @@ impl Settings {
     pub fn new(command: &Command, data: &Data, device: &Device, ranks: Ranks) -> Result<Self> {
         let (flags, is_cuda) = (&command.flags, device::name(device).ends_with("(cuda)"));
         let (tuning, language) = (tuning(flags)?, &data.language);
-        let products = products(flags, device)?;
-        let precision = if products == Products::Bf16 { Precision::Bf16 } else { Precision::Input };
+        let products = Products::choose(flags.precision, device)?;
+        let precision = products.precision();
         let adapter =
             flags.adapter.as_ref().map(Adapter::load).transpose().context("cannot load --adapter")?;
         let base = base(flags, adapter.as_ref(), &language.tokenizer, device)?
@@ -82,13 +82,10 @@ impl Settings {
             (None, Some(described)) => described.config.clone().with_precision(precision),
             (None, None) => recipe.model(language.tokenizer.vocabulary()).with_precision(precision),
         };
-        // Activations stay f32 on a device that can only multiply bf16.
-        let is_narrow = device.supports_dtype(DType::BF16);
-        let in_memory =
-            if is_narrow { model.clone() } else { model.clone().with_precision(Precision::Input) };
-        let footprint = base
-            .iter()
-            .fold(Footprint::new(&in_memory, &tuning)?.with_ranks(ranks.count()), Footprint::with_weights_of);
+        let footprint = base.iter().fold(
+            Footprint::new(&model, &tuning, device)?.with_ranks(ranks.count()),
+            Footprint::with_weights_of,
+        );
         let row_tokens = longest_row.unwrap_or(context);
         let (fit, reason) = sizes::fit(flags, &footprint, [recipe.batch_size, row_tokens], device)?;
         let batch_size = fit.batch_size;
@@ -147,6 +144,9 @@ impl Settings {
         config = read
             .into_iter()
             .fold(config, |config, tokens| config.with_fact(READ_BY_ANCESTORS, serde_json::json!(tokens)));
+        if let Some(learnt) = branch::learnt_by_ancestors(command)? {
+            config = config.with_fact(LEARNT_BY_ANCESTORS, serde_json::to_value(learnt)?);
+        }
         config = command.parent.iter().fold(config, RunConfig::with_parent);
         config = described
             .into_iter()
@@ -184,16 +184,6 @@ impl Settings {
             (false, None) => self.config.start(&folder, device)?,
         })
     }
-}
-
-fn products(flags: &Flags, device: &Device) -> Result<Products> {
-    let usual = if device::prefers_bf16(device) { Products::Bf16 } else { Products::F32 };
-    let products = flags.precision.unwrap_or(usual);
-    ensure!(
-        products == Products::F32 || device::has_bf16(device),
-        "this device has no bf16: give --precision f32"
-    );
-    Ok(products)
 }
 
 fn mixture(flags: &Flags, loader: LoaderConfig, data: &Data) -> Result<Mixture> {

@@ -207,6 +207,22 @@ pub fn timed(mut recipe: Recipe, flags: &Flags, loader: &Mixture, is_branch: boo
     Ok(recipe)
 }
 
+/// Says why the ranks cannot take a step's `rows` in such batches, and what they could take.
+fn uneven(rows: usize, batch_size: usize, ranks: Ranks) -> String {
+    let count = ranks.count();
+    match (1..batch_size).rfind(|size| rows.is_multiple_of(size * count)) {
+        Some(size) => {
+            let at_once = batch_size * count;
+            format!(
+                "{rows} rows of a step cannot be taken {at_once} at once: change --batch-size, for instance to {size}"
+            )
+        }
+        None => format!(
+            "{rows} rows of a step cannot be shared among {count} ranks: take a number of ranks that divides them"
+        ),
+    }
+}
+
 /// Without --accumulate, an earlier run or a preset that fixes the rows of a step takes as many batches as fill it.
 pub fn rows_per_step(command: &Command, recipe: &Recipe, ranks: Ranks) -> Result<usize> {
     let flags = &command.flags;
@@ -217,16 +233,14 @@ pub fn rows_per_step(command: &Command, recipe: &Recipe, ranks: Ranks) -> Result
     );
     let at_once = batch_size * ranks.count();
     if let Some(rows) = command.kept_rows {
-        ensure!(
-            rows.is_multiple_of(at_once),
-            "the ranks take {at_once} rows at once, which do not divide the run's {rows}: change --batch-size"
-        );
+        ensure!(rows.is_multiple_of(at_once), "the run's {}", uneven(rows, batch_size, ranks));
         return Ok(rows);
     }
     let whole = recipe.rows_per_step.unwrap_or(at_once);
     ensure!(
         flags.accumulate.is_some() || whole.is_multiple_of(at_once),
-        "the ranks take {at_once} rows at once, which do not divide the preset's {whole}: change --batch-size, or give --accumulate"
+        "the preset's {}, or give --accumulate",
+        uneven(whole, batch_size, ranks)
     );
     let filling = whole / at_once;
     let rows = at_once.saturating_mul(flags.accumulate.map_or(filling, NonZeroUsize::get));

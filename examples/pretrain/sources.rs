@@ -87,9 +87,10 @@ impl Source {
             };
             ensure!(!names.contains(&name), "two sources have the `name` {name:?}");
             let weight = source.weight.unwrap_or(1.0);
+            let place = if flags.mix.is_some() { "--mix" } else { "its [[source]] table" };
             ensure!(
                 weight > 0.0 && weight.is_finite(),
-                "the weight of {name:?} in --mix is {weight}, but needs to be positive and finite"
+                "the weight of {name:?} in {place} is {weight}, but needs to be positive and finite"
             );
             names.push(name.clone());
             *source = Self { name: Some(name), ..source.clone().within(&common, count == 1) };

@@ -1,5 +1,7 @@
 //! The flags that name a model, for the examples that run one.
 
+#[path = "precision.rs"]
+mod precision;
 #[path = "template.rs"]
 mod template;
 
@@ -8,15 +10,16 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use burn_recurrent::{
-    blocks::Precision,
     checkpoints::{self, AdaptedSidecars, Adapter},
     data::{ChatTemplate, Tokenizer},
     device::{self, DeviceChoice},
     models::LanguageModel,
 };
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Args};
+
+use self::precision::Products;
 
 // The methods are about the first `model`. Only `evaluate` takes more.
 #[derive(Args, Clone)]
@@ -49,12 +52,6 @@ pub struct ModelFlags {
     adapted: OnceLock<Arc<AdaptedSidecars>>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Products {
-    F32,
-    Bf16,
-}
-
 impl ModelFlags {
     pub fn load(&self) -> Result<LanguageModel> {
         let device = device::open(self.device)?;
@@ -70,10 +67,7 @@ impl ModelFlags {
             .iter()
             .try_fold(model, checkpoints::apply_start_states)
             .context("cannot load --state")?;
-        let is_bf16 =
-            self.precision.map_or_else(|| device::prefers_bf16(&device), |chosen| chosen == Products::Bf16);
-        ensure!(!is_bf16 || device::has_bf16(&device), "this device has no bf16: give --precision f32");
-        Ok(model.with_precision(if is_bf16 { Precision::Bf16 } else { Precision::Input }))
+        Ok(model.with_precision(Products::choose(self.precision, &device)?.precision()))
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {

@@ -93,6 +93,13 @@ impl CorpusConfig {
         Self { skips_bad_records, ..self }
     }
 
+    /// The files that the corpus would have, in order, by their canonical paths.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let exclusions = Exclusions::new(self.excluded.iter().chain(&self.cache), &self.excluded_patterns);
+        let found = sources::list(&self.paths, &exclusions)?;
+        Ok(found.iter().filter_map(|source| sources::locate(&source.path)).collect())
+    }
+
     /// Maps the tokens. The files are read only if the cache lacks them or they have changed.
     ///
     /// Of several processes that open the same files at once, one reads them and the others wait.

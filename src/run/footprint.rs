@@ -21,6 +21,7 @@ const MARGIN: f64 = 1.25;
 /// An estimate of the memory that a training step takes on its device. It errs on the high side.
 ///
 /// ```
+/// use burn::tensor::Device;
 /// use burn_recurrent::{
 ///     models::Architecture,
 ///     run::{Footprint, Preset},
@@ -28,7 +29,8 @@ const MARGIN: f64 = 1.25;
 /// };
 ///
 /// let model = Preset::Million350.recipe(Architecture::GatedDelta).model(50_257);
-/// let fit = Footprint::new(&model, &Tuning::weights())?.fit(16 << 30, [8, 2048], None, None);
+/// let footprint = Footprint::new(&model, &Tuning::weights(), &Device::flex())?;
+/// let fit = footprint.fit(16 << 30, [8, 2048], None, None);
 /// assert!(fit.batch_size < 8 && fit.bytes <= 16 << 30);
 /// # Ok::<(), burn_recurrent::Error>(())
 /// ```
@@ -65,11 +67,12 @@ pub struct Fit {
 }
 
 impl Footprint {
-    /// For a model in f32, of which `tuning` says what learns.
-    pub fn new(config: &LanguageModelConfig, tuning: &Tuning) -> Result<Self, Error> {
+    /// For a model in f32, of which `tuning` says what learns. The device settles whether bf16 halves the activations.
+    pub fn new(config: &LanguageModelConfig, tuning: &Tuning, device: &Device) -> Result<Self, Error> {
         let parameters = config.parameters()? as f64;
         let model = config.build(&mut Init::placeholders(&Device::flex()));
-        let product_bytes = if config.precision == Precision::Bf16 { 2.0 } else { 4.0 };
+        let is_narrow = config.precision == Precision::Bf16 && !config.precision.rounds_operands_on(device);
+        let product_bytes = if is_narrow { 2.0 } else { 4.0 };
         let stream = 4.0 * config.width as f64;
         let mut blocks = BTreeMap::new();
         for weight in names::list(&model).iter().filter(|weight| weight.name.starts_with("blocks.")) {

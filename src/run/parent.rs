@@ -42,6 +42,14 @@ impl Parent {
     /// Opens a checkpoint, or the newest whole one of a run's folder.
     pub fn open(source: impl AsRef<Path>) -> Result<Self, RunError> {
         let source = source.as_ref();
+        let run = source.ancestors().nth(2).filter(|run| !source.exists() && SavedRun::open(run).is_ok());
+        if let Some(folder) = run.and(source.parent()) {
+            let reason = format!(
+                "does not exist. A run keeps only its last checkpoints: take one that is in {}",
+                folder.display()
+            );
+            return Err(invalid(source)(reason).into());
+        }
         fs::metadata(source).map_err(io_error(source))?;
         let checkpoint = if source.join(POSITION_FILE).exists() {
             manifest::verify(source, &saves::FILES)?;

@@ -127,6 +127,14 @@ impl Mixture {
             .collect()
     }
 
+    /// How often the rows that are [skipped](Self::skipping) would have read each corpus.
+    pub fn skipped_epochs(&self) -> Vec<f64> {
+        let epochs = |source: &Source| {
+            source.skipped as f64 * self.windows as f64 / source.loader.steps_per_epoch() as f64
+        };
+        self.sources.iter().map(epochs).collect()
+    }
+
     /// The steps that read as many rows as all corpora have together.
     pub fn steps_per_epoch(&self) -> u64 {
         let rows: u64 = self.sources.iter().map(|source| source.loader.steps_per_epoch()).sum();

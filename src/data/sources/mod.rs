@@ -12,7 +12,10 @@ use std::{
 };
 
 use self::kinds::{COMPRESSED, extension, sibling};
-pub use self::{exclusions::Exclusions, kinds::Format};
+pub use self::{
+    exclusions::Exclusions,
+    kinds::{Format, inner_extension},
+};
 use super::{
     error::{DataError, Result},
     stream::hash,
@@ -70,16 +73,23 @@ pub fn find(paths: &[PathBuf], exclusions: &Exclusions) -> Result<Vec<Source>> {
         return Err(DataError::invalid(first, reason(first)));
     }
     left_out.iter().for_each(|path| log::warn!("{} {}", path.display(), reason(path)));
+    let sources = list(paths, exclusions)?;
+    for pattern in exclusions.unmatched() {
+        let others = if paths.len() > 1 { " or the other paths" } else { "" };
+        log::warn!("`{pattern}` excludes nothing from {}{others}", paths[0].display());
+    }
+    Ok(sources)
+}
+
+/// Does as [`find`], without remarks on the exclusions.
+pub fn list(paths: &[PathBuf], exclusions: &Exclusions) -> Result<Vec<Source>> {
+    let wanted = Vec::from_iter(paths.iter().filter(|path| !exclusions.has(path)));
     let (named, mut sources) = (wanted.iter().filter_map(|path| locate(path)).collect(), Vec::new());
     for path in wanted {
         match path.is_dir() {
             true => sources.extend(folder::sources(path, exclusions, &named)?),
             false => sources.push(Source::new(&with_binidx_extension(path))?),
         }
-    }
-    for pattern in exclusions.unmatched() {
-        let others = if paths.len() > 1 { " or the other paths" } else { "" };
-        log::warn!("`{pattern}` excludes nothing from {}{others}", paths[0].display());
     }
     let mut seen = HashSet::new();
     sources.retain(|source| locate(&source.path).is_none_or(|path| seen.insert(path)));

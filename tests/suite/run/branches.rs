@@ -71,6 +71,9 @@ fn a_branch_anneals_on_other_data_records_its_parent_and_resumes_without_it() {
             &["--arch is kda", "parent's model, which is mamba2", "leave out"],
         ),
         ("--branch-from parent --optimizer muon", &["muon"]),
+        ("--branch-from parent --init-from whole", &["parent's model", "leave out --init-from"]),
+        ("--branch-from parent --preset small", &["parent's model", "leave out --preset"]),
+        ("--branch-from parent/checkpoints/step-00000001", &["keeps only its last checkpoints"]),
         ("--branch-from cache", &["cache", "is no checkpoint"]),
     ] {
         refused(failed(desk.command(&[], &format!("{flags} --out bad")).output().unwrap()), phrases);
@@ -148,4 +151,59 @@ fn a_branch_never_validates_on_what_an_ancestor_learnt() {
     desk.run(&format!("{job} --out broken --stop-after 2"));
     desk.run("--resume --out broken");
     assert_same(&desk.path("broken"), &desk.path("whole"));
+}
+
+/// Each of these would split the text anew, and hold out what was trained on.
+#[test]
+fn nothing_is_held_out_of_files_that_are_learnt_in_another_grouping() {
+    let desk = desk();
+    let note = |number: u32| {
+        fs::write(desk.path(&format!("notes/{number}.txt")), format!("Note {number}. ").repeat(20)).unwrap();
+    };
+    fs::create_dir(desk.path("notes")).unwrap();
+    fs::write(desk.path("held.txt"), "Some other text.\n").unwrap();
+    (0..30).for_each(note);
+    desk.run("--config job.toml --data notes --steps 2 --out parent");
+    desk.run("--branch-from parent --steps 1 --out same");
+    desk.run("--branch-from parent --data cubes.jsonl --steps 1 --out between");
+    note(30);
+    for flags in [
+        "--branch-from parent",
+        "--branch-from parent --data notes/3.txt",
+        "--branch-from between --data notes/3.txt squares.jsonl",
+        "--config job.toml --data notes notes/3.txt --mix 1 1",
+    ] {
+        let output = desk.command(&[], &format!("{flags} --out bad")).output().unwrap();
+        refused(failed(output), &["nothing can be held out of", "notes", "give --val-data"]);
+    }
+
+    let job = "--branch-from parent --data notes cubes.jsonl --mix 1 1 --val-data held.txt --steps 4";
+    assert!(desk.run(&format!("{job} --out whole")).contains("held out nothing"));
+    let last = metrics(&desk.path("whole")).pop().unwrap();
+    assert!(last["val_loss/notes"].is_null() && last["val_loss/cubes"].is_f64(), "{last}");
+    desk.run(&format!("{job} --out broken --stop-after 2"));
+    desk.run("--resume --out broken");
+    assert_same(&desk.path("broken"), &desk.path("whole"));
+
+    let tables = "[[source]]\ndata = 'notes'\nexclude = '3.txt'\n[[source]]\ndata = 'notes/3.txt'";
+    let job = fs::read_to_string(desk.path("job.toml")).unwrap();
+    let others = String::from_iter(job.split_inclusive('\n').filter(|line| !line.starts_with("data")));
+    fs::write(desk.path("apart.toml"), format!("{others}\n{tables}")).unwrap();
+    assert!(!desk.run("--config apart.toml --steps 1 --out apart").contains("held out nothing"));
+}
+
+/// Records leave padding in their rows, so their tokens do not tell this.
+#[test]
+fn a_branch_agrees_with_its_parent_on_how_often_a_source_was_read() {
+    let desk = desk();
+    let pairs =
+        (0..60).map(|n| serde_json::json!({"prompt": format!("{n}?"), "completion": "yes"}).to_string());
+    fs::write(desk.path("pairs.jsonl"), String::from_iter(pairs)).unwrap();
+    let job = "--config job.toml --data pairs.jsonl squares.jsonl --mix 1 1 --context 12 --carry 1";
+    let text = desk.run(&format!("{job} --steps 20 --out parent"));
+    let line = text.lines().find(|line| line.starts_with("source   pairs")).unwrap();
+    let times = |line: &str| line.rsplit(' ').nth(1).unwrap().parse::<f64>().unwrap();
+    let later = desk.run("--branch-from parent --steps 1 --out branch");
+    let read = later.lines().find(|line| line.contains("they read it")).unwrap();
+    assert!((times(read) - times(line)).abs() < 0.05, "{line}\n{read}");
 }

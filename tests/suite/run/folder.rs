@@ -87,6 +87,13 @@ fn a_run_that_never_stopped_is_fine_tuned_and_the_banner_says_with_what() {
 }
 
 #[test]
+fn the_banner_says_if_a_run_ends_within_its_warm_up() {
+    let text = Desk::new().run("--config job.toml --steps 2 --warm-up 8 --learning-rate 0.004 --out short");
+    let line = "a warm-up to step 8, so the run ends at a learning rate of 1.00e-3, short of 4.00e-3";
+    assert!(text.contains(line), "{text}");
+}
+
+#[test]
 fn nothing_stays_of_a_run_that_died_in_its_first_step() {
     let (mamba, alone) = (Architecture::Mamba2, tempdir().unwrap());
     train(config(1).start(&alone, &cpu()), 1).unwrap();

@@ -1,5 +1,6 @@
 //! Default settings that fit the device.
 
+use burn::tensor::Device;
 use burn_recurrent::{
     blocks::Precision,
     models::Architecture,
@@ -18,7 +19,7 @@ use crate::blocks::harness::refused;
 fn the_batch_shrinks_first_and_recomputation_comes_last() {
     let model =
         Preset::Million350.recipe(Architecture::GatedDelta).model(50_257).with_precision(Precision::Bf16);
-    let footprint = Footprint::new(&model, &Tuning::weights()).unwrap();
+    let footprint = Footprint::new(&model, &Tuning::weights(), &Device::flex()).unwrap();
     let fit = |bytes, batch_size, recompute| {
         let fit = footprint.fit(bytes, [12, 2048], batch_size, recompute);
         (fit.batch_size, fit.recompute, fit.bytes <= bytes)
@@ -31,7 +32,7 @@ fn the_batch_shrinks_first_and_recomputation_comes_last() {
     assert_eq!(fit(needed(11), Some(12), None), (12, true, true));
     assert_eq!(fit(1, None, Some(false)), (1, false, false));
     assert!(
-        Footprint::new(&model, &Tuning::lora(16, 32.0)).unwrap().bytes(2048, true)
+        Footprint::new(&model, &Tuning::lora(16, 32.0), &Device::flex()).unwrap().bytes(2048, true)
             < footprint.bytes(2048, true) / 3
     );
 }
@@ -69,7 +70,8 @@ fn the_largest_presets_are_estimated_to_fit_eight_cards_of_80_gb() {
         for architecture in [Architecture::Rwkv7, Architecture::GatedDelta, Architecture::Mamba2] {
             let recipe = preset.recipe(architecture);
             let model = recipe.model(50_257).with_precision(Precision::Bf16);
-            let (footprint, room) = (Footprint::new(&model, &Tuning::weights()).unwrap(), 78 << 30);
+            let (footprint, room) =
+                (Footprint::new(&model, &Tuning::weights(), &Device::flex()).unwrap(), 78 << 30);
             let fit = footprint.with_ranks(8).fit(room, [recipe.batch_size, recipe.context], None, None);
             println!("{preset} {architecture}: {} parameters, {fit:?}", model.parameters().unwrap());
             let sharded = footprint.with_ranks(8).with_shard_gradients(true);
@@ -86,7 +88,7 @@ fn the_largest_presets_are_estimated_to_fit_eight_cards_of_80_gb() {
 fn gradients_are_sharded_only_if_nothing_else_fits_and_then_fall_with_the_ranks() {
     let model =
         Preset::Billion7.recipe(Architecture::GatedDelta).model(50_257).with_precision(Precision::Bf16);
-    let footprint = Footprint::new(&model, &Tuning::weights()).unwrap();
+    let footprint = Footprint::new(&model, &Tuning::weights(), &Device::flex()).unwrap();
     let (eight, parameters) = (footprint.with_ranks(8), model.parameters().unwrap() as f64);
     let leanest = eight.bytes(2048, true);
     let fit = |footprint: Footprint, bytes| {
