@@ -3,7 +3,7 @@
 use burn::tensor::Device;
 use burn_cubecl::CubeDevice;
 use cubecl::device::WgpuDeviceKind;
-use kernels::common::gpu::probe;
+use kernels::common::{gpu::probe, warn_once};
 
 use super::local_gpu;
 
@@ -20,7 +20,7 @@ pub(super) fn open(allow_software: bool) -> Result<Device, String> {
     if allow_software || kinds.iter().any(|kind| *kind != WgpuDeviceKind::Cpu) {
         probe::check(&device)?;
         if allow_software || !probe::is_software(&device) {
-            return Ok(Device::new(device));
+            return Ok(opened(device));
         }
     }
     Err("the only adapter is a software one, which is slower than the CPU path".into())
@@ -40,7 +40,15 @@ pub(super) fn open_by_index(index: usize) -> Result<Device, String> {
     };
     let device = adapter(kind.clone())?;
     probe::check(&device)?;
-    Ok(Device::new(device))
+    Ok(opened(device))
+}
+
+/// WGSL cannot see an adapter's matrix units, so this can only say that they may be there.
+fn opened(device: CubeDevice) -> Device {
+    if !cfg!(any(feature = "vulkan", target_vendor = "apple")) && !probe::is_software(&device) {
+        warn_once("this build leaves the GPU's matrix units idle: if it has them for bf16, the `vulkan` feature trains faster".into());
+    }
+    Device::new(device)
 }
 
 fn adapter(kind: WgpuDeviceKind) -> Result<CubeDevice, &'static str> {
