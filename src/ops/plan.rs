@@ -24,6 +24,7 @@ pub enum Path {
     /// CubeCL kernels that compute in f32 on any GPU.
     Portable,
     /// CubeCL kernels that turn chunks of tokens into tensor-core products, for bf16 and f16 on CUDA.
+    /// On request they also run on Vulkan's cooperative matrices, where they take f32 and round it to bf16.
     TensorCore,
     /// The [`TensorCore`](Self::TensorCore) kernels on f32 tensors, with plain loops for their products.
     /// It checks them without the hardware, and is only taken on request.

@@ -8,6 +8,7 @@ mod cells;
 mod checkpoints;
 mod classify;
 mod composition;
+mod cooperative;
 mod custom_block;
 mod data;
 mod device;

@@ -18,7 +18,7 @@ use crate::common::{
     Kernel, Planned, Spec,
     gpu::cube::{self, required, unpack},
     tile::{
-        Engine, LaunchLaunch, SIDE, SharedMemory, THREADS, VECTOR16_LEN,
+        Engine, LaunchLaunch, SIDE, THREADS, VECTOR16_LEN,
         arguments::{Grid, buffer, matrix, readable},
         engine,
     },
@@ -60,7 +60,10 @@ pub fn plan(problem: &Problem, device: &CubeDevice, emulate: bool) -> Planned<Cu
     // Two warpgroups of a cube can share its copies.
     let fits = |side, bytes| {
         let scratch = attention.scratch(side, bytes);
-        !is_cramped && bytes <= shared_bytes && cube::check_fits(device, "the scratch", &scratch, 1).is_ok()
+        engine.shares_tiles()
+            && !is_cramped
+            && bytes <= shared_bytes
+            && cube::check_fits(device, "the scratch", &scratch, 1).is_ok()
     };
     let pairs_heads = problem.group().is_multiple_of(2) && fits(Side::Queries, bytes(4, parts));
     // With small heads, separate walks are faster, since more cubes then fit on a multiprocessor.
@@ -128,8 +131,7 @@ impl Attention {
     }
 
     fn scratch(&self, side: Side, bytes: u32) -> Spec {
-        let dims = [self.problem.cubes(side).max(1), SharedMemory::scratch_len(bytes) as usize];
-        Spec::new(if self.engine.is_hardware() { [1, 1] } else { dims }, DType::F32)
+        self.engine.scratch(self.problem.cubes(side), bytes)
     }
 
     fn grid(&self, beside: &CubeTensor, side: Side, bytes: u32, members: u32) -> (Grid, BlocksLaunch) {

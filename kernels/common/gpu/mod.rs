@@ -10,6 +10,7 @@ pub(crate) mod chunks;
 pub mod copy;
 pub mod cube;
 pub(crate) mod dense;
+pub(crate) mod fragment_shapes;
 pub(crate) mod items;
 pub(crate) mod pairs;
 pub mod probe;

@@ -12,7 +12,7 @@ use super::{
 impl Floats {
     /// Each thread asks for half a row, which is one line of the cache.
     pub fn anticipate(&self, smem: &SharedMemory, region: Region) {
-        if smem.is_hardware() {
+        if smem.has_ptx() {
             let (row, column) = (UNIT_POS_X / 2, region.block * SIDE + UNIT_POS_X % 2 * 32);
             if row < region.rows && column < self.size {
                 let index =

@@ -55,22 +55,22 @@ impl Band {
 impl Fragment {
     /// Adds the elements of `other` that lie in `band`.
     pub fn add_band(&mut self, other: &Fragment, band: Band) {
-        for e in 0..trips(32usize, self.hardware) {
+        for e in 0..trips(32usize, self.engine) {
             self.values[e] = select(band.holds(e), self.values[e] + other.values[e], self.values[e]);
         }
     }
 
     /// Sets the elements outside `band` to `value`.
     pub fn fill_outside(&mut self, band: Band, value: f32) {
-        for e in 0..trips(32usize, self.hardware) {
+        for e in 0..trips(32usize, self.engine) {
             self.values[e] = select(band.holds(e), self.values[e], value);
         }
     }
 
     /// An [`operand`](Self::operand) that is zero outside `band`.
     pub fn band_operand(&self, band: Band) -> Packed {
-        let mut kept = Fragment::uninitialised(self.hardware);
-        for e in 0..trips(32usize, self.hardware) {
+        let mut kept = Fragment::uninitialised(self.engine);
+        for e in 0..trips(32usize, self.engine) {
             kept.values[e] = select(band.holds(e), self.values[e], 0.0f32);
         }
         kept.operand()

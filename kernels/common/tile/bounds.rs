@@ -14,7 +14,7 @@ impl Fragment {
     /// The least of this thread's elements.
     pub fn least(&self) -> f32 {
         let mut least = self.values[0usize];
-        for e in 1..trips(32usize, self.hardware) {
+        for e in 1..trips(32usize, self.engine) {
             least = least.min(self.values[e]);
         }
         least
@@ -23,7 +23,7 @@ impl Fragment {
     /// The largest of this thread's elements in each of its rows. [`SharedMemory::max_rows`] completes that.
     pub fn own_row_maxima(&self) -> Rows {
         let mut maxima = pair(self.values[0usize], self.values[2usize]);
-        for i in 1..trips(16usize, self.hardware) {
+        for i in 1..trips(16usize, self.engine) {
             let e = i / 2 * 4 + i % 2;
             maxima = maxima.max(pair(self.values[e], self.values[e + 2]));
         }
@@ -32,7 +32,7 @@ impl Fragment {
 
     /// Raises the elements below `floor` to it. A NaN stays.
     pub fn raise_to(&mut self, floor: f32) {
-        for e in 0..trips(32usize, self.hardware) {
+        for e in 0..trips(32usize, self.engine) {
             self.values[e] = select(self.values[e] < floor, floor, self.values[e]);
         }
     }
@@ -43,7 +43,7 @@ impl SharedMemory {
     /// The largest of the values that the four threads of each row have. Every thread must take part.
     pub fn max_rows(&self, own: Rows) -> Rows {
         let mut maxima = own;
-        for step in 0..trips(2usize, self.is_hardware()) as u32 {
+        for step in 0..trips(2usize, self.engine) as u32 {
             maxima = maxima.max(self.shuffle(maxima, lane() ^ (1u32 << step)));
         }
         maxima

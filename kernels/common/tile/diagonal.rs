@@ -19,9 +19,9 @@ fn holds(thread: u32, warp: usize) -> (bool, bool) {
 impl Fragment {
     /// This thread's part of it, as from [`row_sums`](Self::row_sums).
     pub fn diagonal(&self) -> Rows {
-        let thread = thread(self.hardware);
+        let thread = thread(self.engine);
         let mut diagonal = Rows::new(0.0f32);
-        for warp in 0..trips(comptime![WARPS as usize], self.hardware) {
+        for warp in 0..trips(comptime![WARPS as usize], self.engine) {
             let ((is_even, is_odd), e) = (holds(thread, warp), 8 * warp);
             diagonal = select(is_even, pair(self.values[e], self.values[e + 6]), diagonal);
             diagonal = select(is_odd, pair(self.values[e + 1], self.values[e + 7]), diagonal);
@@ -31,8 +31,8 @@ impl Fragment {
 
     /// Only the threads that hold it need its values.
     pub fn set_diagonal(&mut self, values: Rows) {
-        let (thread, upper, lower) = (thread(self.hardware), values.extract(0usize), values.extract(1usize));
-        for warp in 0..trips(comptime![WARPS as usize], self.hardware) {
+        let (thread, upper, lower) = (thread(self.engine), values.extract(0usize), values.extract(1usize));
+        for warp in 0..trips(comptime![WARPS as usize], self.engine) {
             let ((is_even, is_odd), e) = (holds(thread, warp), 8 * warp);
             self.values[e] = select(is_even, upper, self.values[e]);
             self.values[e + 1] = select(is_odd, upper, self.values[e + 1]);

@@ -25,27 +25,43 @@ fn part_address(tiles: u32, part: usize, row: u32) -> u32 {
 impl SharedMemory {
     /// Keeps a fragment in two consecutive tiles. It crosses every warp's rows of them.
     pub fn put_exact(&self, tiles: u32, fragment: &Fragment) {
-        for part in 0..trips(8usize, self.is_hardware()) {
+        if comptime![self.engine.is_cooperative()] {
+            self.set_own_floats(tiles, fragment);
+        } else {
+            self.share_exact(tiles, fragment);
+        }
+    }
+
+    /// What [`put_exact`](Self::put_exact) kept, moved down by `shift` rows, with ones above it.
+    pub fn exact(&self, tiles: u32, #[comptime] shift: u32) -> Fragment {
+        if comptime![self.engine.is_cooperative()] {
+            self.own_floats(tiles, shift)
+        } else {
+            self.shared_exact(tiles, shift)
+        }
+    }
+
+    fn share_exact(&self, tiles: u32, fragment: &Fragment) {
+        for part in 0..trips(8usize, self.engine) {
             let address = part_address(tiles, part, row(2 * part));
             let mut quad = Quad::empty();
             #[unroll]
             for i in 0..4usize {
                 quad.insert(i, fragment.values[element(part, i)]);
             }
-            if self.is_hardware() {
+            if self.has_ptx() {
                 ptx::store::<Quad>(self.shared(address), quad, ".v4.f32");
             } else {
-                for i in 0..trips(4usize, false) {
+                for i in 0..trips(4usize, self.engine) {
                     self.set_float(address + 4 * i as u32, quad.extract_dynamic(i));
                 }
             }
         }
     }
 
-    /// What [`put_exact`](Self::put_exact) kept, moved down by `shift` rows, with ones above it.
-    pub fn exact(&self, tiles: u32, #[comptime] shift: u32) -> Fragment {
-        let mut fragment = Fragment::uninitialised(self.is_hardware());
-        for part in 0..trips(8usize, self.is_hardware()) {
+    fn shared_exact(&self, tiles: u32, #[comptime] shift: u32) -> Fragment {
+        let mut fragment = Fragment::uninitialised(self.engine);
+        for part in 0..trips(8usize, self.engine) {
             let own = row(2 * part);
             let quad = self.quad(part_address(tiles, part, own.max(shift) - shift));
             #[unroll]
@@ -60,10 +76,10 @@ impl SharedMemory {
 #[cube]
 impl Fragment {
     pub fn reciprocal(&self) -> Fragment {
-        let mut result = Fragment::uninitialised(self.hardware);
-        for e in 0..trips(32usize, self.hardware) {
+        let mut result = Fragment::uninitialised(self.engine);
+        for e in 0..trips(32usize, self.engine) {
             let x = self.values[e];
-            result.values[e] = if self.hardware { ptx::recip(x) } else { 1.0f32 / x };
+            result.values[e] = if comptime![self.engine.has_ptx()] { ptx::recip(x) } else { 1.0f32 / x };
         }
         result
     }

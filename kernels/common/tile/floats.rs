@@ -22,7 +22,7 @@ impl SharedMemory {
 
     /// Has this thread start to copy the bits of four f32s.
     pub fn fetch_quad(&self, source: &[Words], index: u32, address: u32) {
-        if self.is_hardware() {
+        if self.has_ptx() {
             ptx::copy_async(self.shared(address), source[index as usize..].as_ptr(), 0u32);
         } else {
             #[unroll]
@@ -36,7 +36,7 @@ impl SharedMemory {
     /// Writes a fragment's last row as a vector.
     pub fn set_last_row(&self, vector: u32, fragment: &Fragment) {
         if row(2usize) == SIDE - 1 {
-            for block in 0..trips(8usize, self.is_hardware()) {
+            for block in 0..trips(8usize, self.engine) {
                 let e = block * 4 + 2;
                 self.set_pair(vector + column(e) * 4, fragment.values[e], fragment.values[e + 1]);
             }
@@ -80,7 +80,7 @@ pub fn emit_rows(values: Rows, target: &mut [f32], index: u32) {
 impl Fragment {
     /// Writes this as fragment `index` of a buffer, as it lies in the registers.
     pub fn spill(&self, buffer: &mut [Quad], index: u32) {
-        for block in 0..trips(8usize, self.hardware) {
+        for block in 0..trips(8usize, self.engine) {
             let mut quad = Quad::empty();
             #[unroll]
             for i in 0..4usize {
@@ -92,7 +92,7 @@ impl Fragment {
 
     /// Reads what [`spill`](Self::spill) wrote.
     pub fn reload(&mut self, buffer: &[Quad], index: u32) {
-        for block in 0..trips(8usize, self.hardware) {
+        for block in 0..trips(8usize, self.engine) {
             let quad = buffer[((index * 8 + block as u32) * THREADS + UNIT_POS_X) as usize];
             #[unroll]
             for i in 0..4usize {
@@ -103,7 +103,7 @@ impl Fragment {
 
     /// Writes this to the 16 KiB at `address`, for the same thread of another warpgroup.
     pub fn stash(&self, smem: &SharedMemory, address: u32) {
-        for block in 0..trips(8usize, self.hardware) {
+        for block in 0..trips(8usize, self.engine) {
             let mut quad = Quad::empty();
             #[unroll]
             for i in 0..4usize {
@@ -115,7 +115,7 @@ impl Fragment {
 
     /// Multiplies each element by the one that [`stash`](Self::stash) wrote.
     pub fn multiply_stashed(&mut self, smem: &SharedMemory, address: u32) {
-        for block in 0..trips(8usize, self.hardware) {
+        for block in 0..trips(8usize, self.engine) {
             let quad = smem.quad(address + (block as u32 * THREADS + UNIT_POS_X) * 16);
             #[unroll]
             for i in 0..4usize {
@@ -135,11 +135,11 @@ impl Fragment {
         rows: u32,
         pairs: u32,
     ) {
-        for half in 0..trips(2usize, self.hardware) {
+        for half in 0..trips(2usize, self.engine) {
             let (row, place) = (row(2 * half), column(0usize) / 2);
             let (start, left) =
                 (first + row * pitch + place, select(row < rows, pairs as i32 - place as i32, 0i32));
-            for block in 0..trips(8usize, self.hardware) {
+            for block in 0..trips(8usize, self.engine) {
                 // What lies outside reads the buffer's first pair, so that no load waits for a branch.
                 let terms = source[select(left > block as i32 * 4, start as usize + block * 4, 0usize)];
                 let e = block * 4 + half * 2;
@@ -152,11 +152,11 @@ impl Fragment {
     /// Writes the first `rows` rows and `pairs` pairs of columns, with `pitch` pairs from one row to the next.
     #[allow(dead_code, reason = "only CUDA has the products that use it")]
     pub fn emit_pairs(&self, target: &mut [Pair], first: u32, pitch: u32, rows: u32, pairs: u32) {
-        for half in 0..trips(2usize, self.hardware) {
+        for half in 0..trips(2usize, self.engine) {
             let (row, place) = (row(2 * half), column(0usize) / 2);
             let (start, left) =
                 (first + row * pitch + place, select(row < rows, pairs as i32 - place as i32, 0i32));
-            for block in 0..trips(8usize, self.hardware) {
+            for block in 0..trips(8usize, self.engine) {
                 let e = block * 4 + half * 2;
                 if left > block as i32 * 4 {
                     target[start as usize + block * 4] = pair(self.values[e], self.values[e + 1]);
@@ -168,7 +168,7 @@ impl Fragment {
     /// Writes the last row as vector `index` of `target`.
     pub fn emit_last_row(&self, target: &mut [f32], index: u32) {
         if row(2usize) == SIDE - 1 {
-            for i in 0..trips(16usize, self.hardware) {
+            for i in 0..trips(16usize, self.engine) {
                 let e = i / 2 * 4 + 2 + i % 2;
                 target[(index * SIDE + column(e)) as usize] = self.values[e];
             }
@@ -198,7 +198,7 @@ impl Floats {
     /// Starts to copy a region's left and right halves to two tiles. Loaded straight to registers,
     /// it would come in several batches, each waiting for the one before.
     pub fn fetch(&self, smem: &SharedMemory, region: Region, tiles: u32) {
-        if smem.is_hardware() {
+        if smem.has_ptx() {
             let (first_row, vector16) = first_vector16(smem);
             #[unroll]
             for copy in 0..8u32 {
@@ -217,10 +217,10 @@ impl Floats {
     pub fn take(&self, smem: &SharedMemory, region: Region, tiles: u32) -> Fragment {
         let mut fragment = smem.filled(0.0f32);
         smem.warp_barrier();
-        for i in 0..trips(16usize, smem.is_hardware()) {
+        for i in 0..trips(16usize, smem.engine) {
             let e = 2 * i;
             let mut values = Pair::new(0.0f32);
-            if smem.is_hardware() {
+            if smem.has_ptx() {
                 let vector16 = vector16_address(tiles + (e / 16) as u32 * TILE, row(e), column(e) % 32 / 4);
                 values = smem.pair(vector16 + column(e) % 4 * 4);
             } else if self.holds(region, e) {
@@ -234,7 +234,7 @@ impl Floats {
     }
 
     pub fn write(&mut self, region: Region, fragment: &Fragment) {
-        for i in 0..trips(16usize, fragment.hardware) {
+        for i in 0..trips(16usize, fragment.engine) {
             if self.holds(region, 2 * i) {
                 let index = self.index(region, 2 * i);
                 self.data[index] = pair(fragment.values[2 * i], fragment.values[2 * i + 1]);
@@ -278,13 +278,13 @@ impl StateBuffer {
         value_block: u32,
         #[comptime] key_blocks: u32,
     ) -> Sequence<Fragment> {
-        let hardware = smem.is_hardware();
+        let engine = comptime![smem.engine];
         let mut blocks = Sequence::<Fragment>::new();
         #[unroll]
         for block in 0..key_blocks {
             let mut fragment = smem.filled(0.0f32);
             if is_wanted && self.keys > 0 {
-                for e in 0..trips(32usize, hardware) {
+                for e in 0..trips(32usize, engine) {
                     let (key, value) = self.place(block, value_block, e);
                     let holds = select(value < self.values, self.keys, 0u32) > key;
                     let element = self.data[select(holds, self.index(matrix, key, value), 0usize)];
@@ -300,7 +300,7 @@ impl StateBuffer {
         #[unroll]
         for block in 0..blocks.len() {
             let fragment = blocks.index(block);
-            for e in 0..trips(32usize, fragment.hardware) {
+            for e in 0..trips(32usize, fragment.engine) {
                 let (key, value) = self.place(comptime![block as u32], value_block, e);
                 if select(value < self.values, self.keys, 0u32) > key {
                     let index = self.index(matrix, key, value);

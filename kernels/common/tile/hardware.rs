@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 
-use super::Engine;
+use super::{Engine, cooperative::Adapter};
 use crate::common::gpu::cube::is_cuda;
 
 /// `ampere`, `ada` or `turing` makes a newer card plan as those do, so that one card can test all plans.
+/// `vulkan` and `vulkan-f16` give any adapter the cooperative engine, with plain loops or with f16 fragments.
 static PLANS_AS: LazyLock<String> =
     LazyLock::new(|| std::env::var("BURN_RECURRENT_PLAN_AS").unwrap_or_default());
 const AMPERE_SHARED_BYTES: u32 = 163 << 10;
@@ -42,6 +43,19 @@ pub fn engine(dtype: DType, device: &CubeDevice, emulate: bool) -> Result<(Engin
         (true, DType::F32) => Ok((Engine::Loops, HOPPER_SHARED_BYTES)),
         (true, _) => Err(format!("it needs f32 activations, not {}", dtype.name())),
         (false, DType::BF16 | DType::F16) => hardware(device),
+        // Ada's plans hold few tiles at a time, and each is 16 registers here.
+        (false, DType::F32) if let Some(adapter) = cooperative_adapter(device) => {
+            Ok((Engine::Cooperative(adapter), ADA_SHARED_BYTES))
+        }
         (false, _) => Err(format!("it needs bf16 or f16 activations, not {}", dtype.name())),
     }
+}
+
+fn cooperative_adapter(device: &CubeDevice) -> Option<Adapter> {
+    let fragments = match PLANS_AS.as_str() {
+        "vulkan" => None,
+        "vulkan-f16" => Some(DType::F16),
+        _ => Some(DType::BF16),
+    };
+    Adapter::new(device, fragments)
 }

@@ -25,7 +25,7 @@ pub enum Format {
     Bf16,
     /// Converted on its way in: the products' intermediates need bf16's range.
     F16,
-    /// For the engine of plain loops alone.
+    /// For the engines without PTX.
     F32,
 }
 
@@ -126,6 +126,14 @@ impl Matrix {
 
     /// Starts to copy a region to a tile. See [`SharedMemory::commit_copies`].
     pub fn fetch(&self, smem: &SharedMemory, region: Region, tile: u32) {
+        if comptime![smem.engine.is_cooperative()] {
+            self.fetch_own_part(smem, region, tile);
+        } else {
+            self.fetch_shared(smem, region, tile);
+        }
+    }
+
+    fn fetch_shared(&self, smem: &SharedMemory, region: Region, tile: u32) {
         let share = self.share(smem, region);
         if comptime![self.format == Format::Bf16] {
             #[unroll]
@@ -143,7 +151,7 @@ impl Matrix {
                 }
             }
         } else {
-            for pass in 0..trips(4usize, smem.is_hardware()) as u32 {
+            for pass in 0..trips(4usize, smem.engine) as u32 {
                 self.convert(smem, &share, tile, pass);
             }
         }
@@ -161,7 +169,7 @@ impl Matrix {
             }
             smem.set_words(address, words);
         } else {
-            for i in 0..trips(8usize, false) {
+            for i in 0..trips(8usize, smem.engine) {
                 let bits = self.data[index * 2 + i / 4].extract_dynamic(i % 4);
                 smem.set_float(address + i as u32 * 2, select(holds, f32::reinterpret(bits), 0.0f32));
             }
@@ -170,7 +178,7 @@ impl Matrix {
 
     /// Asks the L2 cache for a region that will be fetched later.
     pub fn anticipate(&self, smem: &SharedMemory, region: Region) {
-        if smem.is_hardware() && UNIT_POS_X < region.rows {
+        if smem.has_ptx() && UNIT_POS_X < region.rows {
             let index = (region.first_row + UNIT_POS_X) * self.row_stride
                 + region.head * self.head_stride
                 + region.block * 8;
@@ -194,9 +202,17 @@ impl Matrix {
 
     /// Copies this warp's rows of a tile, which has this matrix's format, to a region.
     pub fn store(&mut self, smem: &SharedMemory, region: Region, tile: u32) {
+        if comptime![smem.engine.is_cooperative()] {
+            self.store_own_part(smem, region, tile);
+        } else {
+            self.store_shared(smem, region, tile);
+        }
+    }
+
+    fn store_shared(&mut self, smem: &SharedMemory, region: Region, tile: u32) {
         let share = self.share(smem, region);
         smem.warp_barrier();
-        if smem.is_hardware() {
+        if smem.has_ptx() {
             // All four loads go first, so that their latencies overlap.
             let mut vector16s = Array::<Words>::new(4usize);
             for pass in 0..4u32 {
@@ -208,7 +224,7 @@ impl Matrix {
                 }
             }
         } else {
-            for quad in 0..trips(8usize, false) as u32 {
+            for quad in 0..trips(8usize, smem.engine) as u32 {
                 let (pass, half) = (quad / 2, quad % 2);
                 let mut words = Words::empty();
                 #[unroll]

@@ -10,6 +10,7 @@ pub mod arguments;
 mod band;
 mod bounds;
 mod column_sums;
+mod cooperative;
 mod diagonal;
 mod exact;
 mod floats;
@@ -29,6 +30,7 @@ mod triangle;
 mod warp_sum;
 
 pub use band::{Band, Run, own_rows};
+use burn::tensor::DType;
 pub use floats::{Floats, FloatsLaunch, StateBuffer, StateBufferLaunch, emit_rows};
 pub use fragment::{Columns, Fragment, Packed, Rows, Triangle, pair, rolled};
 pub use hardware::{engine, hardware};
@@ -56,6 +58,8 @@ pub use triangle::SYSTEM_BYTES;
 #[cfg(feature = "cuda")]
 pub use warp_sum::{Corner, Factors, WarpSum};
 
+use super::Spec;
+
 /// The rows and the columns of a tile, and so the tokens of a chunk.
 pub const SIDE: u32 = 64;
 /// The addresses that a tile takes in a [`SharedMemory`].
@@ -73,6 +77,8 @@ pub const WARPS: u32 = THREADS / 32;
 pub enum Engine {
     /// Plain f32 loops over a scratch buffer that stands in for shared memory.
     Loops,
+    /// Vulkan's cooperative matrices, on f32 activations.
+    Cooperative(cooperative::Adapter),
     /// `mma.sync`, from Ampere on.
     Mma,
     /// Hopper's `wgmma`.
@@ -80,7 +86,43 @@ pub enum Engine {
 }
 
 impl Engine {
-    pub fn is_hardware(self) -> bool {
+    /// Whether the kernels are NVIDIA's own instructions, with their tiles in shared memory.
+    pub fn has_ptx(self) -> bool {
+        matches!(self, Self::Mma | Self::Wgmma)
+    }
+
+    /// Whether operands are rounded to bf16.
+    pub fn rounds(self) -> bool {
         self != Self::Loops
+    }
+
+    /// Whether several warpgroups of a cube can work on the same tiles.
+    pub fn shares_tiles(self) -> bool {
+        !self.is_cooperative()
+    }
+
+    fn is_cooperative(self) -> bool {
+        matches!(self, Self::Cooperative(_))
+    }
+
+    /// Whether a warp can shuffle, and wait for itself alone.
+    fn has_warps(self) -> bool {
+        self.has_ptx() || matches!(self, Self::Cooperative(adapter) if adapter.has_wide_planes)
+    }
+
+    /// Whether loops over a thread's elements have constant ends. See [`fragment::trips`].
+    fn unrolls(self) -> bool {
+        self.has_ptx() || matches!(self, Self::Cooperative(adapter) if !adapter.is_software)
+    }
+
+    /// The dtype of a buffer of whole tiles.
+    pub fn tile_dtype(self) -> DType {
+        if self.rounds() { DType::BF16 } else { DType::F32 }
+    }
+
+    /// The [`Launch::scratch`] of `cubes` cubes that each open `bytes` of shared memory.
+    pub fn scratch(self, cubes: usize, bytes: u32) -> Spec {
+        let per_cube = SharedMemory::scratch_len(bytes) as usize;
+        Spec::new(if self == Self::Loops { [cubes.max(1), per_cube] } else { [1, 1] }, DType::U32)
     }
 }

@@ -14,9 +14,9 @@ use super::{
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Operand {
-    tile: u32,
+    pub(super) tile: u32,
     #[cube(comptime)]
-    transposed: bool,
+    pub(super) transposed: bool,
 }
 
 #[cube]
@@ -33,11 +33,13 @@ pub fn transposed(tile: u32) -> Operand {
 impl Operand {
     fn element(&self, smem: &SharedMemory, block: u32, row: u32, column: u32) -> f32 {
         let tile = self.tile + block * TILE;
-        smem.float(if self.transposed {
-            element_address(tile, column, row)
+        let down = if self.transposed { column } else { row };
+        let across = if self.transposed { row } else { column };
+        if comptime![smem.engine.is_cooperative()] {
+            smem.shared_element(tile, down, across)
         } else {
-            element_address(tile, row, column)
-        })
+            smem.float(element_address(tile, down, across))
+        }
     }
 
     /// The four 8×8 quarters of a 16×16 block, down and then across, for `mma.sync`.
@@ -86,7 +88,7 @@ impl SharedMemory {
 
     /// Adds the product of two pairs of tiles from [`put_split`](Self::put_split).
     pub fn add_split_product(&self, sum: &mut Fragment, left: Operand, right: Operand) {
-        for term in 0..trips(3usize, self.is_hardware()) as u32 {
+        for term in 0..trips(3usize, self.engine) as u32 {
             self.add_product(sum, left.shifted(term % 2), right.shifted(term / 2));
         }
     }
@@ -141,6 +143,11 @@ impl SharedMemory {
                     self.mma_step(sum, left.block(step), right, comptime![step as u32]);
                 }
             }
+            Engine::Cooperative(adapter) => {
+                let mut lefts = Sequence::<Packed>::new();
+                lefts.push(left.copy(self.engine));
+                self.add_cooperative(sum, &lefts, false, right, adapter);
+            }
             Engine::Loops => {
                 self.put_packed(self.exchange(), left);
                 self.warp_barrier();
@@ -180,13 +187,31 @@ impl SharedMemory {
                     self.mma_step(sum, quarters, right.shifted(comptime![step / 4]), comptime![step % 4]);
                 }
             }
-            Engine::Loops => {
-                for block in 0..trips(4usize, false) {
-                    self.loops_block(sum, left, right, blocks, block * 8);
+            Engine::Cooperative(adapter) => {
+                let mut lefts = Sequence::<Packed>::new();
+                #[unroll]
+                for block in 0..blocks {
+                    lefts.push(self.own_part(left.shifted(block).tile));
                 }
+                self.add_cooperative(sum, &lefts, left.transposed, right, adapter);
+            }
+            Engine::Loops => {
+                self.add_by_loops(sum, left, right, blocks);
                 // On hardware a warp has read all of its rows before any of its lanes goes on.
                 self.warp_barrier();
             }
+        }
+    }
+
+    pub(super) fn add_by_loops(
+        &self,
+        sum: &mut Fragment,
+        left: Operand,
+        right: Operand,
+        #[comptime] blocks: u32,
+    ) {
+        for block in 0..trips(4usize, self.engine) {
+            self.loops_block(sum, left, right, blocks, block * 8);
         }
     }
 
@@ -201,7 +226,7 @@ impl SharedMemory {
     ) {
         let mut upper = Quad::new(0.0f32);
         let mut lower = Quad::new(0.0f32);
-        for i in 0..trips(comptime![(blocks * SIDE) as usize], false) as u32 {
+        for i in 0..trips(comptime![(blocks * SIDE) as usize], self.engine) as u32 {
             let (block, index) = (i / SIDE, i % SIDE);
             let mut factors = Quad::empty();
             #[unroll]
@@ -212,7 +237,7 @@ impl SharedMemory {
             upper += factors * Quad::new(left.element(self, block, row(0usize), index));
             lower += factors * Quad::new(left.element(self, block, row(2usize), index));
         }
-        for e in 0..trips(8usize, false) {
+        for e in 0..trips(8usize, self.engine) {
             sum.values[first + e] += select(e % 4 < 2, upper, lower).extract_dynamic(e / 4 * 2 + e % 2);
         }
     }

@@ -28,8 +28,8 @@ impl Fragment {
 
     /// The same numbers, with the bits that an operand keeps in each pair's first element.
     pub fn split_pairs(&self) -> Fragment {
-        let mut split = Fragment::uninitialised(self.hardware);
-        for i in 0..trips(16usize, self.hardware) {
+        let mut split = Fragment::uninitialised(self.engine);
+        for i in 0..trips(16usize, self.engine) {
             let high = f32::reinterpret(u32::reinterpret(self.of_pair(i)) & 0xffff_0000u32);
             split.values[2 * i] = high;
             split.values[2 * i + 1] = self.of_pair(i) - high;
@@ -40,7 +40,7 @@ impl Fragment {
     /// Adds the numbers of `other`, with each row scaled by its factor. Second elements stay as they are, so
     /// zeros there take no registers.
     pub fn add_scaled_pairs(&mut self, other: &Fragment, factors: Rows) {
-        for i in 0..trips(16usize, self.hardware) {
+        for i in 0..trips(16usize, self.engine) {
             self.values[2 * i] += other.of_pair(i) * of_row(factors, 2 * i);
         }
     }
@@ -48,7 +48,7 @@ impl Fragment {
     /// [`row_dots`](Self::row_dots) of the pairs' numbers.
     pub fn pair_dots(&self, other: &Fragment) -> Rows {
         let mut sums = Rows::new(0.0f32);
-        for block in 0..trips(8usize, self.hardware) {
+        for block in 0..trips(8usize, self.engine) {
             let (upper, lower) = (2 * block, 2 * block + 1);
             sums +=
                 pair(self.of_pair(upper) * other.of_pair(upper), self.of_pair(lower) * other.of_pair(lower));
@@ -58,9 +58,9 @@ impl Fragment {
 
     /// The cosine and the sine of each pair's angle, in that pair.
     pub fn rotation(&self) -> Fragment {
-        let mut rotation = Fragment::uninitialised(self.hardware);
-        for i in 0..trips(16usize, self.hardware) {
-            if self.hardware {
+        let mut rotation = Fragment::uninitialised(self.engine);
+        for i in 0..trips(16usize, self.engine) {
+            if comptime![self.engine.has_ptx()] {
                 let (cosine, sine) = ptx::cosine_and_sine(self.of_pair(i));
                 rotation.values[2 * i] = cosine;
                 rotation.values[2 * i + 1] = sine;
@@ -75,7 +75,7 @@ impl Fragment {
 
     /// Turns each pair by its [`rotation`](Self::rotation). `direction` is 1, or −1 to turn back.
     pub fn rotate(&mut self, rotation: &Fragment, direction: f32) {
-        for i in 0..trips(16usize, self.hardware) {
+        for i in 0..trips(16usize, self.engine) {
             let (cosine, sine) = (rotation.values[2 * i], rotation.values[2 * i + 1] * direction);
             let (first, second) = (self.values[2 * i], self.values[2 * i + 1]);
             self.values[2 * i] = first * cosine - second * sine;
@@ -85,7 +85,7 @@ impl Fragment {
 
     /// Adds `factor` times the gradient of an angle that turns `vectors`, given their own `grads`.
     pub fn add_angle_grads(&mut self, grads: &Fragment, vectors: &Fragment, factor: f32) {
-        for i in 0..trips(16usize, self.hardware) {
+        for i in 0..trips(16usize, self.engine) {
             let (first, second) = (2 * i, 2 * i + 1);
             let grad =
                 grads.values[second] * vectors.values[first] - grads.values[first] * vectors.values[second];
@@ -114,7 +114,7 @@ impl PairFloats {
 
     pub fn read(&self, smem: &SharedMemory, region: Region) -> Fragment {
         let mut fragment = smem.filled(0.0f32);
-        for i in 0..trips(16usize, fragment.hardware) {
+        for i in 0..trips(16usize, fragment.engine) {
             let (holds, index) = self.place(region, i);
             if holds {
                 fragment.values[2 * i] = self.data[index];
@@ -124,7 +124,7 @@ impl PairFloats {
     }
 
     pub fn write(&mut self, region: Region, fragment: &Fragment) {
-        for i in 0..trips(16usize, fragment.hardware) {
+        for i in 0..trips(16usize, fragment.engine) {
             let (holds, index) = self.place(region, i);
             if holds {
                 self.data[index] = fragment.of_pair(i);
@@ -134,7 +134,7 @@ impl PairFloats {
 
     /// No other thread may touch this thread's part of the region.
     pub fn add(&mut self, region: Region, fragment: &Fragment) {
-        for i in 0..trips(16usize, fragment.hardware) {
+        for i in 0..trips(16usize, fragment.engine) {
             let (holds, index) = self.place(region, i);
             if holds {
                 self.data[index] += fragment.of_pair(i);

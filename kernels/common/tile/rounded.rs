@@ -3,22 +3,22 @@
 use cubecl::prelude::*;
 
 use super::{
-    Fragment, Packed, THREADS,
+    Engine, Fragment, Packed, THREADS,
     fragment::{FragmentExpand, trips},
     ptx::Words,
 };
 
 /// The accesses that move one thread's part of an operand.
-fn accesses(hardware: bool) -> usize {
-    if hardware { 4 } else { 8 }
+fn accesses(engine: Engine) -> usize {
+    if engine.rounds() { 4 } else { 8 }
 }
 
 #[cube]
 impl Fragment {
     /// Rounds this into tile `index` of a buffer, as it lies in the registers.
     pub fn spill_rounded(&self, buffer: &mut [Words], index: u32) {
-        let (packed, count) = (self.operand(), comptime![accesses(self.hardware)]);
-        for access in 0..trips(count, self.hardware) {
+        let (packed, count) = (self.operand(), comptime![accesses(self.engine)]);
+        for access in 0..trips(count, self.engine) {
             let mut words = Words::empty();
             #[unroll]
             for i in 0..4usize {
@@ -30,15 +30,15 @@ impl Fragment {
 
     /// Reads what [`spill_rounded`](Self::spill_rounded) wrote.
     pub fn reload_rounded(&mut self, buffer: &[Words], index: u32) {
-        let mut packed = Packed::uninitialised(self.hardware);
-        let count = comptime![accesses(self.hardware)];
-        for access in 0..trips(count, self.hardware) {
+        let mut packed = Packed::uninitialised(self.engine);
+        let count = comptime![accesses(self.engine)];
+        for access in 0..trips(count, self.engine) {
             let words = buffer[(index as usize * count + access) * THREADS as usize + UNIT_POS_X as usize];
             #[unroll]
             for i in 0..4usize {
                 packed.words[access * 4 + i] = words.extract(i);
             }
         }
-        self.assign(&packed.unpack(self.hardware));
+        self.assign(&packed.unpack(self.engine));
     }
 }

@@ -65,8 +65,11 @@ impl SharedMemory {
     ///
     /// No thread may still be using the [`SYSTEM_BYTES`] at `system`, nor the result's tile. It ends in a rendezvous.
     pub fn invert(&self, a_transposed: &Fragment, system: u32, result: u32) {
-        let hardware = self.is_hardware();
-        for i in 0..trips(16usize, hardware) {
+        let engine = comptime![self.engine];
+        // There a tile has no address that another thread could write to.
+        let is_cooperative = comptime![engine.is_cooperative()];
+        let system = if is_cooperative { self.exchange() } else { system };
+        for i in 0..trips(16usize, engine) {
             let address = system + row(2 * i) * PITCH + column(2 * i) * 4;
             self.set_pair(address, a_transposed.values[2 * i], a_transposed.values[2 * i + 1]);
         }
@@ -81,16 +84,15 @@ impl SharedMemory {
         }
         self.warp_barrier();
         if part < 2 {
-            for vector16 in 0..trips(4usize, hardware) {
+            for vector16 in 0..trips(4usize, engine) {
                 let (first, second) = (quad_of(&x, 2 * vector16), quad_of(&x, 2 * vector16 + 1));
                 self.set_quads(diagonal + lane() * PITCH + vector16 as u32 * 32, first, second);
-                self.set_vector16(
-                    vector16_address(result, own_row, half * 4 + vector16 as u32),
-                    first,
-                    second,
-                );
+                if comptime![!is_cooperative] {
+                    let address = vector16_address(result, own_row, half * 4 + vector16 as u32);
+                    self.set_vector16(address, first, second);
+                }
             }
-        } else {
+        } else if comptime![!is_cooperative] {
             for vector16 in 0..2u32 {
                 let zeros = Quad::new(0.0f32);
                 self.set_vector16(vector16_address(result, HALF + lane(), half * 2 + vector16), zeros, zeros);
@@ -104,17 +106,33 @@ impl SharedMemory {
         self.set_quads(own + LOWER + part * 32, first, second);
         self.rendezvous();
         let (first, second) = self.combine_rows(system + LOWER + rows, own + LOWER, 2 * part + 2);
-        self.set_vector16(vector16_address(result, lane(), 4 + part), first, second);
+        if is_cooperative {
+            self.set_quads(own + rows, first, second);
+            self.rendezvous();
+            self.put(result, &self.upper_quarters(system));
+        } else {
+            self.set_vector16(vector16_address(result, lane(), 4 + part), first, second);
+        }
         self.rendezvous();
+    }
+
+    /// The matrix at `system`, with zeros for its lower left quarter.
+    fn upper_quarters(&self, system: u32) -> Fragment {
+        let mut fragment = Fragment::uninitialised(self.engine);
+        for e in 0..trips(32usize, self.engine) {
+            let value = self.float(system + row(e) * PITCH + column(e) * 4);
+            fragment.values[e] = select(row(e) / HALF > column(e) / HALF, 0.0f32, value);
+        }
+        fragment
     }
 
     /// Finds this lane's column of the inverse of the quarter at `matrix`.
     fn substitute_half(&self, x: &mut Array<f32>, matrix: u32) {
-        let hardware = self.is_hardware();
-        for i in 0..trips(HALF as usize, hardware) {
+        let engine = comptime![self.engine];
+        for i in 0..trips(HALF as usize, engine) {
             x[i] = select(i as u32 == lane(), 1.0f32, 0.0f32);
         }
-        if hardware {
+        if comptime![engine.unrolls()] {
             // Too long for the compiler to unroll unasked, and rolled, `x` would leave the registers.
             #[unroll]
             for m in 0..comptime![HALF as usize - 1] {
@@ -125,7 +143,7 @@ impl SharedMemory {
                 }
             }
         } else {
-            for m in 0..trips(comptime![HALF as usize - 1], false) {
+            for m in 0..trips(comptime![HALF as usize - 1], self.engine) {
                 let factor = x[m];
                 for block in (m + 1) / 4..8usize {
                     self.add_four(x, block, matrix + m as u32 * PITCH, factor);
@@ -140,7 +158,7 @@ impl SharedMemory {
         let mut second = Quad::new(0.0f32);
         for quad in 0..quads {
             let weights = self.quad(weights + quad * 16);
-            for i in 0..trips(4usize, self.is_hardware()) {
+            for i in 0..trips(4usize, self.engine) {
                 let (row, weight) =
                     (rows + (quad * 4 + i as u32) * PITCH, Quad::new(weights.extract_dynamic(i)));
                 first += self.quad(row) * weight;
@@ -151,7 +169,7 @@ impl SharedMemory {
     }
 
     fn set_quads(&self, address: u32, first: Quad, second: Quad) {
-        if self.is_hardware() {
+        if self.has_ptx() {
             ptx::store::<Quad>(self.shared(address), first, ".v4.f32");
             ptx::store::<Quad>(self.shared(address + 16), second, ".v4.f32");
         } else {
@@ -161,7 +179,7 @@ impl SharedMemory {
 
     /// Rounds eight values to a 16-byte vector of a tile.
     fn set_vector16(&self, address: u32, first: Quad, second: Quad) {
-        if self.is_hardware() {
+        if self.has_ptx() {
             let mut words = Words::empty();
             #[unroll]
             for i in 0..4usize {
@@ -175,7 +193,7 @@ impl SharedMemory {
     }
 
     fn set_eight(&self, address: u32, step: u32, first: Quad, second: Quad) {
-        for i in 0..trips(8usize, false) {
+        for i in 0..trips(8usize, self.engine) {
             self.set_float(address + i as u32 * step, select(i < 4, first, second).extract_dynamic(i % 4));
         }
     }

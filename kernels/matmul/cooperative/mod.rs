@@ -12,29 +12,19 @@ use super::{
     portable::Matrices,
     tiling::{Lines, Tiling},
 };
-use crate::common::gpu::baseline::{Launch, element};
-
-/// What every adapter with cooperative matrices has.
-const MAX_SHARED_BYTES: usize = 32 << 10;
+use crate::common::gpu::{
+    baseline::{Launch, element},
+    fragment_shapes::{COOPERATIVE_SHARED_BYTES, FragmentShape, fragment_shapes},
+};
 
 /// The largest fragments in which the adapter multiplies `dtype` into f32 sums.
 fn fragments(client: &Client, dtype: DType) -> Option<Fragments> {
-    let (properties, types) = (client.properties(), [dtype, dtype, DType::F32].map(element));
-    let widest_plane = properties.hardware.plane_size_max as usize;
-    // Only SPIR-V loads a fragment from memory of another type.
-    let suits = client.name() == "wgpu<spirv>"
-        && dtype.size() == 2
-        && matches!(widest_plane, 8 | 16 | 32 | 64)
-        && properties.hardware.max_shared_memory_size >= MAX_SHARED_BYTES;
-    let shapes = properties.features.matmul.cmma.iter();
-    shapes
-        .filter(|shape| suits && [shape.a_type, shape.b_type, shape.cd_type] == types)
-        .map(|shape| [shape.m, shape.n, shape.k].map(|size| size as usize))
-        .filter(|shape| matches!(shape, [8 | 16, 8 | 16, 8 | DEPTH]))
-        .map(|[rows, columns, depth]| Fragments { rows, columns, depth, units: PLANES * widest_plane })
+    let units = PLANES * client.properties().hardware.plane_size_max as usize;
+    fragment_shapes(client, dtype)
+        .into_iter()
+        .map(|FragmentShape { rows, columns, depth }| Fragments { rows, columns, depth, units })
         // Each unit copies at least one vector of each operand.
-        .filter(|fragments| fragments.tile().iter().all(|lines| lines * DEPTH / HALVES >= fragments.units))
-        .max_by_key(|fragments| (fragments.rows * fragments.columns, fragments.depth))
+        .find(|fragments| fragments.tile().iter().all(|lines| lines * DEPTH / HALVES >= units))
 }
 
 /// Fills the contiguous `result` with `left right`. Returns whether the adapter and the strides allowed that.
@@ -84,7 +74,8 @@ impl<'a> Product<'a> {
     fn run(&self, result: &CubeTensor, adds: bool) {
         let stages = self.fragments.stages(self.operands.each_ref().map(|operand| operand.is_along));
         assert!(
-            (self.fragments.stored_vectors()..=MAX_SHARED_BYTES / (2 * HALVES)).contains(&stages[1].end())
+            (self.fragments.stored_vectors()..=COOPERATIVE_SHARED_BYTES / (2 * HALVES))
+                .contains(&stages[1].end())
         );
         // Its shared memory passes the baseline, which is no limit for these adapters.
         let launch = Launch::new(result, self.tiling.cubes(), self.fragments.units, 0);

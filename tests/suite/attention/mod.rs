@@ -2,7 +2,7 @@
 
 mod block;
 mod cache;
-mod harness;
+pub mod harness;
 mod parity;
 mod properties;
 mod refusals;

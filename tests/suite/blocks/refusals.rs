@@ -166,7 +166,13 @@ fn blocks_take_the_fastest_path_and_say_so() {
                 _ => refused(in_bf16, &["no bf16", "with_precision"]),
             }
             assert_eq!(plan(Some(Path::Reference), Precision::Input), Some(Ok(Path::Reference)));
-            refused(plan(Some(Path::TensorCore), Precision::Input).unwrap(), &["tensor-core path cannot"]);
+            // Cooperative matrices take f32 on request.
+            if name != "wgpu" || !burn_recurrent::device::prefers_bf16(&device) {
+                refused(
+                    plan(Some(Path::TensorCore), Precision::Input).unwrap(),
+                    &["tensor-core path cannot"],
+                );
+            }
         }
     }
 }

@@ -45,7 +45,7 @@ mod plans;
 mod properties;
 mod refusals;
 mod repeatability;
-mod steep_decay;
+pub mod steep_decay;
 mod threads;
 mod yardstick;
 

@@ -80,12 +80,11 @@ fn a_path_that_cannot_run_says_why(op: Op) {
     for target in devices_with(&[DType::F32]) {
         if target.is_gpu() {
             assert_unsupported(&case, &target, Path::Cpu, "Flex");
-            assert_unsupported(
-                &case,
-                &target,
-                Path::TensorCore,
-                if op == Op::CausalConv { "" } else { "bf16" },
-            );
+            if op == Op::CausalConv {
+                assert_unsupported(&case, &target, Path::TensorCore, "");
+            } else if !target.rounds_f32_on_request() {
+                assert_unsupported(&case, &target, Path::TensorCore, "bf16");
+            }
         } else {
             for path in [Path::Portable, Path::TensorCore, Path::EmulatedTensorCore] {
                 assert_unsupported(&case, &target, path, "GPU");

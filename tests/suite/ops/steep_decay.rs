@@ -61,11 +61,14 @@ fn steep_chunks_among_others(op: Op) {
     let documents = Documents::from_lengths(&[70, 0, 590, 3]).unwrap();
     let sizes = op.sizes(1, 663).with_heads(1, 1);
     let wide = op.sizes(1, 150).with_head_sizes(72, 96);
-    check([Case::seeded(op, sizes, Some(documents), 0), Case::random(op, wide)].map(|case| {
-        let last = case.sizes.key_size - 1;
-        let is_steep = |at: &[usize]| (at[1] + 64 * at[2]) % 150 == 10 && at[3] == last * (1 - at[2]);
-        with_log_decays(case, "with steep chunks", |at, w| if is_steep(at) { -200.0 } else { 0.02 * w })
-    }));
+    check([Case::seeded(op, sizes, Some(documents), 0), Case::random(op, wide)].map(with_steep_chunks));
+}
+
+/// For at most two heads.
+pub fn with_steep_chunks(case: Case) -> Case {
+    let last = case.sizes.key_size - 1;
+    let is_steep = |at: &[usize]| (at[1] + 64 * at[2]) % 150 == 10 && at[3] == last * (1 - at[2]);
+    with_log_decays(case, "with steep chunks", |at, w| if is_steep(at) { -200.0 } else { 0.02 * w })
 }
 
 /// The gates decide which level is widened. At its bound some channels grow the most, beside others that

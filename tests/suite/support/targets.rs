@@ -5,7 +5,7 @@ use burn::{
     tensor::{DType, Device},
 };
 use burn_recurrent::{
-    device::{DeviceChoice, open},
+    device::{DeviceChoice, open, prefers_bf16},
     ops::Path,
 };
 
@@ -66,6 +66,11 @@ impl Target {
 
     pub fn is_chunked(&self) -> bool {
         matches!(self.path, Path::TensorCore | Path::EmulatedTensorCore)
+    }
+
+    /// Whether the device has cooperative matrices, on which the tensor-core path takes f32.
+    pub fn rounds_f32_on_request(&self) -> bool {
+        self.device_name == "wgpu" && prefers_bf16(&self.device)
     }
 
     /// Leaves NaNs in the memory that the allocator hands out next. Keeping the result moves later

@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 
 use crate::common::tile::{
-    Format, Fragment, Packed, Rows, SIDE, SharedMemory, TILE,
+    Engine, Format, Fragment, Packed, Rows, SIDE, SharedMemory, TILE,
     ptx::{self, Accumulator, read},
 };
 
@@ -192,7 +192,7 @@ impl WideSum {
         let moves = comptime![Registers { sum: self.number, blocks: MOST_BLOCKS }.moves_of(block)];
         let values: Accumulator;
         gpu_asm!("/* {values} */ {moves}", values = out(_) values, options(explicit_mem));
-        let mut fragment = Fragment::uninitialised(true);
+        let mut fragment = Fragment::uninitialised(Engine::Wgmma);
         fragment.set(values);
         fragment
     }

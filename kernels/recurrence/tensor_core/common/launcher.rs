@@ -9,7 +9,7 @@ use crate::{
         Spec,
         gpu::{cube, dense},
         tile::{
-            LaunchLaunch, StateBufferLaunch, THREADS, VECTOR16_LEN, WARPS,
+            Engine, LaunchLaunch, StateBufferLaunch, THREADS, VECTOR16_LEN, WARPS,
             arguments::{Grid, buffer},
         },
     },
@@ -72,15 +72,13 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn grid(&self, cubes: usize, bytes: u32) -> Grid {
-        let scratch = if self.plan.engine.is_hardware() {
-            self.unused()
-        } else {
-            self.empty(&self.plan.scratch(cubes, bytes))
-        };
+        let engine = self.plan.engine;
+        let scratch =
+            if engine == Engine::Loops { self.empty(&engine.scratch(cubes, bytes)) } else { self.unused() };
         Grid {
             count: cube::grid(self.client(), cubes),
             dim: CubeDim::new_1d(THREADS),
-            launch: LaunchLaunch::new(buffer(&scratch), cubes as u32, self.plan.engine),
+            launch: LaunchLaunch::new(buffer(&scratch), cubes as u32, engine),
         }
     }
 

@@ -7,8 +7,8 @@ use super::schedule::{Rules, Schedule};
 use crate::{
     common::{
         Spec,
-        gpu::cube,
-        tile::{Engine, SIDE, SharedMemory, VECTOR16_LEN, engine},
+        gpu::{cube, probe},
+        tile::{Engine, SIDE, VECTOR16_LEN, engine},
     },
     recurrence::{Description, Problem},
 };
@@ -17,8 +17,8 @@ use crate::{
 const CUBES_PER_SM: usize = 2;
 /// The checkpoint interval that the kernels of the linear form are compiled for.
 pub const LINEAR_INTERVAL: u32 = Description::SSD.checkpoint_interval as u32;
-/// What a device that does not count its SMs is scheduled as, so that long sequences are split.
-const EMULATED_SMS: u32 = 16;
+/// What an emulation or a software adapter is scheduled as, so that small tests both fill it and have their sequences split.
+const EMULATED_SMS: usize = 16;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -43,8 +43,9 @@ impl Plan {
             ));
         }
         let [key_blocks, value_blocks] = [key_size, value_size].map(|size| size.div_ceil(SIDE as usize));
-        let sms = device.client().properties().hardware.num_streaming_multiprocessors.unwrap_or(EMULATED_SMS);
-        let parallel_cubes = CUBES_PER_SM * sms as usize;
+        let is_test = engine == Engine::Loops || probe::is_software(device);
+        let sms = if is_test { EMULATED_SMS } else { cube::processors(&device.client()) };
+        let parallel_cubes = CUBES_PER_SM * sms;
         let parallel_segments = parallel_cubes / (problem.value_heads * value_blocks);
         let Description { checkpoint_interval, min_split_gain, .. } = *problem.description();
         let rules =
@@ -93,16 +94,16 @@ impl Plan {
                 "keys of size {key_size} need {bytes} bytes of shared memory, but the device has {shared_bytes}"
             ));
         }
-        self.check_floats("the emulation's scratch space", &self.scratch(cubes, bytes), 1)
+        self.check_floats("the emulation's scratch space", &self.engine.scratch(cubes, bytes), 1)
     }
 
     pub fn has_smem(&self, bytes: u32) -> bool {
         bytes <= self.shared_bytes
     }
 
-    /// Two stages if their `bytes` fit, and otherwise one.
+    /// Two stages if their `bytes` fit in shared memory, and otherwise one.
     pub fn stages(&self, bytes: impl Fn(u32) -> u32) -> u32 {
-        if self.has_smem(bytes(2)) { 2 } else { 1 }
+        if self.engine.shares_tiles() && self.has_smem(bytes(2)) { 2 } else { 1 }
     }
 
     /// The number of pairs of a chunk and a value head.
@@ -154,8 +155,7 @@ impl Plan {
     }
 
     pub fn tile_buffer(&self, tiles: usize) -> Spec {
-        let dtype = if self.engine.is_hardware() { DType::BF16 } else { DType::F32 };
-        Spec::new([tiles.max(1), SIDE as usize, SIDE as usize], dtype)
+        Spec::new([tiles.max(1), SIDE as usize, SIDE as usize], self.engine.tile_dtype())
     }
 
     /// A state for each interval and value head.
@@ -172,10 +172,5 @@ impl Plan {
 
     pub fn vector_buffer(&self, vectors: usize) -> Spec {
         Spec::new([vectors.max(1), SIDE as usize], DType::F32)
-    }
-
-    pub fn scratch(&self, cubes: usize, bytes: u32) -> Spec {
-        let per_cube = SharedMemory::scratch_len(bytes) as usize;
-        Spec::new(if self.engine.is_hardware() { [1, 1] } else { [cubes.max(1), per_cube] }, DType::F32)
     }
 }

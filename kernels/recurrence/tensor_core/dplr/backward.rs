@@ -83,7 +83,9 @@ impl Backward<'_> {
     fn in_stages(&self, prepared: Prepared) -> Grads {
         let Self { kernel, on, values, vectors: [r, w, k, a, b], .. } = self;
         let (value_grad, state_grads) = (on.grad_of(values), on.empty(&kernel.plan.states()));
-        let correction_grads = on.per_token(&Spec::new(values.meta.shape().clone(), state_grads.dtype));
+        // f16 would lack the range, and the engines that take f32 read no other activations.
+        let dtype = if values.dtype == DType::F32 { DType::F32 } else { DType::BF16 };
+        let correction_grads = on.per_token(&Spec::new(values.meta.shape().clone(), dtype));
         self.walk(kernel.layout.bytes(), |scan| {
             let Scan { grid: Grid { count, dim, launch }, geometry, ends, .. } = scan;
             let inputs = kernel.scan_inputs(&prepared, &self.output_grad);

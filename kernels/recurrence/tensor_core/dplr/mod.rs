@@ -147,7 +147,7 @@ impl VectorDecay {
 
     /// See [`blocks`]. The emulation would gain nothing but another kernel to compile.
     fn is_narrow(&self, blocks: usize) -> bool {
-        blocks == 1 && self.plan.engine.is_hardware()
+        blocks == 1 && self.plan.engine.rounds()
     }
 
     fn steep(&self, flags: &CubeTensor, scores: &CubeTensor) -> SteepLaunch {

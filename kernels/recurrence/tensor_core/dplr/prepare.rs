@@ -48,7 +48,7 @@ pub fn prepare(
     let smem = SharedMemory::open(launch, BYTES);
     let item = CUBE_POS as u32;
     let chunk = geometry.own_chunk(item / geometry.heads);
-    outputs.steep.clear(item);
+    outputs.steep.clear(&smem, item);
 
     let mut overlaps = smem.filled(0.0f32);
     for block in 0..blocks(geometry.key_blocks, is_narrow) {

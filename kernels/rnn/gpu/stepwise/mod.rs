@@ -27,7 +27,7 @@ use crate::{
             element,
         },
         tile::{
-            Engine, LaunchLaunch, MatrixLaunch, SIDE, SharedMemory, THREADS, VECTOR16_LEN,
+            Engine, LaunchLaunch, MatrixLaunch, SIDE, THREADS, VECTOR16_LEN,
             arguments::{buffer, format},
             engine,
         },
@@ -147,8 +147,7 @@ impl Stepwise {
         launch_gates: impl Fn(&Launch, WindowLaunch, PartialsLaunch, &Buffers),
     ) -> CubeTensor {
         let Problem { ref sequences, directions, hidden_size: size, .. } = self.problem;
-        let (dtype, has_start) =
-            (if self.engine.is_hardware() { DType::BF16 } else { DType::F32 }, start.is_some());
+        let (dtype, has_start) = (self.engine.tile_dtype(), start.is_some());
         let vectors = directions * if is_backward { self.config.gates() } else { 1 };
         let (weight, spec) = (contiguous(cast(weight, dtype)), self.problem.state());
         let buffers = Buffers {
@@ -222,7 +221,6 @@ impl Stepwise {
     }
 
     fn scratch(&self) -> Spec {
-        let dims = [self.cubes(), SharedMemory::scratch_len(BYTES) as usize];
-        Spec::new(if self.engine.is_hardware() { [1, 1] } else { dims }, DType::F32)
+        self.engine.scratch(self.cubes(), BYTES)
     }
 }

@@ -35,18 +35,23 @@ pub struct Steep {
 #[cube]
 impl Steep {
     pub fn flag(&self, item: u32) -> u32 {
+        // Through SPIR-V, lavapipe does a load that all threads agree on even in a branch that none takes.
+        let properties = comptime::device_properties();
+        let is_software = comptime![properties.identity.physical.is_none()];
+        let index = if is_software { (item as usize).min(self.flags.len() - 1) } else { item as usize };
         let mut flag = 0u32;
         if self.is_possible == 1 {
-            flag = self.flags[item as usize];
+            flag = self.flags[index];
         }
         flag
     }
 
     /// A barrier must lie between this and [`mark`](Self::mark).
-    pub fn clear(&mut self, item: u32) {
+    pub fn clear(&mut self, smem: &SharedMemory, item: u32) {
         if self.is_possible == 1 && UNIT_POS_X == 0 {
             self.flags[item as usize] = 0u32;
         }
+        smem.fence_buffers();
     }
 
     /// Flags the item if any thread's log-decays or their running sums are too low.

@@ -29,7 +29,9 @@ use crate::{
 const WARPGROUPS: usize = fused::BLOCKS as usize;
 
 fn is_fused(plan: &Plan) -> bool {
-    plan.key_blocks == WARPGROUPS && plan.value_blocks == WARPGROUPS && plan.has_smem(fused::BYTES)
+    [plan.key_blocks, plan.value_blocks] == [WARPGROUPS; 2]
+        && plan.engine.shares_tiles()
+        && plan.has_smem(fused::BYTES)
 }
 
 fn is_normalised(settings: &Settings) -> bool {
