@@ -86,7 +86,10 @@ fn bad_flags_are_named() {
     refused(settings(&["--learning-rate", "NaN"]), &["--learning-rate is NaN"]);
     refused(settings(&["--layers", "99999999999"]), &["--layers"]);
     refused(settings(&["--batch-size", "99999999999"]), &["--batch-size"]);
-    refused(settings(&["--preset", "125m", "--batch-size", "24"]), &["24 rows at once", "the preset's 256"]);
+    refused(
+        settings(&["--preset", "125m", "--batch-size", "24"]),
+        &["taken 24 at once", "the preset's 256", "--batch-size, for instance to 16"],
+    );
     refused(settings(&["--accumulate", "18446744073709551615"]), &["--accumulate"]);
     refused(settings(&["--sample-bytes", "18446744073709551615"]), &["--sample-bytes", "at most"]);
     refused(settings(&["--steps", "18446744073709551615"]), &["--steps", "at most"]);
