@@ -57,8 +57,6 @@ pub fn flags(own: Flags, parent: &Parent) -> Result<Flags> {
             !(was_mixed && would_join && inherited.mix.is_none()),
             "the parent is a mixture, and has no --mix weight for some of this --data: give --mix, with one for each"
         );
-        (inherited.exclude, inherited.text_field, inherited.messages_field) = (None, None, None);
-        (inherited.prompt_field, inherited.answer_field) = (None, None);
     }
     let has_own_shape = own.schedule.is_some() || own.learning_rate.is_some() || own.warm_up.is_some();
     let mut flags = own.or(inherited);

@@ -270,6 +270,13 @@ impl Flags {
             other.mix.take_if(|weights| self.source.is_some() || Some(weights.len()) != count(&self));
             (other.data, other.source) = (None, None);
         }
+        // A record is text, a chat or a prompt with its answer, so naming one kind's field replaces the others'.
+        if self.text_field.is_some() || self.messages_field.is_some() {
+            (other.text_field, other.messages_field) = (None, None);
+            (other.prompt_field, other.answer_field) = (None, None);
+        } else if self.prompt_field.is_some() || self.answer_field.is_some() {
+            (other.text_field, other.messages_field) = (None, None);
+        }
         macro_rules! merged {
             ($($name:ident)*) => { Self { $($name: self.$name.or(other.$name)),* } };
         }

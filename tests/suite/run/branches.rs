@@ -112,6 +112,28 @@ fn a_branch_that_names_its_parent_s_sources_keeps_their_weights() {
 }
 
 #[test]
+fn new_data_is_read_with_the_parent_s_field_and_exclusions() {
+    let desk = desk();
+    let write = |path: &str, word: &str| {
+        let record =
+            |n| serde_json::json!({"text": "a title", "body": format!("{word} {n} of many")}).to_string();
+        fs::create_dir_all(desk.path(path).parent().unwrap()).unwrap();
+        fs::write(desk.path(path), String::from_iter((0..60).map(record))).unwrap();
+    };
+    [("old/train.jsonl", "old"), ("new/train.jsonl", "new"), ("new/test.jsonl", "secret")]
+        .into_iter()
+        .for_each(|(path, word)| write(path, word));
+    desk.run("--config job.toml --data old --text-field body --exclude test.jsonl --steps 2 --out parent");
+    let weights = |out: &str, flags: &str| {
+        desk.run(&format!("--branch-from parent {flags} --steps 2 --out {out}"));
+        files(&desk.path(out)).remove("model.safetensors").unwrap()
+    };
+    let spelt_out = weights("spelt-out", "--data new/train.jsonl --text-field body");
+    assert!(weights("inherited", "--data new") == spelt_out);
+    assert!(weights("pairs", "--data new --prompt-field text --answer-field body") != spelt_out);
+}
+
+#[test]
 fn a_plot_says_when_the_runs_weight_its_field_differently() {
     let desk = desk();
     desk.run("--config job.toml --data squares.jsonl cubes.jsonl --mix 3 1 --steps 2 --out parent");
