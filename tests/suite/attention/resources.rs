@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     ops::compilation::needs,
-    support::{Logs, Target, backward, devices, in_fresh_process},
+    support::{COMPILES_WGSL, Logs, Target, backward, devices, in_fresh_process},
 };
 
 /// A forward and a backward of one head. `between` is called between them.
@@ -106,7 +106,10 @@ fn a_new_length_compiles_nothing_and_the_portable_kernels_keep_to_the_baseline()
             run(rows(2, 1), &[3, 1]);
             let shaders = logs.take_compilations();
             assert!(shaders.len() >= 4, "the log misses the kernels on {target}");
-            for shader in shaders.iter().filter(|_| target.device_name == "wgpu" && !target.is_chunked()) {
+            for shader in shaders
+                .iter()
+                .filter(|_| COMPILES_WGSL && target.device_name == "wgpu" && !target.is_chunked())
+            {
                 let needs @ (buffers, threads, shared_bytes) = needs(shader);
                 assert!(
                     buffers <= 8 && threads <= 256 && shared_bytes <= 16 << 10,

@@ -97,6 +97,7 @@ fn a_new_length_compiles_nothing() {
 
 /// Real adapters allow more than the baseline, so this reads what the shaders ask for.
 #[test]
+#[cfg_attr(any(feature = "vulkan", feature = "metal"), ignore = "reads WGSL")]
 fn portable_kernels_keep_to_the_webgpu_baseline() {
     in_fresh_process(concat!(module_path!(), "::portable_kernels_keep_to_the_webgpu_baseline"), || {
         let logs = Logs::capture();

@@ -100,7 +100,7 @@ fn replay_changes_no_token() {
                     let first = Vec::from_iter(generator.by_ref().take(60).map(Result::unwrap));
                     let rest =
                         thread::spawn(|| Vec::from_iter(generator.map(Result::unwrap))).join().unwrap();
-                    ([first, rest].concat(), logs.take_with("is replayed").len())
+                    ([first, rest].concat(), logs.take_containing("is replayed").len())
                 };
                 let [(want, never), (got, replays)] = [false, true].map(draw);
                 assert_eq!(got, want, "on {name}");
@@ -130,7 +130,7 @@ fn replays_go_on_when_the_cache_is_full() {
             let draw =
                 |replay| run(&GenerationConfig::new(540).with_replay(replay), &model, [Prompt::new([1, 2])]);
             assert_eq!(draw(true), draw(false), "on {name}");
-            assert_eq!(logs.take_with("is replayed").len(), 540 - 9, "on {name}");
+            assert_eq!(logs.take_containing("is replayed").len(), 540 - 9, "on {name}");
         }
         String::new()
     });

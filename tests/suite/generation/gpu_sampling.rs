@@ -117,7 +117,7 @@ fn a_stop_during_replays_leaves_the_others_as_they_were() {
                         got[token.sequence].push(token.id);
                     }
                     if live == 3 {
-                        assert_eq!(logs.take_with("is replayed").len(), 14 - 9 + 1, "on {name}");
+                        assert_eq!(logs.take_containing("is replayed").len(), 14 - 9 + 1, "on {name}");
                     }
                     generator.stop(3 - live);
                 }

@@ -161,7 +161,11 @@ fn an_answer_that_would_stop_early_is_warned_of() {
             ("Assistant:", "One.\n\nTwo.", 1),
         ] {
             learnt(&template("\n\n", prompt), &Tokenizer::bytes(), answer);
-            assert_eq!(logs.take_with("will stop there").len(), warnings, "{answer:?} behind {prompt:?}");
+            assert_eq!(
+                logs.take_containing("will stop there").len(),
+                warnings,
+                "{answer:?} behind {prompt:?}"
+            );
         }
         String::new()
     });

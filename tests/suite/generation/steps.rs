@@ -15,7 +15,9 @@ use crate::{
         compilation::needs,
         harness::{Case, Op, check_on},
     },
-    support::{Array, GPUS, Layout, Logs, Random, Report, Tolerance, devices, in_fresh_process},
+    support::{
+        Array, COMPILES_WGSL, GPUS, Layout, Logs, Random, Report, Tolerance, devices, in_fresh_process,
+    },
 };
 
 /// Without a gradient, a single token takes the step.
@@ -169,7 +171,8 @@ fn products_of_few_rows_are_exact_and_ignore_the_other_rows() {
 }
 
 fn is_step_shader(shader: &str) -> bool {
-    ["fn gather_gated", "fn gather_low_rank", "fn advance_state"].iter().any(|name| shader.contains(name))
+    let heading = shader.lines().next().unwrap_or_default();
+    ["gather_gated", "gather_low_rank", "advance_state"].iter().any(|name| heading.contains(name))
 }
 
 #[test]
@@ -192,7 +195,7 @@ fn prompts_take_the_chunked_kernels_and_new_tokens_the_steps() {
                 let count = shaders.iter().filter(|shader| is_step_shader(shader)).count();
                 // Two for each recurrence.
                 assert_eq!(count, if name == "wgpu" && round == 0 { 6 } else { 0 }, "on {name}");
-                for shader in shaders.iter().filter(|shader| is_step_shader(shader)) {
+                for shader in shaders.iter().filter(|shader| COMPILES_WGSL && is_step_shader(shader)) {
                     let (buffers, threads, shared_bytes) = needs(shader);
                     assert!(buffers <= 8 && threads <= 256 && shared_bytes <= 16 << 10, "{shader}");
                 }

@@ -150,7 +150,7 @@ fn nccl_changes_no_bit_and_starts_before_the_backward_ends() {
         for index in 0..5 {
             let step = trainer.step(1e-3, Batch::new(ids.clone(), ids.clone()).stateless()).unwrap();
             assert_eq!(step.replayed, index >= 2, "{:?}", logs.take_warnings());
-            let report = logs.take_with("sums began before the backward ended").pop().unwrap();
+            let report = logs.take_containing("sums began before the backward ended").pop().unwrap();
             assert_eq!(
                 !report.starts_with("0 "),
                 std::env::var(VARIABLE).unwrap() == "nccl",

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     blocks::harness::{refused, weights},
     ops::compilation::needs,
-    support::{Array, Logs, Report, Tolerance, devices, in_fresh_process},
+    support::{Array, COMPILES_WGSL, Logs, Report, Tolerance, devices, in_fresh_process},
 };
 
 /// A large epsilon keeps each update in proportion to its gradient.
@@ -115,7 +115,7 @@ fn replay_and_recomputation_change_no_bit_and_no_clone() {
                     assert!(got == want, "on {name}, with recompute = {recompute}");
                 }
                 assert!(weights(&model) == start, "the trainer changed its model's clone on {name}");
-                if name == "wgpu" {
+                if name == "wgpu" && COMPILES_WGSL {
                     check_baseline(&logs.take_compilations());
                 }
             }

@@ -118,7 +118,7 @@ fn a_trainer_that_moves_to_another_thread_trains_the_same() {
                 let [moving, staying] =
                     [(); 2].map(|()| Run::new(&hybrid(32, 64), &device.clone().autodiff(), true));
                 let (moved, got) = thread::spawn(move || finish(moving)).join().unwrap();
-                let warnings = logs.take_with("made on another thread").len();
+                let warnings = logs.take_containing("made on another thread").len();
                 let (stayed, want) = finish(staying);
                 assert!(got == want, "the weights differ on {name}");
                 assert_eq!(

@@ -5,7 +5,10 @@ use burn_recurrent::{Documents, ops::Path};
 use super::harness::{Case, Op};
 use crate::support::{Logs, Target, in_fresh_process};
 
+#[cfg(not(any(feature = "vulkan", feature = "metal")))]
 test_each_op!(a_new_length_compiles_nothing, portable_kernels_keep_to_the_webgpu_baseline);
+#[cfg(any(feature = "vulkan", feature = "metal"))]
+test_each_op!(a_new_length_compiles_nothing);
 
 fn a_new_length_compiles_nothing(op: Op) {
     in_fresh_process(&format!("{}::{op}::a_new_length_compiles_nothing", module_path!()), || {
@@ -34,7 +37,7 @@ fn a_new_length_compiles_nothing(op: Op) {
                     // Burn adds up some of its gradients, with a kernel for each width of vector that divides their size.
                     burns_own += compiled
                         .extract_if(.., |name| {
-                            name.contains("`kernel_binop") || name.contains("`elemwise_fuse")
+                            name.contains("kernel_binop") || name.contains("elemwise_fuse")
                         })
                         .count();
                     assert!(burns_own <= 16, "Burn goes on compiling for {op} on {target}");
@@ -51,6 +54,7 @@ fn first_line(log: &str) -> String {
 }
 
 /// Real adapters allow more than the baseline, so this reads what the shaders ask for.
+#[cfg(not(any(feature = "vulkan", feature = "metal")))]
 fn portable_kernels_keep_to_the_webgpu_baseline(op: Op) {
     let mut targets = op.kernels();
     targets.retain(|target| target.device_name == "wgpu" && target.path == Path::Portable);

@@ -37,7 +37,7 @@ fn a_folder_loads_as_its_newest_whole_checkpoint_and_names_the_step() {
             let load = |source: &Path| checkpoints::load(source, &cpu()).map(|model| weights(&model));
             let check = |run: &Path, want: usize| {
                 assert!(load(run).unwrap() == load(&step(killed.path(), want)).unwrap(), "not step {want}");
-                assert_eq!(logs.take_with(&format!(", after step {want}")).len(), 1);
+                assert_eq!(logs.take_containing(&format!(", after step {want}")).len(), 1);
             };
             train(config.clone().with_stop_after(1).start(&killed, &cpu()), 1).unwrap();
             let first = fs::read(killed.path().join("model.safetensors")).unwrap();

@@ -79,7 +79,7 @@ fn three_gpu_ranks_match_one_process_in_half_the_memory() {
                     let step = sharded.step_over(0.02, [0..1, 1..3, 3..4][ranks.index()].clone().map(batch));
                     assert!(!step.unwrap().replayed);
                 }
-                let report = logs.take_with("values of gradients").pop().unwrap();
+                let report = logs.take_containing("values of gradients").pop().unwrap();
                 let held: usize = report.split(' ').find_map(|word| word.parse().ok()).unwrap();
                 assert!(held < alone.trainable_parameters() / 2, "{report}");
                 let [want, got] = [alone, sharded].map(|trainer| weights(&trainer.into_model()));

@@ -15,7 +15,7 @@ pub use compare::Tolerance;
 pub use fixture::Fixture;
 pub use gradients::{backward, gradient, track};
 pub use layout::Layout;
-pub use process::{Logs, in_fresh_process, in_fresh_process_with};
+pub use process::{COMPILES_WGSL, Logs, in_fresh_process, in_fresh_process_with};
 pub use random::Random;
 pub use report::Report;
 pub use targets::{GPUS, Target, devices, targets};

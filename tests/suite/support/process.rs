@@ -26,6 +26,7 @@ pub fn in_fresh_process_with(
     let file = folder.path().join("answer");
     let child = Command::new(env::current_exe().expect("the test binary has a path"))
         .args([test.split_once("::").map_or(test, |(_, within)| within), "--exact", "--nocapture"])
+        .arg("--include-ignored")
         .env(ANSWER_FILE, &file)
         .envs(variables.iter().copied())
         .output()
@@ -37,6 +38,9 @@ pub fn in_fresh_process_with(
         .for_each(|line| println!("{line}"));
     Some(fs::read_to_string(file).unwrap_or_else(|_| panic!("the fresh process did not run {test}:\n{log}")))
 }
+
+/// Whether wgpu's kernels are WGSL, from which tests read what they need.
+pub const COMPILES_WGSL: bool = !cfg!(any(feature = "vulkan", feature = "metal"));
 
 /// What this crate and CubeCL's runtimes log. For use inside [`in_fresh_process`].
 pub struct Logs(Mutex<Vec<(Level, String)>>);
@@ -54,15 +58,12 @@ impl Logs {
         self.take(|level, _| level == Level::Warn)
     }
 
-    /// Empties the log, and returns the entries that hold this phrase.
-    pub fn take_with(&self, phrase: &str) -> Vec<String> {
-        self.take(|_, text| text.contains(phrase))
-    }
-
-    /// Empties the log, and returns an entry for each kernel compiled or loaded from the cache. wgpu's hold the source.
+    /// Empties the log, and returns an entry for each kernel compiled or loaded from the cache. WGSL's hold the source, and SPIR-V's the name.
     pub fn take_compilations(&self) -> Vec<String> {
         self.take(|_, text| {
-            ["Compiling kernel", "Using PTX cache"].contains(&text) || text.contains("compiling WGSL module")
+            text.starts_with("Compiling ")
+                || text == "Using PTX cache"
+                || text.contains("compiling WGSL module")
         })
     }
 
