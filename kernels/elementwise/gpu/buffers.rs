@@ -4,14 +4,15 @@ use burn::tensor::{DType, bf16, f16};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use crate::common::gpu::pairs;
+
 /// A buffer's list, and its index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Slot {
     F32(usize),
     Bf16(usize),
     F16(usize),
-    /// bf16 that is loaded as pairs in `u32`s. NVIDIA's compiler unpacks a vector of bf16 right after the
-    /// load, which would stall a prefetch.
+    /// bf16 that is loaded as [`pairs`].
     Pairs(usize),
     /// f32 that is indexed by numbers. Each fills a whole vector.
     Scalars(usize),
@@ -74,15 +75,7 @@ impl<N: Size, W: Size> Pending<N, W> {
             Slot::Scalars(_) => self.f32s.index(0usize).read(),
             Slot::Bf16(_) => Vector::cast_from(self.bf16s.index(0usize).read()),
             Slot::F16(_) => Vector::cast_from(self.f16s.index(0usize).read()),
-            Slot::Pairs(_) => {
-                let (words, mut numbers) = (self.pairs.index(0usize).read(), Vector::<f32, N>::empty());
-                #[unroll]
-                for word in 0..W::value() {
-                    numbers.insert(2 * word, f32::reinterpret(words.extract(word) << 16));
-                    numbers.insert(2 * word + 1, f32::reinterpret(words.extract(word) & 0xffff_0000u32));
-                }
-                numbers
-            }
+            Slot::Pairs(_) => pairs::widened::<u32, W, N>(self.pairs.index(0usize).read()),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use crate::common::gpu::pairs;
 use crate::common::tile::{
     Packed, SharedMemory, Words,
     fragment::PackedExpand,
@@ -15,13 +16,7 @@ pub type Octet = Vector<f32, Const<8>>;
 /// The values of bf16 words.
 #[cube]
 pub fn widened(words: Words) -> Octet {
-    let mut values = Octet::empty();
-    #[unroll]
-    for i in 0..4usize {
-        values.insert(2 * i, f32::reinterpret(words.extract(i) << 16));
-        values.insert(2 * i + 1, f32::reinterpret(words.extract(i) & 0xffff_0000u32));
-    }
-    values
+    pairs::widened::<u32, Const<4>, Const<8>>(words)
 }
 
 #[cube]
