@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::kernel::compute;
 use crate::{
     common::tile::{
-        CLUSTER_CUBES, Format, Launch, MOST_BLOCKS, Octet, Packed, SIDE, WideShape, warp, widened,
+        CLUSTER_CUBES, Engine, Format, Launch, MOST_BLOCKS, Octet, Packed, SIDE, WideShape, warp, widened,
     },
     elementwise::{Node, Program},
     matmul::hopper::{
@@ -112,7 +112,7 @@ fn evaluate(
     let mut results = Sequence::<Packed>::new();
     #[unroll]
     for _ in 0..comptime![epilogue.program.stores.len()] {
-        results.push(Packed::uninitialised(true));
+        results.push(Packed::uninitialised(comptime![Engine::Wgmma]));
     }
     #[unroll]
     for columns in 0..4usize {
