@@ -13,12 +13,13 @@ pub enum Precision {
     Input,
     /// bf16, which takes the tensor cores on CUDA. Vulkan's cooperative matrices take it too, with the `vulkan` feature.
     /// SPIR-V has no other arithmetic in bf16, so there the activations stay f32, and each product rounds its operands.
+    /// An adapter that has only f16 gets them in that, scaled by powers of two into its range.
     Bf16,
 }
 
 impl Precision {
     /// Whether products on this device take f32 tensors and round their operands themselves.
     pub(crate) fn rounds_operands_on(self, device: &Device) -> bool {
-        self == Self::Bf16 && crate::ops::only_multiplies_bf16(device)
+        self == Self::Bf16 && crate::ops::rounded_operand_dtype(device).is_some()
     }
 }

@@ -24,7 +24,7 @@ use burn::{
 use kernels::common::warn_once;
 
 pub use self::{choice::DeviceChoice, local::local_gpu};
-use crate::{Error, ops::only_multiplies_bf16};
+use crate::{Error, ops::rounded_operand_dtype};
 
 /// Opens a device, without autodiff. A GPU has run a test kernel by the time that it is returned.
 ///
@@ -77,13 +77,13 @@ pub fn has_tensor_cores(device: &Device) -> bool {
 
 /// Whether the blocks accept [`Precision::Bf16`](crate::blocks::Precision::Bf16) on this device.
 pub fn has_bf16(device: &Device) -> bool {
-    device.supports_dtype(DType::BF16) || only_multiplies_bf16(device)
+    device.supports_dtype(DType::BF16) || rounded_operand_dtype(device).is_some()
 }
 
-/// Whether that precision is faster than f32 on this device: with [tensor cores](has_tensor_cores), and with the `vulkan`
+/// Whether that precision is known to be faster than f32 on this device: with [tensor cores](has_tensor_cores), and with the `vulkan`
 /// feature on an adapter that has cooperative matrices for bf16.
 pub fn prefers_bf16(device: &Device) -> bool {
-    has_tensor_cores(device) || only_multiplies_bf16(device)
+    has_tensor_cores(device) || rounded_operand_dtype(device) == Some(DType::BF16)
 }
 
 /// The bytes of memory on a CUDA card. Other devices do not tell.

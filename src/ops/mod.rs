@@ -82,7 +82,7 @@ pub use plan::{Path, Plan};
 pub(crate) use plan::{Plannable, plan_ahead};
 pub use rnn::{Rnn, RnnInputs, rnn};
 pub(crate) use rotary::repeat_heads;
-pub(crate) use rounded_linear::{only_multiplies_bf16, rounded_linears_for};
+pub(crate) use rounded_linear::{rounded_linears_for, rounded_operand_dtype};
 pub(crate) use split::{check_widths, into_heads, split_channels};
 pub use ssd::{Ssd, SsdInputs, ssd};
 pub use wkv7::{Wkv7, Wkv7Inputs, wkv7};

@@ -1,5 +1,5 @@
-//! Products of f32 tensors that round their operands to bf16, for a device that has matrix units for bf16 but no other
-//! arithmetic in it.
+//! Products of f32 tensors that round their operands to half precision, for a device that has matrix units but no
+//! arithmetic in bf16.
 
 use burn::tensor::{DType, Device, Tensor};
 #[cfg(feature = "gpu")]
@@ -13,14 +13,15 @@ use super::{
 };
 use crate::Error;
 
-/// Whether this is such a device.
-pub(crate) fn only_multiplies_bf16(device: &Device) -> bool {
-    !device.supports_dtype(DType::BF16)
-        && match device.clone().without_autodiff().as_dispatch() {
-            #[cfg(feature = "gpu")]
-            burn::backend::DispatchDevice::Cube(device) => rounded::is_available(device),
-            _ => false,
+/// What the operands are rounded to, if this is such a device.
+pub(crate) fn rounded_operand_dtype(device: &Device) -> Option<DType> {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "gpu")]
+        burn::backend::DispatchDevice::Cube(cube) if !device.supports_dtype(DType::BF16) => {
+            rounded::operand_dtype(cube)
         }
+        _ => None,
+    }
 }
 
 /// [`linears_for`], on the matrix units unless the call is a single step.

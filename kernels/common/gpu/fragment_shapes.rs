@@ -3,7 +3,7 @@
 use burn::tensor::DType;
 use cubecl::prelude::*;
 
-use super::element;
+use super::{element, plan_as::plan_as};
 
 /// The shared memory that every adapter with cooperative matrices has.
 pub const COOPERATIVE_SHARED_BYTES: usize = 32 << 10;
@@ -21,7 +21,7 @@ pub fn fragment_shapes(client: &Client, dtype: DType) -> Vec<FragmentShape> {
     let (properties, types) = (client.properties(), [dtype, dtype, DType::F32].map(element));
     // Only SPIR-V loads a fragment from memory of another type.
     let suits = client.name() == "wgpu<spirv>"
-        && dtype.size() == 2
+        && (dtype == DType::F16 || dtype == DType::BF16 && plan_as() != "vulkan-f16")
         && matches!(properties.hardware.plane_size_max, 8 | 16 | 32 | 64)
         && properties.hardware.max_shared_memory_size >= COOPERATIVE_SHARED_BYTES;
     let offered = properties.features.matmul.cmma.iter();

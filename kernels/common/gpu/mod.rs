@@ -13,6 +13,7 @@ pub(crate) mod dense;
 pub(crate) mod fragment_shapes;
 pub(crate) mod items;
 pub(crate) mod pairs;
+pub(crate) mod plan_as;
 pub mod probe;
 pub(crate) mod quad;
 pub(crate) mod register_tile;

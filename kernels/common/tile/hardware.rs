@@ -1,17 +1,11 @@
 //! Which engine a device has.
 
-use std::sync::LazyLock;
-
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 
 use super::{Engine, cooperative::Adapter};
-use crate::common::gpu::cube::is_cuda;
+use crate::common::gpu::{cube::is_cuda, plan_as::plan_as};
 
-/// `ampere`, `ada` or `turing` makes a newer card plan as those do, so that one card can test all plans.
-/// `vulkan` and `vulkan-f16` give any adapter the cooperative engine, with plain loops or with f16 fragments.
-static PLANS_AS: LazyLock<String> =
-    LazyLock::new(|| std::env::var("BURN_RECURRENT_PLAN_AS").unwrap_or_default());
 const AMPERE_SHARED_BYTES: u32 = 163 << 10;
 const ADA_SHARED_BYTES: u32 = 99 << 10;
 
@@ -25,10 +19,10 @@ pub fn hardware(device: &CubeDevice) -> Result<(Engine, u32), String> {
         &client.properties().identity.fingerprint,
         client.properties().hardware.max_shared_memory_size as u32,
     );
-    let target = if *PLANS_AS == "turing" { "ptx_sm75" } else { target.as_str() };
+    let target = if plan_as() == "turing" { "ptx_sm75" } else { target.as_str() };
     match target.strip_prefix("ptx_sm").and_then(|version| version.parse::<u32>().ok()) {
-        Some(80..) if *PLANS_AS == "ada" => Ok((Engine::Mma, shared_bytes.min(ADA_SHARED_BYTES))),
-        Some(80..) if *PLANS_AS == "ampere" => Ok((Engine::Mma, shared_bytes.min(AMPERE_SHARED_BYTES))),
+        Some(80..) if plan_as() == "ada" => Ok((Engine::Mma, shared_bytes.min(ADA_SHARED_BYTES))),
+        Some(80..) if plan_as() == "ampere" => Ok((Engine::Mma, shared_bytes.min(AMPERE_SHARED_BYTES))),
         Some(90) => Ok((Engine::Wgmma, shared_bytes)),
         Some(80..) => Ok((Engine::Mma, shared_bytes)),
         _ => Err(format!("it needs compute capability 8.0 or later, not {target}")),
@@ -52,7 +46,7 @@ pub fn engine(dtype: DType, device: &CubeDevice, emulate: bool) -> Result<(Engin
 }
 
 fn cooperative_adapter(device: &CubeDevice) -> Option<Adapter> {
-    let fragments = match PLANS_AS.as_str() {
+    let fragments = match plan_as() {
         "vulkan" => None,
         "vulkan-f16" => Some(DType::F16),
         _ => Some(DType::BF16),

@@ -6,6 +6,7 @@ use cubecl::{
     prelude::*,
 };
 
+use super::scaling::Exponents;
 use crate::{
     common::gpu::quad::Quad,
     matmul::tiling::{SLICE_MULTIPLE, Sizes, Task},
@@ -219,6 +220,7 @@ fn add_terms<E: Float>(
 fn store<O: Float, N: Size>(
     sums: &Sequence<Matrix<f32>>,
     shared: &mut Shared<[Vector16]>,
+    exponents: &ComptimeOption<Exponents>,
     result: &mut [Vector<O, N>],
     sizes: &Sizes,
     task: &Task,
@@ -255,7 +257,12 @@ fn store<O: Float, N: Size>(
                     let mut values = Vector::<f32, N>::empty();
                     #[unroll]
                     for lane in 0..size {
-                        values.insert(lane, quad.extract(comptime![part * size + lane]));
+                        let mut sum = quad.extract(comptime![part * size + lane]);
+                        #[comptime]
+                        if let ComptimeOption::Some(exponents) = exponents {
+                            sum = exponents.unscaled(sum, row, column + lane);
+                        }
+                        values.insert(lane, sum);
                     }
                     if adds {
                         values += Vector::cast_from(result[index]);
@@ -273,6 +280,7 @@ fn store<O: Float, N: Size>(
 pub fn multiply<E: Float, O: Float, N: Size>(
     left: &Operand,
     right: &Operand,
+    exponents: &ComptimeOption<Exponents>,
     result: &mut [Vector<O, N>],
     sizes: &Sizes,
     adds: u32,
@@ -319,6 +327,6 @@ pub fn multiply<E: Float, O: Float, N: Size>(
         buffer ^= 1;
     }
     if multiplies {
-        store(&sums, &mut shared, result, sizes, &task, adds != 0, fragments);
+        store(&sums, &mut shared, exponents, result, sizes, &task, adds != 0, fragments);
     }
 }

@@ -1,13 +1,18 @@
 //! Half-precision products on Vulkan's cooperative matrices, in whichever shape the adapter has.
 
+mod half_copy;
 mod kernel;
 pub mod rounded;
+mod scaling;
 
 use burn::tensor::DType;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use self::kernel::{DEPTH, Fragments, HALVES, OperandLaunch, PLANES};
+use self::{
+    kernel::{DEPTH, Fragments, HALVES, OperandLaunch, PLANES},
+    scaling::ExponentsLaunch,
+};
 use super::{
     portable::Matrices,
     tiling::{Lines, Tiling},
@@ -46,6 +51,8 @@ struct Product<'a> {
     lines: [usize; 2],
     fragments: Fragments,
     tiling: Tiling,
+    /// Those by which the operands' lines are [scaled](scaling), if they are.
+    exponents: Option<(&'a CubeTensor, &'a CubeTensor)>,
 }
 
 impl<'a> Product<'a> {
@@ -54,7 +61,13 @@ impl<'a> Product<'a> {
         let fragments = fragments(&left.tensor.client, left.tensor.dtype)?;
         let (operands, tiling) = (Lines::of(left, right)?, Tiling::new(left, right, fragments.tile())?);
         let is_aligned = operands.iter().all(|operand| operand.pitch.is_multiple_of(HALVES));
-        is_aligned.then_some(Self { operands, lines: [left.dims[1], right.dims[2]], fragments, tiling })
+        is_aligned.then_some(Self {
+            operands,
+            lines: [left.dims[1], right.dims[2]],
+            fragments,
+            tiling,
+            exponents: None,
+        })
     }
 
     fn has_whole_rows(&self) -> bool {
@@ -83,6 +96,9 @@ impl<'a> Product<'a> {
             let Lines { tensor, pitch, .. } = self.operands[side];
             OperandLaunch::new(launch.bind(tensor), pitch / HALVES, self.lines[side])
         });
+        let exponents = self
+            .exponents
+            .map(|(rows, columns)| ExponentsLaunch::new(launch.bind(rows), launch.bind(columns)));
         // SAFETY: loads and stores are masked by the sizes, every row has room for whole vectors, and the
         // lines and the tiling have checked that the indices fit.
         unsafe {
@@ -93,6 +109,7 @@ impl<'a> Product<'a> {
                 if self.tiling.columns.is_multiple_of(4) { 4 } else { 1 },
                 left,
                 right,
+                exponents.into(),
                 launch.bind(result),
                 self.tiling.sizes(result),
                 adds.into(),
