@@ -9,6 +9,7 @@ mod checkpoints;
 mod classify;
 mod composition;
 mod cooperative;
+mod cross_compilation;
 mod custom_block;
 mod data;
 mod device;

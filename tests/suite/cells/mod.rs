@@ -1,7 +1,7 @@
 //! The GRU and the Elman network: the op on every path, and the blocks around it.
 
 mod blocks;
-mod case;
+pub mod case;
 mod conversions;
 mod fixtures;
 mod known_values;
