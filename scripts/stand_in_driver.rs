@@ -124,6 +124,13 @@ export! {
 }
 
 export! {
+    cuGetErrorString cuGetErrorName
+    = fn(status: Status, text: Out<*const c_char>) {
+        give(text, if status == INVALID_PTX { c"ptxas refused the kernel" } else { c"the stand-in lacks this" }.as_ptr())
+    }
+}
+
+export! {
     cuModuleLoadData
     = fn(module: Out<usize>, ptx: *const c_char) {
         // SAFETY: CubeCL passes PTX, which ends in a zero.

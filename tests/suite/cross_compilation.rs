@@ -2,7 +2,7 @@
 //!
 //! Nothing runs there, so no result is read. A kernel that does not compile or fit fails whatever downloads its output.
 
-use std::env;
+use std::{env, panic, process};
 
 use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
@@ -52,6 +52,11 @@ test_each! {
 /// Checks f32, and bf16 where the GPU has it, on the paths that they take by default.
 fn on_stand_in(test: &str, check: fn(&Target) -> Result<(), String>) {
     in_fresh_process(test, || {
+        // CubeCL survives a panic on its device thread, and then serves the outputs as if the kernel had run.
+        panic::set_hook(Box::new(|panic| {
+            eprintln!("{panic}");
+            process::exit(1)
+        }));
         let (logs, mut report) = (Logs::capture(), Report::default());
         let (device_name, device) = stand_in();
         let half_path = if has_tensor_cores(&device) { Path::TensorCore } else { Path::Portable };
