@@ -1,5 +1,5 @@
-//! While a cube's planes multiply one step's terms in shared memory, it copies the next step's to a second buffer there,
-//! and loads those after them into registers. The fragments are opaque, so the sums leave through shared memory too.
+//! While a cube's planes multiply one step's terms in shared memory, it loads the next step's into registers.
+//! The fragments are opaque, so the sums leave through shared memory too.
 
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
@@ -19,8 +19,8 @@ pub const HALVES: usize = 8;
 const PLANE_SIDE: usize = 2;
 const FRAGMENT_SIDE: usize = 4;
 pub const PLANES: usize = PLANE_SIDE * PLANE_SIDE;
-/// The terms of each sum in a step.
-pub const DEPTH: usize = 16;
+/// The terms of each sum in a step. On Hopper, one such buffer is a quarter faster than two of half the depth.
+pub const DEPTH: usize = 32;
 /// The fragments of a row that are stored together, so that a plane writes long runs.
 const STORED: usize = 2;
 
@@ -69,9 +69,9 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// The two buffers lie side by side, and share an extra vector that spreads a column over the banks.
+    /// An extra vector spreads a column over the banks.
     fn pitch(self) -> usize {
-        2 * self.vectors + 1
+        self.vectors + 1
     }
 
     pub fn end(self) -> usize {
@@ -135,9 +135,9 @@ fn place(#[comptime] stage: Stage) -> (usize, usize) {
 }
 
 #[cube]
-fn put(shared: &mut Shared<[Vector16]>, vectors: &Array<Vector16>, buffer: usize, #[comptime] stage: Stage) {
+fn put(shared: &mut Shared<[Vector16]>, vectors: &Array<Vector16>, #[comptime] stage: Stage) {
     let (row, vector) = place(stage);
-    let first = row * comptime![stage.pitch()] + vector + buffer * comptime![stage.vectors];
+    let first = row * comptime![stage.pitch()] + vector;
     #[unroll]
     for pass in 0..comptime![stage.passes()] {
         shared[first + comptime![stage.start + pass * stage.pass_rows() * stage.pitch()]] = vectors[pass];
@@ -148,7 +148,6 @@ fn put(shared: &mut Shared<[Vector16]>, vectors: &Array<Vector16>, buffer: usize
 #[cube]
 fn fragment<E: Float>(
     shared: &Shared<[Vector16]>,
-    buffer: usize,
     line: usize,
     #[comptime] term: usize,
     #[comptime] ident: MatrixIdent,
@@ -161,7 +160,6 @@ fn fragment<E: Float>(
     } else {
         line / HALVES + comptime![stage.start + term * pitch]
     };
-    let start = start + buffer * comptime![stage.vectors];
     let layout = comptime![match stage.is_along == (ident == MatrixIdent::A) {
         true => MatrixLayout::RowMajor,
         false => MatrixLayout::ColMajor,
@@ -187,7 +185,6 @@ fn corner(#[comptime] fragments: Fragments) -> (usize, usize) {
 fn add_terms<E: Float>(
     sums: &Sequence<Matrix<f32>>,
     shared: &Shared<[Vector16]>,
-    buffer: usize,
     #[comptime] stages: [Stage; 2],
     #[comptime] fragments: Fragments,
 ) {
@@ -200,12 +197,12 @@ fn add_terms<E: Float>(
         #[unroll]
         for j in 0..FRAGMENT_SIDE {
             let column = first_column + comptime![j * fragments.columns];
-            rights.push(fragment::<E>(shared, buffer, column, term, MatrixIdent::B, right_stage, fragments));
+            rights.push(fragment::<E>(shared, column, term, MatrixIdent::B, right_stage, fragments));
         }
         #[unroll]
         for i in 0..FRAGMENT_SIDE {
             let row = first_row + comptime![i * fragments.rows];
-            let left = fragment::<E>(shared, buffer, row, term, MatrixIdent::A, left_stage, fragments);
+            let left = fragment::<E>(shared, row, term, MatrixIdent::A, left_stage, fragments);
             #[unroll]
             for j in 0..FRAGMENT_SIDE {
                 let sum = sums.index(comptime![i * FRAGMENT_SIDE + j]);
@@ -309,22 +306,16 @@ pub fn multiply<E: Float, O: Float, N: Size>(
 
     left.load(&mut next_left, task.first_row, task.first_term, task.end_term, left_stage);
     right.load(&mut next_right, task.first_column, task.first_term, task.end_term, right_stage);
-    put(&mut shared, &next_left, 0usize, left_stage);
-    put(&mut shared, &next_right, 0usize, right_stage);
-    left.load(&mut next_left, task.first_row, task.first_term + DEPTH, task.end_term, left_stage);
-    right.load(&mut next_right, task.first_column, task.first_term + DEPTH, task.end_term, right_stage);
-    sync_cube();
-    let mut buffer = 0usize;
     for term in range_stepped(task.first_term, task.end_term, DEPTH) {
-        put(&mut shared, &next_left, buffer ^ 1, left_stage);
-        put(&mut shared, &next_right, buffer ^ 1, right_stage);
-        left.load(&mut next_left, task.first_row, term + 2 * DEPTH, task.end_term, left_stage);
-        right.load(&mut next_right, task.first_column, term + 2 * DEPTH, task.end_term, right_stage);
+        put(&mut shared, &next_left, left_stage);
+        put(&mut shared, &next_right, right_stage);
+        left.load(&mut next_left, task.first_row, term + DEPTH, task.end_term, left_stage);
+        right.load(&mut next_right, task.first_column, term + DEPTH, task.end_term, right_stage);
+        sync_cube();
         if multiplies {
-            add_terms::<E>(&sums, &shared, buffer, stages, fragments);
+            add_terms::<E>(&sums, &shared, stages, fragments);
         }
         sync_cube();
-        buffer ^= 1;
     }
     if multiplies {
         store(&sums, &mut shared, exponents, result, sizes, &task, adds != 0, fragments);
