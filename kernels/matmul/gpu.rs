@@ -26,6 +26,7 @@ use super::{
     few_rows::FewRows,
     large_tiles,
     portable::{Matrices, product},
+    tiling::LONG_SUM,
 };
 #[cfg(feature = "cuda")]
 use super::{hopper, mma};
@@ -143,7 +144,7 @@ impl Kernel<CubeTensor> for Linear {
         let (y_grad, _) = token_rows(y_grad, 1);
         let operand = || saved.into_iter().next().unwrap_or_else(|| converted(weight.clone(), x.dtype));
         vec![
-            wanted[0].then(|| project(y_grad.clone(), matrix(&operand()).transposed())),
+            wanted[0].then(|| input_grad(y_grad.clone(), matrix(&operand()))),
             wanted[1].then(|| cast(weight_grad(x, y_grad), weight.dtype)),
         ]
     }
@@ -163,6 +164,23 @@ fn project(x: CubeTensor, weight: Matrices) -> CubeTensor {
     y
 }
 
+fn input_grad(y_grad: CubeTensor, weight: Matrices) -> CubeTensor {
+    let ([batch, time, outputs], weight) = (y_grad.meta.shape().dims(), weight.transposed());
+    if outputs >= LONG_SUM
+        && let Some(partials) = large_tiles::in_slices(&token_slices(y_grad.clone(), 1), &weight)
+    {
+        return tokens_from_slices(partials, [batch, time]);
+    }
+    project(y_grad, weight)
+}
+
+/// [`sum_of_slices`], with its rows as `[batch, time]`.
+pub(super) fn tokens_from_slices(partials: CubeTensor, [batch, time]: [usize; 2]) -> CubeTensor {
+    let width = partials.meta.shape()[2];
+    let meta = Metadata::new([batch, time, width], [time * width, width, 1]);
+    CubeTensor { meta: Box::new(meta), ..sum_of_slices(partials) }
+}
+
 /// `xᵀ y_grad` in f32. Where that is too small to fill the device, slices of the tokens are
 /// multiplied side by side and then added in order.
 fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
@@ -174,7 +192,7 @@ fn weight_grad(x: CubeTensor, y_grad: CubeTensor) -> CubeTensor {
         return sum_of_slices(partials);
     }
     if let Some(partials) = cooperative::weight_grad(&x_rows, &grad_rows)
-        .or_else(|| large_tiles::weight_grad(&x_rows, &grad_rows))
+        .or_else(|| large_tiles::in_slices(&x_rows.transposed(), &grad_rows))
     {
         return sum_of_slices(partials);
     }

@@ -39,12 +39,10 @@ pub(super) fn multiply(left: &Matrices, right: &Matrices, result: &CubeTensor) -
     plan(left, right, |tiling| tiling).map(|(operands, tiling)| run(operands, tiling, result)).is_some()
 }
 
-/// `xᵀ y_grad`, for `[1, tokens, width]` matrices, as a result for each split-K slice. `None` if the sizes or the
-/// strides do not suit this kernel.
-pub(super) fn weight_grad(x: &Matrices, y_grad: &Matrices) -> Option<CubeTensor> {
-    let left = x.clone().transposed();
-    let (operands, tiling) = plan(&left, y_grad, |tiling| tiling.split(&x.tensor.client))?;
-    let partials = tiling.partials(&x.tensor);
+/// `left right` as a result for each split-K slice. `None` if the sizes or the strides do not suit this kernel.
+pub(super) fn in_slices(left: &Matrices, right: &Matrices) -> Option<CubeTensor> {
+    let (operands, tiling) = plan(left, right, |tiling| tiling.split(&left.tensor.client))?;
+    let partials = tiling.partials(&left.tensor);
     run(operands, tiling, &partials);
     Some(partials)
 }

@@ -14,6 +14,8 @@ use crate::common::{
 const CUBES_PER_PROCESSOR: usize = 8;
 /// A shorter slice would spend more on writing its result than on computing it.
 const MIN_SLICE_DEPTH: usize = 512;
+/// An input's gradient with this many terms, as a head's has over the vocabulary, is worth split-K slices too.
+pub const LONG_SUM: usize = 8192;
 /// Every kernel's steps divide this, so that only the last slice can end within a step.
 pub const SLICE_MULTIPLE: usize = 64;
 /// The cubes that run together come from this many rows of tiles, so that they share what they read.

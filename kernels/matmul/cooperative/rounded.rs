@@ -20,7 +20,11 @@ use crate::{
             dense::zeros,
         },
     },
-    matmul::{few_rows::FewRows, gpu::sum_of_slices},
+    matmul::{
+        few_rows::FewRows,
+        gpu::{sum_of_slices, tokens_from_slices},
+        tiling::LONG_SUM,
+    },
 };
 
 /// The dtype of the copies, if the device has cooperative matrices.
@@ -91,7 +95,7 @@ impl Kernel<CubeTensor> for RoundedLinears {
         let (mut x_grad, mut weight_grads) = (None, Vec::new());
         for ((weight, y_grad), &learns) in zip(zip(inputs.into_iter().skip(1), output_grads), &wanted[1..]) {
             let weight = required(weight);
-            let (spec, [inputs, _]) =
+            let (spec, [inputs, outputs]) =
                 (Spec::new(weight.meta.shape().clone(), weight.dtype), weight.meta.shape().dims());
             let Some(y_grad) = y_grad else {
                 weight_grads.push(learns.then(|| zeros(&weight, &spec)));
@@ -99,11 +103,15 @@ impl Kernel<CubeTensor> for RoundedLinears {
             };
             let ([batch, time, _], y_grad) = (y_grad.meta.shape().dims(), Source::tokens(y_grad, self.dtype));
             if wanted[0] {
-                let adds = x_grad.is_some();
-                let sum = x_grad
-                    .get_or_insert_with(|| empty(&weight, &Spec::new([batch, time, inputs], DType::F32)));
                 let weight = Source::weight(weight, self.dtype).summed_over_columns().transposed();
-                product(&y_grad.summed_over_columns(), &weight).run(sum, adds);
+                let y_grad = y_grad.summed_over_columns();
+                let (product, adds) = (product(&y_grad, &weight), x_grad.is_some());
+                if !adds && outputs >= LONG_SUM {
+                    x_grad = Some(tokens_from_slices(product.in_slices(), [batch, time]));
+                } else {
+                    let spec = Spec::new([batch, time, inputs], DType::F32);
+                    product.run(x_grad.get_or_insert_with(|| empty(&y_grad.matrix.tensor, &spec)), adds);
+                }
             }
             weight_grads.push(learns.then(|| {
                 let x = HalfCopy::from_tensors(&saved, inputs).transposed();

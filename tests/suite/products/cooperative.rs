@@ -31,13 +31,13 @@ fn f16_products_match_the_cpu() {
     }
 }
 
-/// The copies are padded, so any width is taken.
+/// The copies are padded, so any width is taken. The last input gradient is summed in slices.
 #[test]
 fn rounded_products_match_the_cpu() {
     let mut report = Report::needing(&["wgpu"]);
     let [some, all] = [[true, false, true], [true; 3]].map(Form::FrozenWeights);
     for device in adapters() {
-        for sizes in [[2, 600, 263, 333], [1, 130, 7, 6], [2, 555, 136, 260]] {
+        for sizes in [[2, 600, 263, 333], [1, 130, 7, 6], [2, 555, 136, 260], [2, 35, 20, 8203]] {
             for form in [Form::Plain, Form::Transposed, Form::FrozenInput, some, all] {
                 let want = prepare_in(DType::F32, form, sizes, &Device::flex(), Precision::Input)();
                 let got = prepare_in(DType::F32, form, sizes, &device, Precision::Bf16)();

@@ -170,15 +170,17 @@ fn products_match_the_cpu() {
 }
 
 /// Sizes whose tiles of 128 × 128 fill a device: several bands, ragged edges, rows that are whole vectors and rows that
-/// are not, and weight gradients whose last slice is short.
+/// are not, and gradients whose last slice is short.
 #[test]
 fn products_in_large_tiles_match_the_cpu() {
     let mut report = Report::needing(GPUS);
     for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
         // CUDA counts its processors, of which a large card has twice as many as wgpu assumes.
         let batch = if name == "cuda" { 3 } else { 1 };
-        for (hidden, form) in [(900, Form::Plain), (901, Form::Transposed)] {
-            let sizes = [batch, 2111, 132, hidden];
+        for (time, hidden, form) in
+            [(2111, 900, Form::Plain), (2111, 901, Form::Transposed), (300, 8203, Form::Plain)]
+        {
+            let sizes = [batch, time, 132, hidden];
             let [got, want] = [&device, &Device::flex()]
                 .map(|device| prepare_in(DType::F32, form, sizes, device, Precision::Input)());
             report.compare(format!("{sizes:?}, {form:?}"), name, &got, &want, |_| Tolerance::OfLargest(1e-5));
