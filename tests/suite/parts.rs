@@ -61,6 +61,30 @@ fn a_formula_and_its_gradients_match_burns_operations() {
     }
 }
 
+/// These all clamp their argument, which a driver may do with a `max` that drops a NaN.
+#[test]
+fn a_formulas_functions_keep_a_nan() {
+    type Function = for<'f> fn(Value<'f>) -> Value<'f>;
+    let functions: [(&str, Function); 6] = [
+        ("sigmoid", |x| x.sigmoid()),
+        ("tanh", |x| x.tanh()),
+        ("softplus", |x| x.softplus()),
+        ("squared_relu", |x| x.squared_relu()),
+        ("at_least", |x| x.at_least(0.5)),
+        ("at_most", |x| x.at_most(0.5)),
+    ];
+    for (name, device) in devices() {
+        let x = Tensor::<3>::from_floats([[[f32::NAN, -100.0, 100.0, -f32::NAN]]], &device);
+        let pass = Setup::new("Mine", 4, device).begin(&x, None).unwrap();
+        for (function, apply) in functions {
+            let formula = pass.formula();
+            let [y] = formula.run([apply(formula.tokens(x.clone())).stored(DType::F32)]).unwrap();
+            let are_nan = Vec::from_iter(Array::from_tensor(y).values.into_iter().map(f64::is_nan));
+            assert_eq!(are_nan, [true, false, false, true], "{function} on {name}");
+        }
+    }
+}
+
 #[test]
 fn every_projection_applies_the_bias() {
     for (name, device) in devices() {

@@ -12,9 +12,9 @@ pub fn sigmoid<N: Size>(x: Vector<f32, N>, #[comptime] approximate: bool) -> Vec
             result.insert(lane, recip(exp2(x.extract(lane) * comptime!(-std::f32::consts::LOG2_E)) + 1.0f32));
         }
     } else {
-        // WGSL leaves overflow undefined, and `min` would hide a NaN.
-        let (one, most) = (Vector::new(1.0f32), Vector::new(80.0f32));
-        result = one / (one + select_many(most.less_than(&(-x)), most, -x).exp());
+        // WGSL leaves overflow undefined.
+        let one = Vector::new(1.0f32);
+        result = one / (one + (-max(x, Vector::new(-80.0f32))).exp());
     }
     result
 }
@@ -40,8 +40,19 @@ pub fn tanh<N: Size>(x: Vector<f32, N>) -> Vector<f32, N> {
     (-max(-max(x, Vector::new(-20.0f32)), Vector::new(-20.0f32))).tanh()
 }
 
-/// The hardware's own would hide a NaN.
+/// NaN where `x` is. The hardware's own would hide that.
 #[cube]
 pub fn max<N: Size>(x: Vector<f32, N>, least: Vector<f32, N>) -> Vector<f32, N> {
-    select_many(x.less_than(&least), least, x)
+    let mut result = select_many(x.less_than(&least), least, x);
+    // A shader's compiler may assume that there are no NaNs, and turn that line into its own `max`.
+    let properties = comptime::device_properties();
+    if comptime![!properties.identity.fingerprint.starts_with("ptx")] {
+        #[unroll]
+        for lane in 0..N::value() {
+            let (bits, greater) = (u32::reinterpret(x.extract(lane)), u32::reinterpret(result.extract(lane)));
+            let is_nan = (bits & 0x7fff_ffffu32) > comptime![f32::INFINITY.to_bits()];
+            result.insert(lane, f32::reinterpret(select(is_nan, bits, greater)));
+        }
+    }
+    result
 }

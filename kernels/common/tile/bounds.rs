@@ -8,6 +8,7 @@ use super::{
     lane,
     shared_memory::SharedMemoryExpand,
 };
+use crate::common::gpu::activation::max;
 
 #[cube]
 impl Fragment {
@@ -33,7 +34,7 @@ impl Fragment {
     /// Raises the elements below `floor` to it. A NaN stays.
     pub fn raise_to(&mut self, floor: f32) {
         for e in 0..trips(32usize, self.engine) {
-            self.values[e] = select(self.values[e] < floor, floor, self.values[e]);
+            self.values[e] = max::<Const<1>>(Vector::new(self.values[e]), Vector::new(floor)).extract(0usize);
         }
     }
 }

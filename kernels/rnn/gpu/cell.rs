@@ -7,7 +7,10 @@ use super::{
     config::{Config, SAVED_Q, SAVED_STATE, SAVED_SUMS},
 };
 use crate::{
-    common::gpu::{activation::tanh, sigmoid},
+    common::gpu::{
+        activation::{max, tanh},
+        sigmoid,
+    },
     rnn::{CANDIDATE, Cell, RESET, UPDATE},
 };
 
@@ -28,9 +31,7 @@ pub fn next_state<E: Float, N: Size>(
     if comptime!(config.cell == Cell::Tanh) {
         tanh(sums[0usize])
     } else if comptime!(config.cell == Cell::Relu) {
-        // `max` would hide a NaN.
-        let zero = Vector::new(0.0f32);
-        select_many(sums[0usize].less_than(&zero), zero, sums[0usize])
+        max(sums[0usize], Vector::new(0.0f32))
     } else {
         sums[CANDIDATE] =
             fma(sigmoid(sums[RESET], config.approximate), q[CANDIDATE], Vector::cast_from(x[CANDIDATE]));

@@ -4,6 +4,7 @@ use cubecl::prelude::*;
 
 use super::warp_item::{WarpItem, running_sum};
 use crate::{
+    common::gpu::activation::max,
     common::tile::{Columns, Fragment, Launch, Rows, SharedMemory, VECTOR, Words},
     recurrence::tensor_core::common::geometry::Geometry,
 };
@@ -164,10 +165,7 @@ pub fn write_vectors(
     strength: Rows,
     #[comptime] delta: bool,
 ) {
-    let log2_decay = log_decay * Rows::new(std::f32::consts::LOG2_E);
-    // Not `max`, which would hide a NaN.
-    let lowest = Rows::new(LOWEST_LOG2_DECAY);
-    let log2_decay = select_many(log2_decay.less_than(&lowest), lowest, log2_decay);
+    let log2_decay = max(log_decay * Rows::new(std::f32::consts::LOG2_E), Rows::new(LOWEST_LOG2_DECAY));
     let rounded = (log2_decay * Rows::new(256.0f32)).round() * Rows::new(1.0f32 / 256.0f32);
     let (coarse, fine) = (running_sum(smem, rounded, false), running_sum(smem, log2_decay - rounded, false));
 
