@@ -14,6 +14,7 @@ use burn::{
 use burn_recurrent::{
     blocks::{GatedMlpConfig, Precision},
     checkpoints::{self, WEIGHTS_FILE},
+    device::{has_bf16, prefers_bf16},
     models::LanguageModelConfig,
     train::{Batch, ClippedAdamWConfig, Step, Trainer, TrainerConfig},
 };
@@ -74,7 +75,7 @@ fn every_device_follows_the_cpus_losses_and_repeats_itself() {
         let (got, _) = train(Precision::Input, &device.clone().autodiff().gradient_checkpointing());
         let is_close = if name == "cpu" { got == want } else { follows(&got, 1e-3) };
         assert!(is_close, "{name} with gradient checkpointing: {got:?}, not {want:?}");
-        let in_bf16 = (name != "wgpu").then_some((Precision::Bf16, 2e-2));
+        let in_bf16 = has_bf16(&device).then_some((Precision::Bf16, 2e-2));
         for (precision, tolerance) in [(Precision::Input, 1e-3)].into_iter().chain(in_bf16) {
             let [first, second] = [(); 2].map(|()| train(precision, &device.clone().autodiff()));
             assert!(follows(&first.0, tolerance), "{name} with {precision:?}: {:?}, not {want:?}", first.0);
@@ -89,7 +90,7 @@ fn two_processes_save_the_same_bytes() {
     let steps = env::var("TEST_STEPS").map_or(4, |steps| steps.parse().expect("TEST_STEPS is a number"));
     let files = |replay| {
         let file = |(name, device): (_, Device)| {
-            let precision = if name == "cuda" { Precision::Bf16 } else { Precision::Input };
+            let precision = if prefers_bf16(&device) { Precision::Bf16 } else { Precision::Input };
             let mut run = Run::new(&hybrid(32, 64).with_precision(precision), &device.autodiff(), replay);
             let last = (0..steps).map(|_| run.step().replayed).fold(false, |_, replayed| replayed);
             assert_eq!(last, replay && name != "cpu", "whether the last step on {name} was replayed");
