@@ -7,7 +7,7 @@ use burn_recurrent::{
 };
 
 use super::harness::{Case, Op, check, check_on};
-use crate::support::{Layout, Report, in_fresh_process_with};
+use crate::support::{Layout, Report};
 
 test_each_op!(every_dtype, lengths, documents, sizes, heads_and_options, absent_inputs, views);
 
@@ -159,20 +159,23 @@ fn views(op: Op) {
 }
 
 /// Hopper's products are other instructions than Ampere's and Ada's, and its tiles have more room.
-#[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
-fn tensor_cores_planned_as_on_ada() {
-    let test = concat!(module_path!(), "::tensor_cores_planned_as_on_ada");
-    in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", "ada")], || {
-        let mut report = Report::needing(&["cuda"]);
-        for op in Op::RECURRENCES {
-            let mut targets = op.kernels();
-            targets.retain(|target| target.path == Path::TensorCore);
-            for size in [64, 100, 128] {
-                let case = Case::random(op, op.sizes(2, 150).with_head_sizes(size, size));
-                check_on(&case.padded(8), &targets, &mut report);
-            }
+#[cfg(feature = "cuda")]
+fn planned_as_on_ada(op: Op) {
+    let test = format!("{}::ada::{op}::planned_as_on_ada", module_path!());
+    crate::support::in_fresh_process_with(&test, &[("BURN_RECURRENT_PLAN_AS", "ada")], || {
+        let (mut report, mut targets) = (Report::needing(&["cuda"]), op.kernels());
+        targets.retain(|target| target.path == Path::TensorCore);
+        for size in [64, 100, 128] {
+            let case = Case::random(op, op.sizes(2, 150).with_head_sizes(size, size));
+            check_on(&case.padded(8), &targets, &mut report);
         }
         String::new()
     });
+}
+
+#[cfg(feature = "cuda")]
+mod ada {
+    use super::planned_as_on_ada;
+
+    test_each_recurrence!(planned_as_on_ada);
 }
