@@ -2,7 +2,7 @@
 //! it is written without kernels of one's own.
 //!
 //! It serves the benchmark's cases alone, which lets it be as fast as it can: one group, whole
-//! chunks and no start or final state. Heads are folded into the sides of the products with `B`
+//! chunks and no start or final state. The gates stay f32 until they scale an activation. Heads are folded into the sides of the products with `B`
 //! and `C`, so neither is copied for each head.
 //!
 //! Suffixes name the axes: batch and chunk together `z`, token in a chunk `t` and `s`, head `h`,
@@ -13,7 +13,7 @@ use burn_recurrent::ops::SsdInputs;
 
 pub fn ssd(SsdInputs { x, dt, a, b, c }: SsdInputs, chunk: usize) -> Tensor<4> {
     let ([batch, time, heads, size], state_size) = (x.dims(), b.dims()[3]);
-    let (chunks, z) = (time / chunk, batch * time / chunk);
+    let (chunks, z, dtype) = (time / chunk, batch * time / chunk, x.dtype());
     let [b_ztn, c_ztn] = [b, c].map(|keys| keys.reshape([z, chunk, state_size]));
     let x_zthp = x.reshape([z, chunk, heads, size]);
     let dt_zth = dt.reshape([z, chunk, heads]);
@@ -24,20 +24,21 @@ pub fn ssd(SsdInputs { x, dt, a, b, c }: SsdInputs, chunk: usize) -> Tensor<4> {
     let [sums_zht, dt_zht] = [&sums_zth, &dt_zth].map(|gates| gates.clone().swap_dims(1, 2));
     let gaps_zhts = sums_zht.clone().unsqueeze_dim::<4>(3) - sums_zht.unsqueeze_dim(2);
     let overlaps_z1ts = c_ztn.clone().matmul(b_ztn.clone().swap_dims(1, 2)).unsqueeze_dim(1);
-    let weights_zhts = causal_exp(gaps_zhts) * dt_zht.unsqueeze_dim(2) * overlaps_z1ts;
+    let weights_zhts = (causal_exp(gaps_zhts) * dt_zht.unsqueeze_dim(2)).cast(dtype) * overlaps_z1ts;
     let within_zthp = weights_zhts.matmul(x_zthp.clone().swap_dims(1, 2)).swap_dims(1, 2);
 
     // What each chunk adds to the state.
     let kept_zth = (totals_z1h.clone() - sums_zth.clone()).exp() * dt_zth;
-    let written = (x_zthp * kept_zth.unsqueeze_dim(3)).reshape([z, chunk, heads * size]);
+    let written = (x_zthp * kept_zth.cast(dtype).unsqueeze_dim(3)).reshape([z, chunk, heads * size]);
     let added = written.swap_dims(1, 2).matmul(b_ztn).reshape([batch, chunks, heads, size * state_size]);
 
     // The state that enters each chunk, and what it adds to the outputs.
     let totals = totals_z1h.reshape([batch, chunks, heads]).swap_dims(1, 2);
-    let entering = carried(totals).matmul(added.swap_dims(1, 2)).swap_dims(1, 2);
+    let entering = carried(totals).cast(dtype).matmul(added.swap_dims(1, 2)).swap_dims(1, 2);
     let entering = entering.reshape([z, heads * size, state_size]);
     let read_zthp = c_ztn.matmul(entering.swap_dims(1, 2)).reshape([z, chunk, heads, size]);
-    (read_zthp * sums_zth.exp().unsqueeze_dim(3) + within_zthp).reshape([batch, time, heads, size])
+    (read_zthp * sums_zth.exp().cast(dtype).unsqueeze_dim(3) + within_zthp)
+        .reshape([batch, time, heads, size])
 }
 
 /// How much of chunk `j`'s writes is left when chunk `i` starts, as `[batch, heads, i, j]`, from
