@@ -38,6 +38,7 @@ use self::{
 
 /// For a model whose `generation_config.json` has none.
 const TEMPERATURE: f64 = 0.8;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 const MEMORY_ADVICE: &str = "give fewer prompts or --samples";
 
 /// Lets a model go on from a prompt, and prints its text as it comes.
@@ -170,6 +171,7 @@ fn converse(
     invite();
     for line in input.lines() {
         let line = line.context("cannot read the standard input")?;
+        let line = line.trim_start_matches(BYTE_ORDER_MARK);
         if !line.trim().is_empty() {
             messages.push(Message::new("user", line));
             let [tokens, settled] =

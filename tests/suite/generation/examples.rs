@@ -213,7 +213,7 @@ fn a_conversation_answers_as_if_each_turn_read_it_all() {
             "--repetition-penalty",
             "1.5",
         ];
-        assert_eq!(answered(folder.path(), &flags, "one\r\n\nand two\nthree").unwrap(), want);
+        assert_eq!(answered(folder.path(), &flags, "\u{feff}one\r\n\nand two\nthree").unwrap(), want);
     }
     refused(answered(folder.path(), &["--chat", "--samples", "2"], ""), &["--samples needs a prompt"]);
 }
