@@ -23,7 +23,7 @@ const FACTORS: [&str; 2] = [".lora.down", ".lora.up"];
 
 pub(super) fn module_names(model: &LanguageModelConfig) -> Result<(Format, Names), String> {
     let format = Format::of_modules(model)
-        .ok_or("no class of transformers can hold this model, so PEFT has no names for it")?;
+        .ok_or("no class of transformers can hold this model, so PEFT has no names for it: export the merged model instead")?;
     Ok((format, format.module_names()))
 }
 

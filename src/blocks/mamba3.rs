@@ -88,6 +88,10 @@ impl Mamba3Config {
         limits.key_size("state_size", self.state_size)?;
         limits.divides("groups", self.groups, self.heads(), "the number of heads")?;
         limits.size("heads × state_size", self.heads() * self.state_size)?;
+        let least = if self.angles.is_some() { 2 } else { 4 };
+        limits.require("state_size", self.state_size, self.state_size >= least, || {
+            format!("to be at least {least}, to have a pair of channels that turns")
+        })?;
         let (angles, most) = (self.angle_count(), self.state_size / 2);
         limits.require("angles", angles, (1..=most).contains(&angles), || {
             format!("to be from 1 to {most}, half of `state_size`")
