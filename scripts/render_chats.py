@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Writes what transformers makes of the test conversations with the chat templates in some folders.
 
-    python scripts/render_chats.py FOLDER... > rendered.jsonl
+    scripts/render_chats.py FOLDER... > rendered.jsonl
     RENDERED_CHATS=rendered.jsonl cargo test --test suite data::chat
 
 Run it from the repository's root. A folder without a tokenizer.json gets the tests' own.

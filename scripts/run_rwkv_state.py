@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Prints the logits that the `rwkv` package gives for some tokens, from an RWKV-7 model and tuned start states.
 
-    python scripts/run_rwkv_state.py MODEL.pth STATE.pth > logits.json
+    scripts/run_rwkv_state.py MODEL.pth STATE.pth > logits.json
     TUNED_MODEL=RUN TUNED_LOGITS=logits.json cargo test --test suite models::start_states
 
 A STATE.pth that does not exist is written with random states.

@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Writes the text and the tokens that transformers gives for folders whose tokenizer files say several things.
 
-    python scripts/tokenize_folders.py > tests/suite/data/samples/folders.jsonl
+    scripts/tokenize_folders.py > tests/suite/data/samples/folders.jsonl
 
 Run it from the repository's root.
 """
