@@ -2,8 +2,8 @@
 //! it is written without kernels of one's own.
 //!
 //! It serves the benchmark's cases alone, which lets it be as fast as it can: one group, whole
-//! chunks and no start or final state. The gates stay f32 until they scale an activation. Heads are folded into the sides of the products with `B`
-//! and `C`, so neither is copied for each head.
+//! chunks and no start or final state. Heads are folded into the sides of the products with `B`
+//! and `C`, so neither is copied for each head. The gates stay f32 until they scale an activation.
 //!
 //! Suffixes name the axes: batch and chunk together `z`, token in a chunk `t` and `s`, head `h`,
 //! head size `p` and state size `n`.
