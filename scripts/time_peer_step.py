@@ -22,6 +22,8 @@ import torch
 from fla.modules import FusedCrossEntropyLoss, GatedMLP, RMSNorm
 from torch import Tensor, nn
 
+from peer_profile import kernel_ms
+
 LENGTH = 2048
 RUNS = 5
 FLA_COMMON: dict[str, Any] = {"hidden_size": 768, "vocab_size": 50304, "use_cache": False, "use_l2warp": False}
@@ -96,14 +98,6 @@ def fine_tuning(with_lora: bool, overrides: dict[str, int]) -> Job:
     return model, loss, tokens.numel()
 
 
-def gpu_ms(run: Callable[[], None]) -> float:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-        torch.cuda.synchronize()
-    events = [event for event in profile.profiler.kineto_results.events() if not event.is_user_annotation()]
-    return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e6
-
-
 def wall_ms(run: Callable[[], None]) -> float:
     start = time.perf_counter()
     run()
@@ -133,7 +127,7 @@ def measure(name: str, layers: int | None) -> dict[str, object]:
 
     wall_ms(step)
     torch.cuda.reset_peak_memory_stats()
-    wall, gpu = statistics.median(wall_ms(step) for _ in range(RUNS)), gpu_ms(step)
+    wall, gpu = statistics.median(wall_ms(step) for _ in range(RUNS)), kernel_ms(step)
     return {
         "case": name,
         "parameters": sum(weight.numel() for weight in weights),
