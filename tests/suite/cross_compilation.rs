@@ -14,6 +14,7 @@ use burn_recurrent::{
     ops::Path,
     train::{Batch, MuonConfig, TrainerConfig, Tuning},
 };
+use strum::VariantNames;
 
 use crate::{
     attention::harness as attention,
@@ -108,14 +109,11 @@ fn compile_cells(target: &Target) -> Result<(), String> {
     cells::CELLS.into_iter().try_for_each(|cell| case(cell).run(target).map(drop))
 }
 
-const ARCHITECTURES: [Architecture; 5] = [
-    Architecture::Rwkv7,
-    Architecture::GatedDelta,
-    Architecture::Mamba2,
-    Architecture::Kda,
-    Architecture::Mamba3,
-];
 const VOCABULARY: usize = 1024;
+
+fn architectures() -> impl Iterator<Item = Architecture> {
+    Architecture::VARIANTS.iter().map(|name| name.parse().expect("each name is an architecture's"))
+}
 
 fn hybrid(architecture: Architecture, target: &Target, device: &Device) -> LanguageModel {
     let precision = if target.is_half() { Precision::Bf16 } else { Precision::Input };
@@ -135,7 +133,7 @@ fn train(config: TrainerConfig, model: LanguageModel, device: &Device) -> Result
 
 fn compile_pretraining(target: &Target) -> Result<(), String> {
     let device = target.device.clone().autodiff();
-    ARCHITECTURES.into_iter().try_for_each(|architecture| {
+    architectures().try_for_each(|architecture| {
         train(TrainerConfig::recipe(architecture), hybrid(architecture, target, &device), &device)
     })
 }
@@ -150,7 +148,7 @@ fn compile_fine_tuning(target: &Target) -> Result<(), String> {
 
 fn compile_generation(target: &Target) -> Result<(), String> {
     let config = GenerationConfig::new(3).with_top_p(0.9).with_replay(false);
-    ARCHITECTURES.into_iter().try_for_each(|architecture| {
+    architectures().try_for_each(|architecture| {
         let model = hybrid(architecture, target, &target.device);
         let sequences = config.start(&model, [Prompt::new([1, 2, 3])]).and_then(|run| run.into_sequences());
         sequences.map(drop).map_err(|error| error.to_string())
