@@ -53,7 +53,8 @@ macro_rules! export {
 }
 
 export! {
-    cuInit cuCtxSetCurrent cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled
+    cuInit cuCtxSetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxSetLimit
+    cuFuncSetAttribute cuLaunchKernel cuTensorMapEncodeTiled
     cuStreamSynchronize cuStreamWaitEvent cuStreamDestroy_v2 cuEventRecord cuEventSynchronize cuEventDestroy_v2
     cuMemFree_v2 cuMemFreeAsync cuMemFreeHost
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpy2DAsync_v2

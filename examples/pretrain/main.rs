@@ -70,6 +70,10 @@ pub fn pretrain(command: Command) -> Result<u8> {
 
 fn open_and_train(command: &Command, ranks: Ranks) -> Result<Option<Ending>> {
     let device = device::open(command.flags.device.unwrap_or_default())?.autodiff();
+    // NCCL's kernels call through pointers, so the driver may not know how much stack they need.
+    if ranks.count() == 1 {
+        device::release_spare_stacks(&device);
+    }
     // Errors about data quote the user's own words, which must not be taken for the GPU's.
     let data = Data::open(command)?;
     with_memory_advice(MEMORY_ADVICE, || train(command, data, device, ranks))
@@ -96,10 +100,14 @@ fn train(command: &Command, data: Data, device: Device, ranks: Ranks) -> Result<
 
         let is_last = step == settings.recipe.steps;
         if is_last || step.is_multiple_of(settings.recipe.interval) {
+            if settings.is_memory_tight {
+                trainer.release_graph();
+            }
             run.evaluate(|| settings.validator.run(trainer.borrow_model(), is_last))?;
         }
     }
 
+    trainer.release_graph();
     let (step, &Recipe { steps, interval, .. }) = (run.steps_taken(), &settings.recipe);
     if run.ending() == Some(Ending::Stopped) && !step.is_multiple_of(interval) && ranks.index() == 0 {
         // Only printed, so that a run's metrics do not depend on where it was stopped.

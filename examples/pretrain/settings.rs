@@ -26,7 +26,7 @@ use super::{
     flags::{FLAGS_FILE, Flags, Optimizer},
     model::{Described, MODEL_CONFIG_FILE},
     precision::Products,
-    sizes,
+    sizes::{self, Fitting},
     tuning::{base, tuning},
     validation::Validator,
 };
@@ -36,6 +36,8 @@ pub struct Settings {
     pub training: Mixture,
     /// Why the batch is smaller than usual or is recomputed, or the gradients are sharded.
     pub fit: Option<String>,
+    /// Whether a validation should take the step's memory, and not as much again beside it.
+    pub is_memory_tight: bool,
     /// The longest record, if that is past the context and gets a longer batch.
     pub longest_row: Option<usize>,
     pub validator: Validator,
@@ -87,7 +89,8 @@ impl Settings {
             Footprint::with_weights_of,
         );
         let row_tokens = longest_row.unwrap_or(context);
-        let (fit, reason) = sizes::fit(flags, &footprint, [recipe.batch_size, row_tokens], device)?;
+        let Fitting { fit, reason, is_tight } =
+            sizes::fit(flags, &footprint, [recipe.batch_size, row_tokens], device)?;
         let batch_size = fit.batch_size;
         recipe.batch_size = batch_size;
         sizes::ensure_fit(
@@ -162,6 +165,7 @@ impl Settings {
         Ok(Self {
             training,
             fit: reason,
+            is_memory_tight: is_tight,
             longest_row,
             validator,
             schedule,

@@ -71,14 +71,21 @@ pub fn longest_row(flags: &Flags, recipe: &Recipe, data: &Data) -> Result<Option
     Ok(Some(longest))
 }
 
-/// The batch, the recomputation and the sharding that fit the device, as far as the flags leave them open. With it comes a
-/// reason, if they are not the usual ones.
+pub struct Fitting {
+    pub fit: Fit,
+    /// Why that is not the usual way, if it is not.
+    pub reason: Option<String>,
+    /// Whether the step recomputes to save memory, or takes more than half of it.
+    pub is_tight: bool,
+}
+
+/// The batch, the recomputation and the sharding that fit the device, as far as the flags leave them open.
 pub fn fit(
     flags: &Flags,
     footprint: &Footprint,
     dims @ [rows, _]: [usize; 2],
     device: &Device,
-) -> Result<(Fit, Option<String>)> {
+) -> Result<Fitting> {
     let is_cpu = device.clone().without_autodiff() == Device::flex();
     let given = flags.memory.unwrap_or(1.0);
     ensure!(given > 0.0 && given.is_finite(), "--memory is {given}, but needs to be positive and finite");
@@ -106,11 +113,9 @@ pub fn fit(
         (fit.shard_gradients && shards.is_none()).then(|| "sharded gradients".into()),
     ];
     let changes = Vec::from_iter(changes.into_iter().flatten()).join(", and ");
-    Ok((
-        fit,
-        (!changes.is_empty())
-            .then(|| format!("{changes}, to fit {memory}. That trains the same, in about {needed}")),
-    ))
+    let reason = (!changes.is_empty())
+        .then(|| format!("{changes}, to fit {memory}. That trains the same, in about {needed}"));
+    Ok(Fitting { fit, reason, is_tight: fit.recompute || fit.bytes > room / 2 })
 }
 
 /// Refuses sizes that the host's memory cannot hold. Each figure is a lower bound, in values of 4 bytes.

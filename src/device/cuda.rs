@@ -35,6 +35,17 @@ pub(super) fn memory(index: usize) -> Option<u64> {
     unsafe { driver::result::device::total_mem(card) }.ok().map(|bytes| bytes as u64)
 }
 
+pub(super) fn release_spare_stacks(index: usize) -> Result<(), driver::DriverError> {
+    let card = driver::result::device::get(index as i32)?;
+    // SAFETY: the driver has just given out the card's handle, and CubeCL holds its primary context to the process's end.
+    // That context is current only for the one call.
+    unsafe {
+        driver::sys::cuCtxPushCurrent_v2(driver::result::primary_ctx::retain(card)?).result()?;
+        let outcome = driver::sys::cuCtxSetLimit(driver::sys::CUlimit::CU_LIMIT_STACK_SIZE, 0).result();
+        driver::sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()).result().and(outcome)
+    }
+}
+
 /// At least one.
 fn count_gpus() -> Result<usize, String> {
     // SAFETY: this only loads NVIDIA's library, whose initialisers have no preconditions.

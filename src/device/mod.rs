@@ -95,6 +95,23 @@ pub fn memory(device: &Device) -> Option<u64> {
     }
 }
 
+/// Frees the kilobyte of stack that CUDA reserves for every thread that a card can hold: about 250 MiB on an H100.
+/// Other devices are left alone.
+///
+/// The driver takes back what a kernel needs, if it can tell. So do not call this in a process that runs recursive
+/// CUDA kernels of its own, or NCCL's. Burn's and this crate's do not recurse.
+pub fn release_spare_stacks(device: &Device) {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "cuda")]
+        DispatchDevice::Cube(burn_cubecl::CubeDevice::Cuda(device)) => {
+            if let Err(error) = cuda::release_spare_stacks(device.index) {
+                warn_once(format!("the NVIDIA driver keeps its spare stacks: {:?}", error.0));
+            }
+        }
+        _ => (),
+    }
+}
+
 fn best() -> Device {
     let no_cuda = match cuda::open(None) {
         Ok(device) => return device,

@@ -305,6 +305,13 @@ impl<M: Task> Trainer<M> {
         }
     }
 
+    /// Frees the memory that a [replayed](TrainerConfig::replay) step holds between steps, for other work such as a
+    /// validation. Recording the graph again takes the time of a few steps, and changes no result.
+    pub fn release_graph(&mut self) {
+        #[cfg(feature = "gpu")]
+        self.replay.iter_mut().for_each(Replay::release);
+    }
+
     /// The model as it is now, which later steps leave alone.
     pub fn model(&self) -> M {
         #[cfg(feature = "gpu")]

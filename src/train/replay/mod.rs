@@ -93,6 +93,11 @@ impl Replay {
         self.recording.is_some()
     }
 
+    /// The next batch records again, unless recordings have not been worthwhile.
+    pub fn release(&mut self) {
+        self.recording = None;
+    }
+
     /// The objective's weights must stay at their addresses from call to call. The outcome's gradients
     /// and state hold until the next call. `last_end` is the state from the last call that succeeded.
     pub fn differentiate(

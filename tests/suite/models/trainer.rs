@@ -150,6 +150,34 @@ fn packed_documents_replay_between_other_forwards() {
 }
 
 #[test]
+fn a_released_graph_frees_memory_and_is_recorded_again() {
+    let test = concat!(module_path!(), "::a_released_graph_frees_memory_and_is_recorded_again");
+    in_fresh_process(test, || {
+        for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+            let shift = Rwkv7ChannelMixConfig::new(8).into();
+            let model = LanguageModelConfig::new(Architecture::GatedDelta, 32, 8, vec![shift]);
+            let model = with_random_weights(&model, &device.clone().autodiff(), DType::F32);
+            let in_use = || device.sync().map(|()| device.memory_pool_usage().unwrap().bytes_in_use).unwrap();
+            let train = |releases| {
+                let mut trainer = config().init(model.clone()).unwrap();
+                for index in 0..7 {
+                    let step = trainer.step(1e-2, window(index, &device).continuing(true)).unwrap();
+                    assert_eq!(step.replayed, index >= 2, "step {index} on {name}");
+                    if releases && index == 4 {
+                        let held = in_use();
+                        trainer.release_graph();
+                        assert!(in_use() < held, "{held} bytes stay in use on {name}");
+                    }
+                }
+                weights(&trainer.into_model())
+            };
+            assert!(train(true) == train(false), "on {name}");
+        }
+        String::new()
+    });
+}
+
+#[test]
 fn a_rare_other_batch_does_not_put_off_replays() {
     in_fresh_process(concat!(module_path!(), "::a_rare_other_batch_does_not_put_off_replays"), || {
         for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
