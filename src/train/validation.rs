@@ -68,9 +68,9 @@ pub fn validate(model: &LanguageModel, steps: impl IntoIterator<Item = Rows>) ->
         return diverged(format!("has diverged: its validation loss is {}", validation.loss));
     }
     // A norm whose squares overflow gives zeros, and so a finite loss.
-    let mut squares = Squares(vec![Tensor::zeros([1], (device, DType::F32))]);
+    let mut squares = Squares(Tensor::zeros([1], (device, DType::F32)));
     model.visit(&mut squares);
-    if !Array::download(Tensor::cat(squares.0, 0))?.values.iter().sum::<f32>().is_finite() {
+    if !Array::download(squares.0)?.values[0].is_finite() {
         return diverged("has diverged: the squares of its weights overflow".into());
     }
     Ok(validation)
@@ -124,14 +124,15 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// The sum of the squares of each of a module's weights.
-struct Squares(Vec<Tensor<1>>);
+/// The sum of the squares of a module's weights. Burn would join hundreds of sums in one kernel, which takes half a
+/// minute to compile, and for whose stack CUDA reserves half a gigabyte.
+struct Squares(Tensor<1>);
 
 impl ModuleVisitor for Squares {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         // Half precision is for weights that are frozen as they were published.
         if param.dtype().size() >= size_of::<f32>() {
-            self.0.push(squares(&param.val()).cast(DType::F32));
+            self.0 = self.0.clone() + squares(&param.val()).cast(DType::F32);
         }
     }
 }
