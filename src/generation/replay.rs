@@ -127,7 +127,7 @@ impl Recording {
         let state = roomy.unwrap_or_else(|| start.clone()).map_parts(duplicate);
         let replace_state =
             |new: &ModelState| overwrite_all(zip(fixed_parts(&state), fixed_parts(new)).map(Into::into));
-        let (graph, logits) = Graph::record(&ids.device(), || {
+        let (graph, logits) = Graph::record(&passes.model, &ids.device(), || {
             let (logits, end) = passes.launch_step(ids.clone(), state.clone())?;
             let mut is_in_place = true;
             replace_state(&end.map_caches(|cache| {

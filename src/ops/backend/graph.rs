@@ -8,9 +8,12 @@ use burn::{
     module::{Module, ModuleVisitor, Param},
     tensor::{Device, Tensor},
 };
-use kernels::common::{
-    Sequences,
-    gpu::{copy, cube::is_cuda},
+use kernels::{
+    common::{
+        Sequences,
+        gpu::{copy, cube::is_cuda},
+    },
+    gradients::buckets::clear_failure,
 };
 
 use super::{
@@ -26,12 +29,14 @@ pub(crate) struct Graph {
 
 impl Graph {
     /// Runs `work` once, and then records it without running it. Returns what each replay will fill.
-    /// Other threads' work on the device waits meanwhile.
+    /// Other threads' work on the device waits meanwhile. After a failure, the model's weights are still usable.
     pub fn record<T: Send>(
+        model: &impl Module,
         device: &Device,
         work: impl FnMut() -> Result<T, Error> + Send,
     ) -> Result<(Self, T), String> {
         exclusively(&device.clone().without_autodiff(), || Self::record_alone(device, work))
+            .inspect_err(|_| clear_failures(model))
     }
 
     fn record_alone<T>(
@@ -75,21 +80,37 @@ pub(crate) fn home_stream(tensor: DispatchTensor) -> StreamId {
 /// CUDA records only work on the current stream's tensors. For any other, CubeCL makes a third stream
 /// wait, which spoils the recording.
 pub(crate) fn check_streams(module: &impl Module) -> Result<(), String> {
-    struct Search {
-        has_foreign_weight: bool,
+    match weights_on_cuda(module).into_iter().all(|weight| home_stream(weight) == StreamId::current()) {
+        true => Ok(()),
+        false => Err("some weights were made on another thread".into()),
     }
+}
 
-    impl ModuleVisitor for Search {
+/// CubeCL takes whatever TMA reads for written, as Hopper's products read frozen weights. So it would refuse
+/// those weights for good after a recording that failed.
+fn clear_failures(module: &impl Module) {
+    for weight in weights_on_cuda(module) {
+        on_gpu("clear_failure", vec![weight], Vec::new(), |weights| {
+            clear_failure(&weights[0]);
+            Vec::new()
+        });
+    }
+}
+
+/// They have no autodiff.
+fn weights_on_cuda(module: &impl Module) -> Vec<DispatchTensor> {
+    struct Weights(Vec<DispatchTensor>);
+
+    impl ModuleVisitor for Weights {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
             let weight = param.base().without_autodiff();
-            self.has_foreign_weight |=
-                is_on_cuda(&weight.device()) && home_stream(weight.into_dispatch()) != StreamId::current();
+            self.0.extend(is_on_cuda(&weight.device()).then(|| weight.into_dispatch()));
         }
     }
 
-    let mut search = Search { has_foreign_weight: false };
-    module.visit(&mut search);
-    if search.has_foreign_weight { Err("some weights were made on another thread".into()) } else { Ok(()) }
+    let mut weights = Weights(Vec::new());
+    module.visit(&mut weights);
+    weights.0
 }
 
 /// The same values, in a contiguous buffer that nothing else holds.

@@ -74,7 +74,9 @@ impl Recording {
             drop(work());
             inputs.device().sync().map_err(|error| Failure::Other(error.to_string()))?;
         }
-        let recorded = (!was_read()).then(|| Graph::record(&inputs.device(), work)).filter(|_| !was_read());
+        let recorded = (!was_read())
+            .then(|| Graph::record(objective.model, &inputs.device(), work))
+            .filter(|_| !was_read());
         let (graph, outcome) = recorded.ok_or(Failure::ReadsDocuments)?.map_err(Failure::Other)?;
         Ok(Self { graph, buffers, documents, start, outcome, replays: 0 })
     }

@@ -16,11 +16,11 @@ use crate::{
     support::{Array, Arrays, Random, Report, Tolerance, devices, track},
 };
 
-const WIDTH: usize = 72;
+pub const WIDTH: usize = 72;
 const DIMS: [usize; 2] = [3, 1500];
 
 /// Stores the frozen matrices in a dtype.
-struct Stored(DType);
+pub struct Stored(pub DType);
 
 impl ModuleMapper for Stored {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {

@@ -6,6 +6,7 @@ mod all_reduce;
 mod bucket_scheduler;
 mod checkpoints;
 mod embedding;
+mod failed_recordings;
 mod float_stack;
 mod loss;
 mod muon;
