@@ -43,7 +43,7 @@ pub use adapter::{AdaptedSidecars, Adapter};
 use burn::{module::Module, tensor::Device};
 pub use export::Export;
 pub use files::read_tensors;
-pub(crate) use files::{has_tensor, write_pth, write_safetensors};
+pub(crate) use files::{has_tensor, visit_in_f32, write_pth, write_safetensors};
 pub use formats::Format;
 pub use module::{load_module, save_module};
 pub(crate) use start_states::START_STATES_FILE;

@@ -8,7 +8,7 @@ use std::{
 
 use burn::{
     module::{Module, Param},
-    tensor::{Device, Tensor, TensorData, bf16, f16},
+    tensor::{DType, Device, Tensor, TensorData, bf16, f16},
 };
 use safetensors::SafeTensors;
 
@@ -49,7 +49,13 @@ impl Parameters {
     }
 
     pub fn values(&self, name: &str) -> Vec<f32> {
-        self.readers[name]().convert::<f32>().try_into_vec().expect("the values have been made f32")
+        let data = self.readers[name]();
+        if data.dtype() == DType::F32 {
+            return data.try_into_vec().expect("the values are f32");
+        }
+        let mut values = Vec::with_capacity(data.num_elements());
+        files::visit_in_f32(data, |run| values.extend(run));
+        values
     }
 }
 

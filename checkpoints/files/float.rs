@@ -1,3 +1,5 @@
+use std::iter::zip;
+
 use burn::tensor::{DType, Element, bf16, f16};
 
 /// The dtypes in which weights are stored.
@@ -51,12 +53,15 @@ impl Float {
 
     /// Replaces `bytes`. Rounds to the nearest, as PyTorch does.
     pub fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
-        let values = values.iter();
-        bytes.clear();
+        fn fill<const N: usize>(bytes: &mut [u8], values: &[f32], encode: impl Fn(f32) -> [u8; N]) {
+            zip(bytes.as_chunks_mut().0, values).for_each(|(bytes, &value)| *bytes = encode(value));
+        }
+
+        bytes.resize(values.len() * self.size(), 0);
         match self {
-            Self::F32 => bytes.extend(values.flat_map(|value| value.to_le_bytes())),
-            Self::Bf16 => bytes.extend(values.flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
-            Self::F16 => bytes.extend(values.flat_map(|&value| f16::from_f32(value).to_le_bytes())),
+            Self::F32 => fill(bytes, values, f32::to_le_bytes),
+            Self::Bf16 => fill(bytes, values, |value| bf16::from_f32(value).to_le_bytes()),
+            Self::F16 => fill(bytes, values, |value| f16::from_f32(value).to_le_bytes()),
         }
     }
 }

@@ -130,6 +130,16 @@ impl<'a> Contents<'a> {
     }
 }
 
+/// Shows `visit` a tensor's values in f32, a run at a time. Burn's own conversion would copy all, one value at a time.
+pub(crate) fn visit_in_f32(data: TensorData, mut visit: impl FnMut(&[f32])) {
+    let float = Float::holding(data.dtype());
+    let (data, mut values) = (data.convert_dtype(float.dtype()), Vec::new());
+    for bytes in data.as_bytes().chunks(RUN * float.size()) {
+        float.decode(bytes, &mut values);
+        visit(&values);
+    }
+}
+
 /// The tensors of a safetensors file or one of PyTorch's, such as a `state_dict`, under their own
 /// names and in their own shapes. No code in the file is run.
 ///

@@ -18,6 +18,7 @@ use crate::{
     },
     checkpoints::{
         CheckpointError, differences::differences, invalid, io_error, manifest, steps::BASE_FOLDER,
+        visit_in_f32,
     },
     durable::{StagedFolder, sync_folder},
     models::LanguageModel,
@@ -77,7 +78,7 @@ struct Hasher(XxHash3_128);
 impl NamedMapper for Hasher {
     fn map<const D: usize>(&mut self, name: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         self.0.write(name.as_bytes());
-        self.0.write(param.val().into_data().convert::<f32>().as_bytes());
+        visit_in_f32(param.val().into_data(), |run| self.0.write(bytemuck::cast_slice(run)));
         param
     }
 }
