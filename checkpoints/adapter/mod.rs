@@ -17,7 +17,7 @@ pub(crate) use translate::peft_refuses;
 use super::{
     CONFIG_FILE, CheckpointError, config,
     export::{carry::carry, target},
-    invalid, json, lora_step,
+    invalid, io_error, json, lora_step,
     open::Checkpoint,
     read_tensors,
     steps::{self, ADAPTERS_FILE, RUN_FILE},
@@ -69,6 +69,7 @@ impl Adapter {
 
     /// That of a LoRA run's newest checkpoint, or of the checkpoint that is named. It belongs to the model that the run started from.
     pub fn of_run(folder: impl AsRef<Path>) -> Result<Self, CheckpointError> {
+        folder.as_ref().metadata().map_err(io_error(folder.as_ref()))?;
         let source = steps::newest_weights(folder.as_ref())?;
         if !source.join(RUN_FILE).exists() {
             return Err(invalid(&source)("is not a run's folder, and only a LoRA run has an adapter".into()));

@@ -145,7 +145,8 @@ impl Export {
             (None, false) => fitting.as_ref().map_or(Format::nearest(config), |plan| plan.format),
         };
         Plan::new(format, config, shapes).map_err(|reason| {
-            let advice = fitting.map_or("nor can any other".into(), |plan| format!("{} can", plan.format));
+            let advice =
+                fitting.map_or("nor can any other".into(), |plan| format!("the format {} can", plan.format));
             format!("the format {format} cannot hold this model ({advice}): {reason}")
         })
     }

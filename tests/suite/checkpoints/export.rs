@@ -124,7 +124,10 @@ fn what_a_format_cannot_say_is_refused() {
     let small_heads = fresh(&preset(Architecture::Rwkv7).with_head_size(16));
     refused(exported(&small_heads, Format::Rwkv7), &["`blocks.0.norm_epsilon` is 0.00064", "rwkv7-pth can"]);
     assert_eq!(exported(&small_heads, None).unwrap().0, Format::Rwkv7Pth);
-    refused(exported(&load(case("rwkv7")).unwrap(), Format::Rwkv7Pth), &["norm_epsilon", "(rwkv7 can)"]);
+    refused(
+        exported(&load(case("rwkv7")).unwrap(), Format::Rwkv7Pth),
+        &["norm_epsilon", "(the format rwkv7 can)"],
+    );
     refused(exported(&small_heads, Format::Mamba2), &["blocks are of other kinds"]);
     refused(exported(&load(case("gated_deltanet")).unwrap(), Format::Qwen35), &["negative_eigenvalues"]);
 
