@@ -2,8 +2,13 @@
 
 use burn::tensor::{DType, Shape};
 use burn_cubecl::{CubeDevice, ops::numeric::empty_device_contiguous_dtype, tensor::CubeTensor};
-use cubecl::{prelude::*, zspace::metadata::Metadata};
+use cubecl::{
+    ir::{PciVendor, features::Plane},
+    prelude::*,
+    zspace::metadata::Metadata,
+};
 
+use super::plan_as::plan_as;
 use crate::common::Spec;
 
 pub fn is_cuda(device: &CubeDevice) -> bool {
@@ -14,6 +19,28 @@ pub fn is_cuda(device: &CubeDevice) -> bool {
 pub fn processors(client: &Client) -> usize {
     const ASSUMED: u32 = 64;
     client.properties().hardware.num_streaming_multiprocessors.unwrap_or(ASSUMED) as usize
+}
+
+/// The units of the device's narrowest plane, or 1 if they cannot shuffle values.
+pub fn shuffle_width(client: &Client) -> usize {
+    let properties = client.properties();
+    // A software adapter has shuffles too, which CubeCL does not report.
+    let has_shuffles = as_planned(properties.features.plane.contains(Plane::Ops));
+    if has_shuffles { properties.hardware.plane_size_min as usize } else { 1 }
+}
+
+/// Whether a unit is known to have about 250 registers. Intel's and Apple's have half of that.
+pub fn has_many_registers(client: &Client) -> bool {
+    as_planned(is_nvidia(client))
+}
+
+pub fn is_nvidia(client: &Client) -> bool {
+    client.properties().identity.physical.as_ref().and_then(|card| card.vendor) == Some(PciVendor::Nvidia)
+}
+
+/// Whether the device has something that NVIDIA's have and WebGPU's baseline lacks, unless it poses as one of those.
+fn as_planned(has: bool) -> bool {
+    plan_as() == "nvidia" || has && plan_as() != "webgpu"
 }
 
 /// An uninitialised tensor with no padding between its rows, on the device of `beside`.

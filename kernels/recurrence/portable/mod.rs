@@ -33,7 +33,7 @@ use crate::{
             baseline::{Launch, element},
             check_dtype,
             chunks::{Chunking, Uploaded},
-            cube::{check_fits, empty},
+            cube::{check_fits, empty, shuffle_width},
             dense::zeros,
             rows::{Map, Rows, Slots},
         },
@@ -86,7 +86,7 @@ struct Packed<'a> {
 impl Recurrence {
     pub fn plan(problem: &Problem, device: &CubeDevice) -> Result<Self, String> {
         let roles = Roles::of(problem.operation);
-        let config = Config::new(roles.form, problem.key_size);
+        let config = Config::new(roles.form, problem.key_size, shuffle_width(&device.client()));
         let chunking = Chunking::new(&problem.sequences, CHUNK, device)?;
         let has_products = products::suit(roles.form, problem);
         let segments = if roles.form.has_probe() { Segments::plan(problem, device) } else { None };

@@ -7,7 +7,7 @@
 
 use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
-use cubecl::{ir::PciVendor, prelude::*};
+use cubecl::prelude::*;
 
 use super::{Packed, Recurrence, Sweep, layout::*, state::LANES};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         gpu::{
             baseline::Launch,
             chunks::{Chunking, Chunks},
-            cube::{check_fits, empty},
+            cube::{check_fits, empty, is_nvidia},
         },
     },
     recurrence::Problem,
@@ -100,10 +100,8 @@ impl Segments {
 /// wgpu does not say how many cores a device has, and guessing too many would slow it down.
 fn cores(device: &CubeDevice) -> usize {
     let client = device.client();
-    let properties = client.properties();
-    let vendor = properties.identity.physical.as_ref().and_then(|card| card.vendor);
-    let guess = if vendor == Some(PciVendor::Nvidia) { 64 } else { 16 };
-    properties.hardware.num_streaming_multiprocessors.map_or(guess, |count| count as usize)
+    let guess = if is_nvidia(&client) { 64 } else { 16 };
+    client.properties().hardware.num_streaming_multiprocessors.map_or(guess, |count| count as usize)
 }
 
 /// Fills `starts` with the state that enters each segment. `states` holds each sequence's start state

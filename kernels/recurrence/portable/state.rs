@@ -1,7 +1,8 @@
 //! A state in the registers of a cube, and what one token does to it.
 //!
 //! The columns of a state are independent. A cube takes [`LANES`] quads of them, and divides the rows among
-//! `parts` groups of units. A read of the state is then reduced over the parts in shared memory.
+//! `parts` groups of units. A read of the state is then reduced over the parts: by shuffles where a plane holds them
+//! all, and otherwise in shared memory.
 
 use cubecl::prelude::*;
 
@@ -22,18 +23,22 @@ pub struct Config {
     pub quads: usize,
     /// The tokens that are in shared memory together. It divides [`CHUNK`], and is at most `parts`.
     pub stage: usize,
+    /// How many lanes have all their parts in one plane. With none, the parts meet in shared memory.
+    pub plane_lanes: usize,
 }
 
 impl Config {
-    pub fn new(form: Form, key_size: usize) -> Self {
+    /// Units can shuffle values within runs of `shuffle_width`.
+    pub fn new(form: Form, key_size: usize, shuffle_width: usize) -> Self {
         let parts = match key_size {
             ..=16 => 4,
             17..=128 => 8,
             _ => 16,
         };
         let quads = key_size.div_ceil(4 * parts);
-        let mut config =
-            Self { form, backward: false, summarises: false, parts, quads, stage: parts.min(MAX_STAGE) };
+        let plane_lanes = if form.has_probe() { (shuffle_width / parts).min(LANES) } else { 0 };
+        let stage = parts.min(MAX_STAGE);
+        let mut config = Self { form, backward: false, summarises: false, parts, quads, stage, plane_lanes };
         while config.shared_bytes() > MAX_SHARED_BYTES {
             config.stage /= 2;
         }
@@ -58,7 +63,7 @@ impl Config {
     }
 
     pub fn partial_quads(self) -> usize {
-        if self.form.has_probe() { 2 * self.units() } else { 1 }
+        if self.form.has_probe() && self.plane_lanes == 0 { 2 * self.units() } else { 1 }
     }
 }
 
@@ -126,12 +131,23 @@ impl State {
         }
     }
 
-    /// Sums `share` over all parts. `partials` is double-buffered, so one barrier is enough.
+    /// Sums `share` over all parts. Every part gets the same bits.
     fn total(&self, partials: &mut Shared<[Quad]>, step: usize, share: Quad) -> Quad {
-        let half = step % 2 * comptime!(self.config.units());
-        partials[half + UNIT_POS as usize] = share;
-        sync_cube();
-        sum_parts(&*partials, half, comptime!(self.config.parts))
+        let (parts, plane_lanes) = comptime!((self.config.parts, self.config.plane_lanes));
+        if comptime!(plane_lanes > 0) {
+            let mut sum = share;
+            #[unroll]
+            for level in 0..comptime!(parts.ilog2() as usize) {
+                sum += plane_shuffle_xor(sum, comptime!((plane_lanes << level) as u32));
+            }
+            sum
+        } else {
+            // Steps take the halves in turn, so one barrier is enough.
+            let half = step % 2 * comptime!(self.config.units());
+            partials[half + UNIT_POS as usize] = share;
+            sync_cube();
+            sum_parts(&*partials, half + UNIT_POS as usize % LANES, parts)
+        }
     }
 
     /// Applies a token. Returns this unit's share of the output, and the probe.
@@ -186,9 +202,21 @@ impl State {
     }
 }
 
+/// This unit's part and its lane. Neighbours share a part, and so their reads of the keys.
 #[cube]
-pub fn sum_parts(shares: &Shared<[Quad]>, first: usize, #[comptime] parts: usize) -> Quad {
-    let own = first + UNIT_POS as usize % LANES;
+pub fn place(#[comptime] config: Config) -> (usize, usize) {
+    let (parts, plane_lanes) = comptime!((config.parts, config.plane_lanes));
+    if comptime!(plane_lanes > 0) {
+        let unit = (PLANE_POS * PLANE_DIM + UNIT_POS_PLANE) as usize;
+        (unit / plane_lanes % parts, unit / comptime!(plane_lanes * parts) * plane_lanes + unit % plane_lanes)
+    } else {
+        (UNIT_POS as usize / LANES, UNIT_POS as usize % LANES)
+    }
+}
+
+/// Of one lane, whose first part's share is at `own`.
+#[cube]
+pub fn sum_parts(shares: &Shared<[Quad]>, own: usize, #[comptime] parts: usize) -> Quad {
     let mut sum = shares[own];
     #[unroll]
     for part in 1..parts {

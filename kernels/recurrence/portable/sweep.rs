@@ -40,8 +40,8 @@ pub fn sweep<E: Float>(
     let head = CUBE_POS / blocks % sizes.heads;
     let key_head = sizes.key_head(head);
     let unit = UNIT_POS as usize;
-    let part = unit / LANES;
-    let own_quad = CUBE_POS % blocks * LANES + unit % LANES;
+    let (part, lane) = place(config);
+    let own_quad = CUBE_POS % blocks * LANES + lane;
     // Every unit must reach the barriers, so spare ones repeat the last quad.
     let is_live = own_quad < quads;
     let quad = own_quad.min(quads - 1);
@@ -87,8 +87,8 @@ pub fn sweep<E: Float>(
             }
         }
         if part < stage {
-            staged_inputs[unit] = input;
-            if unit.is_multiple_of(LANES) {
+            staged_inputs[part * LANES + lane] = input;
+            if lane == 0 {
                 staged_gates[part] = gate;
             }
         }
@@ -127,14 +127,14 @@ pub fn sweep<E: Float>(
 
             for count in 0..steps {
                 let step = in_order(count, steps, config.backward);
-                let staged = staged_inputs[step * LANES + unit % LANES];
+                let staged = staged_inputs[step * LANES + lane];
                 let (share, probe) = if config.backward {
                     state.backward(&mut partials, step, staged, staged_gates[step])
                 } else {
                     state.forward(&mut partials, step, staged, staged_gates[step])
                 };
                 if comptime!(!config.summarises) {
-                    shares[step * units + unit] = share;
+                    shares[step * units + part * LANES + lane] = share;
                 }
                 if comptime!(config.form.has_probe()) && is_traced && part == step {
                     trace[sizes.first_probe + sizes.value(first + step, head, quad)] = probe;
@@ -143,7 +143,7 @@ pub fn sweep<E: Float>(
             sync_cube();
 
             if comptime!(!config.summarises) && part < steps && is_live {
-                let mut output = sum_parts(&shares, part * units, config.parts);
+                let mut output = sum_parts(&shares, part * units + lane, config.parts);
                 if comptime!(config.form.has_gates() && config.backward) {
                     output *= Quad::new(gate.extract(GATE_STRENGTH));
                 }

@@ -158,6 +158,29 @@ fn views(op: Op) {
     check(layouts.map(|layout| Case::random(op, op.sizes(2, 67)).with_layout(layout)));
 }
 
+/// A GPU's sweep sums by shuffles, which a software adapter takes only on request.
+fn with_shuffles(op: Op, test: &str) {
+    crate::support::in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", "nvidia")], || {
+        let (mut report, mut targets) = (Report::needing(&["wgpu"]), op.kernels());
+        targets.retain(|target| target.path == Path::Portable);
+        for (key_size, value_size) in [(8, 40), (72, 36)] {
+            let sizes = op.sizes(2, 70).with_head_sizes(key_size, value_size);
+            check_on(&Case::random(op, sizes), &targets, &mut report);
+        }
+        String::new()
+    });
+}
+
+#[test]
+fn gated_delta_with_shuffles() {
+    with_shuffles(Op::GatedDelta, concat!(module_path!(), "::gated_delta_with_shuffles"));
+}
+
+#[test]
+fn wkv7_with_shuffles() {
+    with_shuffles(Op::Wkv7, concat!(module_path!(), "::wkv7_with_shuffles"));
+}
+
 /// Hopper's products are other instructions than Ampere's and Ada's, and its tiles have more room.
 #[cfg(feature = "cuda")]
 fn planned_as_on_ada(op: Op) {

@@ -1,5 +1,7 @@
 //! The blocks' matrix products, through the block that is little else.
 
+use std::hash::{DefaultHasher, Hasher};
+
 use burn::{
     module::{Module, ModuleMapper, Param},
     tensor::{DType, Device, Tensor},
@@ -167,6 +169,28 @@ fn products_match_the_cpu() {
             }
         }
     }
+}
+
+/// NVIDIA's cards give a unit twice the sums that other GPUs do.
+#[test]
+fn both_kinds_of_large_tiles_give_the_same_bits() {
+    let test = concat!(module_path!(), "::both_kinds_of_large_tiles_give_the_same_bits");
+    let checksum = |plan| {
+        in_fresh_process_with(test, &[("BURN_RECURRENT_PLAN_AS", plan)], || {
+            let mut hasher = DefaultHasher::new();
+            for (name, device) in devices().into_iter().filter(|(name, _)| *name != "cpu") {
+                let sizes = [if name == "cuda" { 3 } else { 1 }, 2111, 132, 900];
+                let results = prepare_in(DType::F32, Form::Plain, sizes, &device, Precision::Input)();
+                results
+                    .values()
+                    .flat_map(|array| &array.values)
+                    .for_each(|value| hasher.write_u64(value.to_bits()));
+            }
+            hasher.finish().to_string()
+        })
+    };
+    let Some(narrow) = checksum("webgpu") else { return };
+    assert_eq!(Some(narrow), checksum("nvidia"));
 }
 
 /// Sizes whose tiles of 128 × 128 fill a device: several bands, ragged edges, rows that are whole vectors and rows that
