@@ -12,8 +12,6 @@ It needs torch, flash-linear-attention 0.6.2 and causal-conv1d. The Mamba models
 
 import argparse
 import json
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +20,8 @@ import torch
 from fla.modules import FusedCrossEntropyLoss, GatedMLP, RMSNorm
 from torch import Tensor, nn
 
-from peer_profile import kernel_ms
+from peer_profile import LENGTH, LORA_TARGETS, time_step
 
-LENGTH = 2048
-RUNS = 5
 FLA_COMMON: dict[str, Any] = {"hidden_size": 768, "vocab_size": 50304, "use_cache": False, "use_l2warp": False}
 DELTA_RULE: dict[str, Any] = {"num_hidden_layers": 12, "num_heads": 6, "head_dim": 128, "expand_v": 1}
 RWKV_RANKS = {"decay_low_rank_dim": 64, "a_low_rank_dim": 64, "v_low_rank_dim": 32, "gate_low_rank_dim": 128}
@@ -50,7 +46,6 @@ QWEN: dict[str, Any] = {
     "use_cache": False,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
-LORA_TARGETS = r".*\.(in_proj_qkv|in_proj_z|(out|q|k|v|o|up|gate|down)_proj)"
 
 # A model, and its loss on a fixed batch of so many tokens.
 Job = tuple[nn.Module, Callable[[], Tensor], int]
@@ -79,7 +74,18 @@ def pretraining(name: str, overrides: dict[str, int]) -> Job:
     return model, lambda: model(input_ids=tokens, labels=tokens).loss, tokens.numel()
 
 
-def fine_tuning(with_lora: bool, overrides: dict[str, int]) -> Job:
+def compile_layers(decoder: Any) -> None:
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    # Under torch 2.11's compiler, transformers would trace its slow reference loops in place of these kernels.
+    for function in ("causal_conv1d_fn", "torch_chunk_gated_delta_rule"):
+        setattr(qwen, function, torch.compiler.disable(getattr(qwen, function)))
+    torch._dynamo.config.recompile_limit = 64
+    for module in (*decoder.layers, decoder.norm):
+        module.compile(dynamic=False)
+
+
+def fine_tuning(with_lora: bool, compiles: bool, overrides: dict[str, int]) -> Job:
     import peft
     import transformers
 
@@ -89,6 +95,8 @@ def fine_tuning(with_lora: bool, overrides: dict[str, int]) -> Job:
     if with_lora:
         adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules=LORA_TARGETS)
         peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    if compiles:
+        compile_layers(model.model)
     tokens = torch.randint(QWEN["vocab_size"], (4, LENGTH), device="cuda")
 
     def loss() -> Tensor:
@@ -98,52 +106,24 @@ def fine_tuning(with_lora: bool, overrides: dict[str, int]) -> Job:
     return model, loss, tokens.numel()
 
 
-def wall_ms(run: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    run()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
-
-
-def measure(name: str, layers: int | None) -> dict[str, object]:
+def measure(name: str, layers: int | None, compiles: bool) -> dict[str, object]:
     overrides = {"num_hidden_layers": layers} if layers else {}
-    is_fla = name in FLA_MODELS
-    model, loss, tokens = pretraining(name, overrides) if is_fla else fine_tuning(name == "qwen-lora", overrides)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    masters = [weight.detach().float() for weight in weights]
-    gradients = [torch.empty_like(master) for master in masters]
-    for master, gradient in zip(masters, gradients, strict=True):
-        master.grad = gradient
-    optimizer = torch.optim.AdamW(masters, lr=2e-5, fused=True)
-
-    def step() -> None:
-        loss().backward()
-        with torch.no_grad():
-            torch._foreach_copy_(gradients, [weight.grad for weight in weights])
-            nn.utils.clip_grad_norm_(masters, 1.0)
-            optimizer.step()
-            torch._foreach_copy_(weights, masters)
-        model.zero_grad()
-
-    wall_ms(step)
-    torch.cuda.reset_peak_memory_stats()
-    wall, gpu = statistics.median(wall_ms(step) for _ in range(RUNS)), kernel_ms(step)
-    return {
-        "case": name,
-        "parameters": sum(weight.numel() for weight in weights),
-        "tokens_per_s": round(tokens / gpu * 1e3),
-        "gpu_step_ms": round(gpu, 1),
-        "wall_step_ms": round(wall, 1),
-        "peak_mib": torch.cuda.max_memory_allocated() >> 20,
-    }
+    if name in FLA_MODELS:
+        job = pretraining(name, overrides)
+    else:
+        job = fine_tuning(name == "qwen-lora", compiles, overrides)
+    return {"case": name, "compiled": compiles} | time_step(*job)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=[*FLA_MODELS, "qwen-lora", "qwen-full"])
     parser.add_argument("--layers", type=int, help="default: the job's")
+    parser.add_argument("--compile", action="store_true", help="runs torch.compile on each of Qwen3.5's layers")
     options = parser.parse_args()
-    print(json.dumps(measure(options.job, options.layers)))
+    if options.compile and options.job in FLA_MODELS:
+        parser.error("--compile is only for Qwen3.5")
+    print(json.dumps(measure(options.job, options.layers, options.compile)))
 
 
 if __name__ == "__main__":
