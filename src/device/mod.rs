@@ -80,10 +80,14 @@ pub fn has_bf16(device: &Device) -> bool {
     device.supports_dtype(DType::BF16) || rounded_operand_dtype(device).is_some()
 }
 
-/// Whether that precision is known to be faster than f32 on this device: with [tensor cores](has_tensor_cores), and with the `vulkan`
-/// feature on an adapter that has cooperative matrices for bf16.
+/// Whether that precision runs on matrix units, and so is faster than f32: with [tensor cores](has_tensor_cores), and with the
+/// `vulkan` feature on a GPU that has cooperative matrices for bf16 or f16.
 pub fn prefers_bf16(device: &Device) -> bool {
-    has_tensor_cores(device) || rounded_operand_dtype(device) == Some(DType::BF16)
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "gpu")]
+        DispatchDevice::Cube(cube) if kernels::common::gpu::probe::is_software(cube) => false,
+        _ => has_tensor_cores(device) || rounded_operand_dtype(device).is_some(),
+    }
 }
 
 /// The bytes of memory on a CUDA card. Other devices do not tell.

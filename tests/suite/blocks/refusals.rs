@@ -167,7 +167,7 @@ fn blocks_take_the_fastest_path_and_say_so() {
             }
             assert_eq!(plan(Some(Path::Reference), Precision::Input), Some(Ok(Path::Reference)));
             // Cooperative matrices take f32 on request.
-            if name != "wgpu" || !burn_recurrent::device::prefers_bf16(&device) {
+            if !crate::support::has_bf16_fragments(&device) {
                 refused(
                     plan(Some(Path::TensorCore), Precision::Input).unwrap(),
                     &["tensor-core path cannot"],

@@ -18,4 +18,4 @@ pub use layout::Layout;
 pub use process::{COMPILES_WGSL, Logs, in_fresh_process, in_fresh_process_with};
 pub use random::Random;
 pub use report::Report;
-pub use targets::{GPUS, Target, devices, targets};
+pub use targets::{GPUS, Target, devices, has_bf16_fragments, targets};

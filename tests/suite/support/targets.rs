@@ -5,7 +5,7 @@ use burn::{
     tensor::{DType, Device},
 };
 use burn_recurrent::{
-    device::{DeviceChoice, open, prefers_bf16},
+    device::{DeviceChoice, open},
     ops::Path,
 };
 
@@ -70,7 +70,7 @@ impl Target {
 
     /// Whether the device has cooperative matrices, on which the tensor-core path takes f32.
     pub fn rounds_f32_on_request(&self) -> bool {
-        self.device_name == "wgpu" && prefers_bf16(&self.device)
+        has_bf16_fragments(&self.device)
     }
 
     /// Leaves NaNs in the memory that the allocator hands out next. Keeping the result moves later
@@ -91,6 +91,17 @@ impl Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}/{}", self.device_name, self.path, self.dtype.name())
+    }
+}
+
+/// Whether it has cooperative matrices for bf16.
+pub fn has_bf16_fragments(device: &Device) -> bool {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "gpu")]
+        burn::backend::DispatchDevice::Cube(cube) => {
+            kernels::matmul::cooperative::rounded::operand_dtype(cube) == Some(DType::BF16)
+        }
+        _ => false,
     }
 }
 
