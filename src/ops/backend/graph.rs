@@ -43,7 +43,7 @@ impl Graph {
         device: &Device,
         mut work: impl FnMut() -> Result<T, Error>,
     ) -> Result<(Self, T), String> {
-        let (dispatch, reason) = (device.as_dispatch(), |error: ExecutionError| error.to_string());
+        let (dispatch, reason) = (device.as_dispatch(), |error: ExecutionError| root_cause(&error));
         // Nothing can be allocated while recording, so a run that is thrown away fills the pools.
         Dispatch::graph_prepare(dispatch).map_err(reason)?;
         let warm_up = work();
@@ -66,6 +66,18 @@ impl Graph {
         unsafe { Dispatch::graph_replay(self.device.as_dispatch(), &self.graph) }
             .map_err(|error| Error::unsupported(caller, format!("the step's graph did not start: {error}")))
     }
+}
+
+/// CubeCL wraps it in several lines that say nothing.
+fn root_cause(error: &ExecutionError) -> String {
+    let text = error.to_string();
+    let last = text.rsplit("Caused by:").next().and_then(|cause| cause.trim().lines().next());
+    last.unwrap_or(&text).into()
+}
+
+/// Whether a recording failed for this `reason` because its work uploads a tensor, which wgpu can never record.
+pub(crate) fn is_unrecordable(reason: &str) -> bool {
+    reason.contains("records dispatches only")
 }
 
 pub(crate) fn is_on_cuda(device: &Device) -> bool {

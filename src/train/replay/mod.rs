@@ -75,6 +75,8 @@ pub(super) struct Replay {
     carries_state: bool,
     /// Whether the task has been seen to read its documents on the host.
     reads_documents: bool,
+    /// The last key that this device could not record, since the task uploads a tensor for it.
+    uploading_key: Option<Key>,
     recording: Option<Recording>,
 }
 
@@ -85,6 +87,7 @@ impl Replay {
             patience: FIRST_PATIENCE,
             carries_state: false,
             reads_documents: false,
+            uploading_key: None,
             recording: None,
         }
     }
@@ -122,7 +125,9 @@ impl Replay {
         let can_be_fixed = inputs.documents.is_none() || graph::is_on_cuda(&device);
         let varies = streak.varies || inputs.fullest_row > 1;
         let capacity = streak.capacity.filter(|_| takes_any_documents && (varies || !can_be_fixed));
-        let can_be_recorded = streak.key.can_be_recorded(&device) && (can_be_fixed || capacity.is_some());
+        let can_be_recorded = streak.key.can_be_recorded(&device)
+            && self.uploading_key.as_ref() != Some(&streak.key)
+            && (can_be_fixed || capacity.is_some());
         if self.recording.is_none() && streak.batches >= self.patience && can_be_recorded && !grows {
             self.patience *= 2;
             let capacity = capacity.map(|capacity| with_spares(capacity, inputs));
@@ -140,7 +145,7 @@ impl Replay {
                     recording = attempt()?;
                 }
             }
-            self.recording = recording.map_err(|failure| self.note(failure)).ok();
+            self.recording = recording.map_err(|failure| self.note(failure, inputs)).ok();
         }
         let outcome = match &mut self.recording {
             Some(recording) => {
@@ -180,15 +185,25 @@ impl Replay {
         }
     }
 
-    fn note(&mut self, failure: Failure) {
-        let reason = match failure {
-            Failure::Other(reason) => {
-                return warn_once(format!("training steps are not replayed as a graph: {reason}"));
+    fn note(&mut self, failure: Failure, inputs: &Inputs) {
+        let (steps, reason) = match failure {
+            Failure::ReadsDocuments => {
+                self.reads_documents = true;
+                (
+                    "training steps with changing documents",
+                    "the model reads their positions on the host".into(),
+                )
             }
-            Failure::ReadsDocuments => "the model reads their positions on the host",
+            Failure::Uploads => {
+                self.uploading_key = Some(Key::of(inputs));
+                (
+                    "training steps",
+                    "only CUDA can record an upload, such as the one that splits long rows".into(),
+                )
+            }
+            Failure::Other(reason) => ("training steps", reason),
         };
-        self.reads_documents = true;
-        warn_once(format!("training steps with changing documents are not replayed as a graph: {reason}"));
+        warn_once(format!("{steps} are not replayed as a graph: {reason}. That changes only their speed"));
     }
 }
 

@@ -38,7 +38,15 @@ pub(super) struct Recording {
 pub(super) enum Failure {
     /// The work on the host depends on where the documents lie, so no graph serves others.
     ReadsDocuments,
+    /// The work uploads a tensor, on a device that cannot record that.
+    Uploads,
     Other(String),
+}
+
+impl From<String> for Failure {
+    fn from(reason: String) -> Self {
+        if graph::is_unrecordable(&reason) { Self::Uploads } else { Self::Other(reason) }
+    }
 }
 
 impl Recording {
@@ -77,7 +85,7 @@ impl Recording {
         let recorded = (!was_read())
             .then(|| Graph::record(objective.model, &inputs.device(), work))
             .filter(|_| !was_read());
-        let (graph, outcome) = recorded.ok_or(Failure::ReadsDocuments)?.map_err(Failure::Other)?;
+        let (graph, outcome) = recorded.ok_or(Failure::ReadsDocuments)??;
         Ok(Self { graph, buffers, documents, start, outcome, replays: 0 })
     }
 

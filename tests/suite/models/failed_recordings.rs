@@ -1,4 +1,4 @@
-//! A recording cannot add to the memory pools, so it fails if it needs more than its warm-up did.
+//! A recording fails if it needs more memory than its warm-up did, and on wgpu if it uploads a tensor.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -8,19 +8,20 @@ use burn::{
 };
 use burn_recurrent::{
     Error,
-    blocks::{GatedMlpConfig, Precision, State},
+    blocks::{GatedDeltaNetConfig, GatedMlpConfig, Precision, State},
     models::{Architecture, LanguageModel, LanguageModelConfig},
     train::{Activations, Batch, ClippedAdamWConfig, CrossEntropy, Inputs, Task, TrainerConfig, Tuning},
 };
 
 use super::{
     adapted_products::{Stored, WIDTH},
+    tokens,
     training::window,
     with_random_weights,
 };
 use crate::{
     blocks::harness::weights,
-    support::{devices, in_fresh_process},
+    support::{Logs, devices, in_fresh_process},
 };
 
 static LOSSES: AtomicUsize = AtomicUsize::new(0);
@@ -79,6 +80,28 @@ impl Task for Greedy {
     fn check_replayable(&self) -> Result<(), String> {
         Ok(())
     }
+}
+
+/// A row this long is split into segments, whose table is made anew in each pass.
+#[test]
+fn wgpu_tries_only_once_to_record_an_upload() {
+    in_fresh_process(concat!(module_path!(), "::wgpu_tries_only_once_to_record_an_upload"), || {
+        let logs = Logs::capture();
+        for (_, device) in devices().into_iter().filter(|(name, _)| *name == "wgpu") {
+            let block = GatedDeltaNetConfig::new(8).with_key_size(8).with_value_size(8);
+            let config = LanguageModelConfig::new(Architecture::GatedDelta, 32, 8, vec![block.into()]);
+            let model = config.init_with_seed(0, &device.clone().autodiff());
+            let mut trainer =
+                TrainerConfig::new(ClippedAdamWConfig::new()).init(Greedy { model, failures: 0 }).unwrap();
+            for _ in 0..5 {
+                let row = tokens(1, (0..1024).map(|place| place % 32), &device);
+                assert!(!trainer.step(1e-2, Batch::new(row.clone(), row).stateless()).unwrap().replayed);
+            }
+            assert_eq!(LOSSES.load(SeqCst), 5 + 2, "one attempt has two passes");
+            assert_eq!(logs.take_containing("only CUDA can record an upload").len(), 1);
+        }
+        String::new()
+    });
 }
 
 #[test]
