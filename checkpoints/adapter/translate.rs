@@ -23,7 +23,10 @@ const FACTORS: [&str; 2] = [".lora.down", ".lora.up"];
 
 pub(super) fn module_names(model: &LanguageModelConfig) -> Result<(Format, Names), String> {
     let format = Format::of_modules(model)
-        .ok_or("no class of transformers can hold this model, so PEFT has no names for it: export the merged model instead")?;
+        .ok_or(
+        "no class of transformers can hold this model, as with Mamba-3 or an RWKV-7 whose heads are not of size 64, so \
+         PEFT has no names for it: export the merged model instead",
+    )?;
     Ok((format, format.module_names()))
 }
 

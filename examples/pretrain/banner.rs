@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn_recurrent::{
     blocks::Precision,
     data::Share,
@@ -35,7 +35,11 @@ pub fn lines(
     let mut plans = model.plans(&Tensor::zeros([batch_size, context], device), None)?;
     plans.dedup();
     let plans: Vec<_> = plans.iter().map(ToString::to_string).collect();
-    let precision = if model.config().precision == Precision::Bf16 { "bf16" } else { "f32" };
+    let precision = match model.config().precision {
+        Precision::Bf16 if device.supports_dtype(DType::BF16) => "bf16",
+        Precision::Bf16 => "f32, with half-precision products on the matrix units",
+        _ => "f32",
+    };
     let attention = attention(model.config());
     let mut lines = vec![
         format!("device   {}", device::name(device)),

@@ -50,7 +50,7 @@ pub struct Flags {
     /// auto, cpu, wgpu, cuda or rocm. A GPU may have an index, as in cuda:1 [default: auto]
     #[arg(long)]
     pub device: Option<DeviceChoice>,
-    /// That of the matrix products. Weights that learn are always f32 [default: bf16 on tensor cores, f32 elsewhere]
+    /// That of the matrix products. Weights that learn are always f32 [default: bf16 on a GPU's matrix units, f32 elsewhere]
     #[arg(long)]
     pub precision: Option<Products>,
     /// tiny, small, 125m, 350m, 760m, 1.5b, 3b or 7b [default: small on CUDA, tiny elsewhere]

@@ -45,7 +45,7 @@ pub struct ModelFlags {
     /// auto, cpu, wgpu, cuda or rocm. A GPU may have an index, as in cuda:1
     #[arg(long, default_value_t)]
     device: DeviceChoice,
-    /// Of the matrix products. States are f32 [default: bf16 on tensor cores, f32 elsewhere]
+    /// Of the matrix products. States are f32 [default: bf16 on a GPU's matrix units, f32 elsewhere]
     #[arg(long)]
     precision: Option<Products>,
     #[arg(skip)]

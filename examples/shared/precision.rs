@@ -20,7 +20,7 @@ impl Products {
             given.unwrap_or_else(|| if device::prefers_bf16(device) { Self::Bf16 } else { Self::F32 });
         ensure!(
             chosen == Self::F32 || device::has_bf16(device),
-            "this device has no bf16: give --precision f32"
+            "this device has no bf16: give --precision f32. If it is a GPU with matrix units, the `vulkan` feature may reach them"
         );
         Ok(chosen)
     }

@@ -58,7 +58,7 @@ impl FromStr for DeviceChoice {
                 "DeviceChoice",
                 "device",
                 format!("is {text:?}"),
-                "auto, cpu, wgpu[:N], cuda[:N] or rocm[:N]",
+                "auto, cpu, wgpu[:N], cuda[:N] or rocm[:N]. Vulkan and Metal are `wgpu`",
             )
         })
     }

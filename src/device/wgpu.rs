@@ -46,7 +46,7 @@ pub(super) fn open_by_index(index: usize) -> Result<Device, String> {
 /// WGSL cannot see an adapter's matrix units, so this can only say that they may be there.
 fn opened(device: CubeDevice) -> Device {
     if !cfg!(any(feature = "vulkan", target_vendor = "apple")) && !probe::is_software(&device) {
-        warn_once("this build leaves the GPU's matrix units idle: if it has them for bf16, the `vulkan` feature trains faster".into());
+        warn_once("this build leaves the GPU's matrix units idle: if it has any, the `vulkan` feature trains faster".into());
     }
     Device::new(device)
 }

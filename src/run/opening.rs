@@ -125,7 +125,7 @@ impl<C: TaskConfig> RunConfig<C> {
             let saved = Identity::read(&saves::described_in(folder, found.step))?;
             let identity = Identity::of(&described);
             if !identity.has_precision_of(&saved) {
-                warnings.push("the precision has changed, so later steps round otherwise".into());
+                warnings.push("the precision has changed, so later steps will differ by rounding".into());
             }
             // An earlier resume may have taken this schedule, and not lived to save it.
             let is_accepted =

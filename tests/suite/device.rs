@@ -17,7 +17,9 @@ fn choices_parse_as_they_print() {
     let error = "gpu".parse::<DeviceChoice>().unwrap_err();
     assert!(matches!(error, Error::Invalid { .. }), "{error:?}");
     assert!(
-        error.to_string().ends_with("is \"gpu\", but needs auto, cpu, wgpu[:N], cuda[:N] or rocm[:N]"),
+        error.to_string().ends_with(
+            "is \"gpu\", but needs auto, cpu, wgpu[:N], cuda[:N] or rocm[:N]. Vulkan and Metal are `wgpu`"
+        ),
         "{error}"
     );
 }

@@ -29,6 +29,8 @@ pub fn hardware(device: &CubeDevice) -> Result<(Engine, u32), String> {
     }
 }
 
+const NEEDS_COOPERATIVE_MATRICES: &str =
+    "it needs CUDA with bf16 or f16 activations, or the `vulkan` feature and cooperative matrices for bf16";
 const HOPPER_SHARED_BYTES: u32 = 227 << 10;
 
 /// What multiplies tiles of these activations, and the shared memory that a cube may have.
@@ -41,6 +43,7 @@ pub fn engine(dtype: DType, device: &CubeDevice, emulate: bool) -> Result<(Engin
         (false, DType::F32) if let Some(adapter) = cooperative_adapter(device) => {
             Ok((Engine::Cooperative(adapter), ADA_SHARED_BYTES))
         }
+        (false, DType::F32) if !is_cuda(device) => Err(NEEDS_COOPERATIVE_MATRICES.into()),
         (false, _) => Err(format!("it needs bf16 or f16 activations, not {}", dtype.name())),
     }
 }
