@@ -16,7 +16,7 @@ use std::{
 };
 
 use anyhow::Result;
-use burn_recurrent::terminal::escape;
+use burn_recurrent::{run::lost_task, terminal::escape};
 use clap::Parser;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
@@ -88,19 +88,23 @@ impl Write for Stdout {
     }
 }
 
+/// For an error that cannot be returned to `main`.
+fn exit_with(error: impl Display) -> ! {
+    note(format_args!("Error: {error}"));
+    process::exit(1)
+}
+
 /// Burn's `Learner` reports with `println!`, which panics if the output is closed or full.
 fn exit_when_a_print_fails() {
     let usual = panic::take_hook();
     panic::set_hook(Box::new(move |panic| match panic.payload_as_str() {
-        Some(message) if message.starts_with("failed printing to ") => {
-            note(format_args!("Error: {message}"));
-            process::exit(1)
-        }
+        Some(message) if message.starts_with("failed printing to ") => exit_with(message),
         _ => usual(panic),
     }));
 }
 
 /// Prints the warnings of this crate and of its kernels, and which step of a run is loaded.
+/// It ends the process if a GPU has lost a task.
 struct Logger;
 
 impl Log for Logger {
@@ -115,6 +119,9 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
+        if let Some(error) = lost_task(record) {
+            exit_with(error);
+        }
         match record.level() {
             _ if !self.enabled(record.metadata()) => {}
             Level::Info => note(record.args()),

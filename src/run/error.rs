@@ -70,6 +70,13 @@ pub enum RunError {
         /// What showed it.
         cause: String,
     },
+    /// See [`lost_task`](super::lost_task()).
+    #[error("the GPU skipped some of its work, so any later result would be wrong: {cause}")]
+    #[non_exhaustive]
+    LostTask {
+        /// CubeCL's report.
+        cause: String,
+    },
 }
 
 impl From<FileError> for RunError {

@@ -4,7 +4,7 @@ use std::{
     fmt::Debug,
     panic::{self, AssertUnwindSafe},
     sync::{
-        Once,
+        Mutex, Once, PoisonError,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
 };
@@ -16,6 +16,9 @@ const SYMPTOMS: [&str; 4] = ["outofmemory", "outofdevicememory", "cantallocate",
 
 /// The panics about memory so far, on any thread.
 static PANICS: AtomicUsize = AtomicUsize::new(0);
+
+/// The latest advice, for failures on other threads.
+static ADVICE: Mutex<Option<String>> = Mutex::new(None);
 
 /// Runs `work`. If that fails or panics because a GPU is out of memory, the error is
 /// [`RunError::OutOfMemory`] with this advice. Any other error or panic passes through.
@@ -34,6 +37,7 @@ pub fn with_memory_advice<T, E: Debug + From<RunError>>(
             earlier(panic);
         }));
     });
+    *ADVICE.lock().unwrap_or_else(PoisonError::into_inner) = Some(advice.into());
     let before = PANICS.load(SeqCst);
     // The work is not taken up again after a panic.
     let cause = match panic::catch_unwind(AssertUnwindSafe(work)) {
@@ -46,6 +50,13 @@ pub fn with_memory_advice<T, E: Debug + From<RunError>>(
         Err(panic) => panic::resume_unwind(panic),
     };
     Err(RunError::OutOfMemory { advice: advice.into(), cause }.into())
+}
+
+/// The error with the latest advice, if `message` is about memory and any was given.
+pub(super) fn out_of_memory(message: &str) -> Option<RunError> {
+    let cause = message.lines().find(|line| is_about_memory(line))?.trim().into();
+    let advice = ADVICE.lock().unwrap_or_else(PoisonError::into_inner).clone()?;
+    Some(RunError::OutOfMemory { advice, cause })
 }
 
 fn is_about_memory(message: &str) -> bool {

@@ -6,11 +6,17 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     os::fd::{AsRawFd, OwnedFd},
-    process::{self, Command},
+    process::{self, Command, Output},
+    sync::Arc,
 };
 
 use anyhow::{Result, bail};
+use burn_recurrent::run::with_memory_advice;
 use clap::Parser;
+use cubecl_common::{
+    device::{DeviceId, DeviceService, ServerUtilitiesHandle},
+    device_handle::DeviceHandle,
+};
 
 use super::{
     example::console::{self, Stdout, memory::Allocator},
@@ -48,11 +54,53 @@ fn act(Act { name, output }: Act) -> Result<u8> {
             log::warn!(target: "burn_recurrent_plus", "another's");
             log::error!(target: "wgpu_hal::vulkan", "another's");
         }
+        "lose" => return lose_a_task("no such instruction"),
+        "fill" => return lose_a_task("out of device memory"),
         // SAFETY: the size is not zero.
         "allocate" => return Ok(unsafe { Allocator.alloc(Layout::array::<u8>(1 << 60)?) }.is_null().into()),
         _ => unreachable!(),
     }
     Ok(0)
+}
+
+/// Queues a task that panics, as CubeCL queues a kernel's launch, and waits for the queue.
+fn lose_a_task(message: &'static str) -> Result<u8> {
+    struct Idle;
+
+    impl DeviceService for Idle {
+        fn init(_: DeviceId) -> Self {
+            Self
+        }
+
+        fn utilities(&self) -> ServerUtilitiesHandle {
+            Arc::new(())
+        }
+    }
+
+    with_memory_advice("lower the batch", || {
+        let queue = DeviceHandle::<Idle>::new(DeviceId { type_id: 0, index_id: 0 });
+        queue.submit(move |_| panic!("{message}"));
+        Ok(queue.submit_blocking(|_| 0).unwrap())
+    })
+}
+
+fn perform(words: &str) -> Output {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([HOST, "--exact", "--nocapture"]).env(ACT, words).env("RUST_BACKTRACE", "0");
+    command.output().unwrap()
+}
+
+#[test]
+fn a_task_that_a_gpu_lost_ends_the_process() {
+    for (words, start, end) in [
+        ("lose", "Error: the GPU skipped some of its work", "no such instruction"),
+        ("fill", "Error: the GPU ran out of memory", "lower the batch"),
+    ] {
+        let output = perform(words);
+        let said = String::from_utf8(output.stderr).unwrap();
+        let last = said.lines().last().unwrap_or_default();
+        assert!(output.status.code() == Some(1) && last.starts_with(start) && last.ends_with(end), "{said}");
+    }
 }
 
 #[test]
@@ -61,11 +109,6 @@ fn each_failure_is_an_error_and_only_our_warnings_are_printed() {
         process::exit(console::run(["act"].into_iter().chain(words.split(' ')), act).into());
     }
 
-    let run = |words: &str| {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args([HOST, "--exact", "--nocapture"]).env(ACT, words).env("RUST_BACKTRACE", "0");
-        command.output().unwrap()
-    };
     for (words, status, start) in [
         ("write /dev/full", 1, "Error: cannot write to standard output: No space left"),
         ("write closed", 1, "Error: cannot write to standard output: Broken pipe"),
@@ -74,12 +117,12 @@ fn each_failure_is_an_error_and_only_our_warnings_are_printed() {
         ("--a\u{9b}b", 2, "error: unexpected argument '--a\\u{9b}b'"),
         ("allocate", 1, "Error: the system has no memory for 1152921504606846976 more bytes"),
     ] {
-        let output = run(words);
+        let output = perform(words);
         let said = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.code() == Some(status) && said.starts_with(start), "{words}: {said}");
     }
-    assert_eq!(String::from_utf8(run("log").stderr).unwrap(), "warning  slower\\r\nwarning  path\n");
-    assert!(run("write").stdout.ends_with(b"a\\u{9b}b\n"));
+    assert_eq!(String::from_utf8(perform("log").stderr).unwrap(), "warning  slower\\r\nwarning  path\n");
+    assert!(perform("write").stdout.ends_with(b"a\\u{9b}b\n"));
 }
 
 #[test]
