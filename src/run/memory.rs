@@ -43,8 +43,8 @@ pub fn with_memory_advice<T, E: Debug + From<RunError>>(
     let cause = match panic::catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => return Ok(value),
         _ if PANICS.load(SeqCst) > before => "see the panic above".into(),
-        Ok(Err(error)) => match format!("{error:?}").lines().find(|line| is_about_memory(line)) {
-            Some(line) => line.trim().into(),
+        Ok(Err(error)) => match line_about_memory(&format!("{error:?}")) {
+            Some(line) => line,
             None => return Err(error),
         },
         Err(panic) => panic::resume_unwind(panic),
@@ -54,9 +54,13 @@ pub fn with_memory_advice<T, E: Debug + From<RunError>>(
 
 /// The error with the latest advice, if `message` is about memory and any was given.
 pub(super) fn out_of_memory(message: &str) -> Option<RunError> {
-    let cause = message.lines().find(|line| is_about_memory(line))?.trim().into();
+    let cause = line_about_memory(message)?;
     let advice = ADVICE.lock().unwrap_or_else(PoisonError::into_inner).clone()?;
     Some(RunError::OutOfMemory { advice, cause })
+}
+
+fn line_about_memory(message: &str) -> Option<String> {
+    message.lines().find(|line| is_about_memory(line)).map(|line| line.trim().into())
 }
 
 fn is_about_memory(message: &str) -> bool {
